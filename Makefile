@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# Some of the pinned releases need Python 3.11. On 3.10, pip chooses the newest that fit.
+PINS = $(shell $(PYTHON) -c "import sys; print('-c requirements/pins.txt' * (sys.version_info >= (3, 11)))")
+INSTALL = $(BIN)/python -m pip install --quiet $(PINS)
+
+.PHONY: demo test lint test-install test-pretrained
+
+demo: $(VENV)/.demo
+	@$(BIN)/python examples/digits/demo.py
+
+test: lint
+	$(BIN)/python -m pytest -n 2
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-install: $(VENV)/.test
+	$(BIN)/python -m pytest -m install
+
+test-pretrained: $(VENV)/.test
+	$(BIN)/python -m pytest -m pretrained
+
+$(VENV)/.demo: pyproject.toml requirements/demo.txt requirements/pins.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -r requirements/demo.txt -e ".[torch,paddle]"
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.demo requirements/test.txt
+	$(INSTALL) -r requirements/test.txt
+	@touch $@

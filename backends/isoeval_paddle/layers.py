@@ -1,0 +1,66 @@
+"""The kinds of Paddle's layers, and their weights in the canonical layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from isoeval.plugin_api import Array, Layer, Weight
+from isoeval_paddle.devices import PaddleDevices
+from isoeval_paddle.framework import paddle
+from isoeval_paddle.tensors import PaddleTensors
+
+nn = paddle.nn
+_tensors = PaddleTensors()
+_devices = PaddleDevices()
+
+_KINDS: dict[str, tuple[type, ...]] = {
+    "linear": (nn.Linear, paddle.compat.nn.Linear),
+    "conv": (nn.Conv1D, nn.Conv2D, nn.Conv3D),
+    "conv_transpose": (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose),
+    "embedding": (nn.Embedding,),
+    "batch_norm": (nn.BatchNorm, nn.layer.norm._BatchNormBase),
+    "instance_norm": (nn.layer.norm._InstanceNormBase,),
+    "layer_norm": (nn.LayerNorm,),
+    "group_norm": (nn.GroupNorm,),
+    "prelu": (nn.PReLU,),
+    "bilinear": (nn.Bilinear,),
+    "recurrent": (nn.layer.rnn.RNNBase, nn.RNNCellBase),
+}
+
+_ROLES = {
+    ("batch_norm", "_mean"): "running_mean",
+    ("batch_norm", "_variance"): "running_var",
+    ("instance_norm", "scale"): "weight",
+    ("prelu", "_weight"): "weight",
+}
+
+
+def describe_layer(path: str, module: Any) -> Layer:
+    kind = next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), "other")
+    weights = {}
+    for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+        if tensor is None or name in module._non_persistable_buffer_names_set:
+            continue
+        # nn.Linear keeps [in, out]; compat.nn.Linear keeps [out, in] as torch does.
+        transposed = isinstance(module, nn.Linear) and name.startswith("weight") and tensor.ndim == 2
+        flat = (kind, name) == ("bilinear", "bias")
+        weights[_ROLES.get((kind, name), name)] = _weight(name, tensor, transposed, flat)
+    return Layer(path, kind, weights)
+
+
+def _weight(name: str, tensor: Any, transposed: bool, flat: bool) -> Weight:
+    stored = tuple(tensor.shape)
+    shape = stored[::-1] if transposed else stored[1:] if flat else stored
+
+    def read() -> Array:
+        array = _tensors.to_host(tensor)
+        return array.T if transposed else array.reshape(shape)
+
+    def write(array: Array) -> None:
+        # A copy, because set_value() may keep the memory that it is given.
+        values = _tensors.from_host(np.array(array.T if transposed else array.reshape(stored), order="C"))
+        tensor.set_value(_devices.move(values, _devices.device_of(tensor)))
+
+    return Weight(name, tensor, shape, read, write)

@@ -1,0 +1,102 @@
+"""Paddle layers: modes, numeric state and copies."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from isoeval.plugin_api import Layer
+from isoeval_paddle.devices import PaddleDevices, place_of
+from isoeval_paddle.framework import paddle
+from isoeval_paddle.layers import describe_layer
+
+_FLAGS = ("FLAGS_use_onednn", "FLAGS_cudnn_deterministic", "FLAGS_gemm_use_half_precision_compute_type")
+
+
+class PaddleModules:
+    def __init__(self) -> None:
+        # Paddle can set its number of threads but cannot report it.
+        self._threads: int = paddle.get_flags("FLAGS_paddle_num_threads")["FLAGS_paddle_num_threads"]
+
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, paddle.nn.Layer)
+
+    def forward_of(self, module: Any) -> Callable[..., Any]:
+        forward: Callable[..., Any] = module.forward
+        return forward
+
+    @contextmanager
+    def inference(self, module: Any | None) -> Iterator[None]:
+        modes = [] if module is None else [(inner, inner.training) for _, inner in _walk("", module)]
+        # eval() and train() also switch a flag that is global to the process.
+        tracer = paddle.base.framework._dygraph_tracer()
+        tracing = tracer._train_mode
+        try:
+            if module is not None:
+                module.eval()
+            with paddle.no_grad(), _default_device_of(module):
+                yield
+        finally:
+            # Through train(), because adapters such as LoRA merge and unmerge their weights there.
+            if modes and modes[0][1]:
+                modes[0][0].train()
+            for inner, training in modes:
+                inner.training = training
+            tracer._train_mode = tracing
+
+    @contextmanager
+    def threads(self, count: int) -> Iterator[None]:
+        before, self._threads = self._threads, count
+        paddle.base.core.set_num_threads(count)
+        try:
+            yield
+        finally:
+            self._threads = before
+            paddle.base.core.set_num_threads(before)
+
+    def numeric_state(self) -> dict[str, Any]:
+        amp = paddle.base.core._get_amp_attrs()
+        level = int(amp._amp_level)
+        state = {
+            "threads": self._threads,
+            "default_dtype": paddle.get_default_dtype(),
+            "autocast": {f"level {level}": str(amp._amp_dtype)} if level else {},
+        }
+        for flag in _FLAGS:
+            with suppress(ValueError):  # A build without CUDA lacks CUDA's flags.
+                state[flag.removeprefix("FLAGS_")] = paddle.get_flags(flag)[flag]
+        if paddle.is_compiled_with_cuda():
+            state["tf32"] = [paddle.base.core.get_cublas_switch(), paddle.base.core.get_cudnn_switch()]
+        return state
+
+    def layers(self, module: Any) -> list[Layer]:
+        return [describe_layer(path, inner) for path, inner in _walk("", module)]
+
+    def copy_to(self, module: Any, device: str) -> Any:
+        copied = copy.deepcopy(module)
+        copied.to(device=place_of(device))
+        return copied
+
+
+def _walk(path: str, module: Any) -> Iterator[tuple[str, Any]]:
+    yield path, module
+    for name, inner in module._sub_layers.items():
+        if inner is not None:
+            yield from _walk(f"{path}.{name}" if path else name, inner)
+
+
+@contextmanager
+def _default_device_of(module: Any | None) -> Iterator[None]:
+    # Paddle runs an operation on its default device, wherever the operands are.
+    weights = module.parameters() if module is not None and paddle.is_compiled_with_cuda() else []
+    if not weights:
+        yield
+        return
+    before = paddle.get_device()
+    paddle.set_device(PaddleDevices().device_of(weights[0]).replace("cuda", "gpu"))
+    try:
+        yield
+    finally:
+        paddle.set_device(before)

@@ -1,0 +1,93 @@
+"""Paddle tensors to and from the host."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from isoeval.plugin_api import (
+    CARRIERS,
+    DTYPES,
+    Array,
+    TensorInfo,
+    UnsupportedError,
+    Update,
+    chunks_of,
+    dtype_name,
+    feed_array,
+    host_dtype,
+)
+from isoeval_paddle.framework import paddle
+
+_NAMES = {getattr(paddle, name): name for name in DTYPES if hasattr(paddle, name)}
+# Paddle takes a NumPy uint16 for a bfloat16, so that dtype too travels as another integer. Only views of
+# the same width are safe: one as uint8 reads the wrong memory on an offset slice.
+_CARRIERS = {**CARRIERS, "uint16": "int16"}
+_WITHOUT_KERNELS = ("uint16", "uint32", "uint64")
+_MAX_AXES = 9
+
+
+class PaddleTensors:
+    dtypes = frozenset(_NAMES.values())
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, paddle.Tensor)
+
+    def describe(self, tensor: Any) -> TensorInfo:
+        return TensorInfo(_checked_dtype(tensor), tuple(tensor.shape))
+
+    def to_host(self, tensor: Any) -> Array:
+        name, shape = self.describe(tensor)
+        if 0 in shape:
+            return np.empty(shape, host_dtype(name))
+        # Tensor.numpy() would copy, and contiguous() would change the caller's tensor.
+        plain = tensor.detach()
+        if name in _CARRIERS:
+            plain = plain.view(getattr(paddle, _CARRIERS[name]))
+        if not plain.place.is_cpu_place():
+            plain = plain.cpu()
+        return np.from_dlpack(plain).view(host_dtype(name))
+
+    def from_host(self, array: Array) -> Any:
+        name = dtype_name(array.dtype)
+        if name not in self.dtypes:
+            raise UnsupportedError(f"Paddle has no {name}. Cast the array to another dtype.")
+        if array.ndim > _MAX_AXES:
+            raise UnsupportedError(f"Paddle tensors have {_MAX_AXES} axes at most, not {array.ndim}. Reshape it.")
+        # Paddle has no read-only tensors, and many of its kernels take only contiguous ones.
+        if not (array.flags.carray and array.dtype.isnative):
+            array = np.array(array, dtype=host_dtype(name), order="C")
+        # Reshaping gives axes of length 1 their usual strides, without which Paddle sees a strided tensor.
+        tensor = paddle.from_dlpack(array.reshape(-1).reshape(array.shape).view(_CARRIERS.get(name, name)))
+        return tensor.view(getattr(paddle, name)) if name in _CARRIERS else tensor
+
+    def clone(self, tensor: Any) -> Any:
+        name, shape = self.describe(tensor)
+        if tensor.place.is_cpu_place() or 0 in shape:
+            return self.from_host(np.array(self.to_host(tensor), order="C"))
+        if name in _WITHOUT_KERNELS:
+            return tensor.detach().view(getattr(paddle, name[1:])).clone().view(tensor.dtype)
+        return tensor.detach().clone()
+
+    def nbytes(self, tensor: Any) -> int:
+        name, shape = self.describe(tensor)
+        return math.prod(shape) * np.dtype(_CARRIERS.get(name, name)).itemsize
+
+    def hash_into(self, tensor: Any, update: Update) -> None:
+        whole = 0 in self.describe(tensor).shape or tensor.place.is_cpu_place()
+        for chunk in (tensor,) if whole else chunks_of(tensor.detach(), tensor.element_size()):
+            feed_array(self.to_host(chunk), update)
+
+
+def _checked_dtype(tensor: Any) -> str:
+    if not tensor.is_dense():  # Reading one as if it were dense ends the process.
+        if tensor.is_dist():
+            raise UnsupportedError("A distributed Paddle tensor is not supported. Unshard it first.")
+        raise UnsupportedError("A sparse Paddle tensor is not supported. Give tensor.to_dense() instead.")
+    if not tensor._is_initialized() and 0 not in tensor.shape:
+        raise UnsupportedError("A lazy Paddle tensor has no values yet. Initialise it first.")
+    if tensor.dtype not in _NAMES:
+        raise UnsupportedError(f"The dtype {tensor.dtype} is not supported. Cast the tensor first.")
+    return _NAMES[tensor.dtype]

@@ -1,0 +1,41 @@
+"""The kinds of PyTorch's layers, and their weights. torch's own layout is the canonical one."""
+
+from __future__ import annotations
+
+from isoeval.plugin_api import Array, Layer, Weight
+from isoeval_torch.framework import torch
+from isoeval_torch.tensors import TorchTensors, is_lazy
+
+nn = torch.nn
+_tensors = TorchTensors()
+
+_KINDS: dict[str, tuple[type, ...]] = {
+    "linear": (nn.Linear,),
+    "conv": (nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    "conv_transpose": (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    "embedding": (nn.Embedding, nn.EmbeddingBag),
+    "batch_norm": (nn.modules.batchnorm._BatchNorm,),
+    "instance_norm": (nn.modules.instancenorm._InstanceNorm,),
+    "layer_norm": (nn.LayerNorm,),
+    "group_norm": (nn.GroupNorm,),
+    "prelu": (nn.PReLU,),
+    "bilinear": (nn.Bilinear,),
+    "recurrent": (nn.RNNBase, nn.RNNCellBase),
+}
+
+
+def describe_layer(path: str, module: torch.nn.Module) -> Layer:
+    kind = next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), "other")
+    # num_batches_tracked counts training steps: no output depends on it, and other frameworks lack it.
+    unsaved = {*getattr(module, "_non_persistent_buffers_set", ()), "num_batches_tracked"}
+    held = [*module._parameters.items(), *module._buffers.items()]
+    return Layer(path, kind, {n: _weight(n, t) for n, t in held if t is not None and n not in unsaved})
+
+
+def _weight(name: str, tensor: torch.Tensor) -> Weight:
+    def write(array: Array) -> None:
+        with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+            tensor.copy_(_tensors.from_host(array))
+
+    shapeless = is_lazy(tensor) or tensor.is_nested
+    return Weight(name, tensor, () if shapeless else tuple(tensor.shape), lambda: _tensors.to_host(tensor), write)

@@ -1,0 +1,20 @@
+"""The entry point of the PyTorch backend. It does not import the framework."""
+
+from isoeval.plugin_api import BackendSpec, hookimpl
+
+
+@hookimpl
+def isoeval_backend() -> BackendSpec:
+    return BackendSpec(
+        name="torch",
+        api_version=1,
+        requires=("torch",),
+        install='pip install "isoeval[torch]"',
+        owns=("torch",),
+        capabilities={
+            "tensors": "isoeval_torch.tensors:TorchTensors",
+            "devices": "isoeval_torch.devices:TorchDevices",
+            "modules": "isoeval_torch.modules:TorchModules",
+            "loaders": "isoeval_torch.loaders:TorchLoaders",
+        },
+    )

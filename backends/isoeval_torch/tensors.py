@@ -1,0 +1,106 @@
+"""PyTorch tensors to and from the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from isoeval.plugin_api import (
+    CARRIERS,
+    DTYPES,
+    Array,
+    TensorInfo,
+    UnsupportedError,
+    Update,
+    chunks_of,
+    dtype_name,
+    feed_array,
+    host_dtype,
+)
+from isoeval_torch.framework import torch
+
+_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+
+
+class TorchTensors:
+    dtypes = frozenset(_NAMES.values())
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def describe(self, tensor: torch.Tensor) -> TensorInfo:
+        return TensorInfo(_checked_dtype(tensor), tuple(tensor.shape))
+
+    def to_host(self, tensor: torch.Tensor) -> Array:
+        name = _checked_dtype(tensor)
+        # A conjugate or negative view keeps its sign in a flag, which the memory does not show.
+        plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+        if name in CARRIERS:
+            return _shared(plain.view(getattr(torch, CARRIERS[name]))).view(host_dtype(name))
+        return _shared(plain)
+
+    def from_host(self, array: Array) -> torch.Tensor:
+        name = dtype_name(array.dtype)
+        if name not in self.dtypes:
+            raise UnsupportedError(f"This torch has no {name}. Cast the array to another dtype.")
+        # torch has no read-only tensors, and takes only strides that are whole, non-negative elements.
+        odd = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+        if odd or not (array.flags.writeable and array.flags.aligned and array.dtype.isnative):
+            array = np.array(array, dtype=host_dtype(name), order="C")
+        if name in CARRIERS:
+            return torch.from_numpy(array.view(CARRIERS[name])).view(getattr(torch, name))
+        # By name, because NumPy has two 64-bit unsigned types and torch takes only one of them.
+        return torch.from_numpy(array.view(name))
+
+    def clone(self, tensor: torch.Tensor) -> torch.Tensor:
+        _checked_dtype(tensor)
+        return tensor.detach().clone()
+
+    def nbytes(self, tensor: torch.Tensor) -> int:
+        _checked_dtype(tensor)
+        return tensor.numel() * tensor.element_size()
+
+    def hash_into(self, tensor: torch.Tensor, update: Update) -> None:
+        _checked_dtype(tensor)
+        for chunk in (tensor,) if tensor.is_cpu else chunks_of(tensor.detach(), tensor.element_size()):
+            feed_array(self.to_host(chunk), update)
+
+
+def _shared(tensor: torch.Tensor) -> Array:
+    # Tensor.numpy() would mark the caller's storage as never to be resized again.
+    try:
+        if tensor.numel() and not tensor.untyped_storage().data_ptr():
+            raise BufferError("its storage has been freed")
+        array = np.from_dlpack(tensor)
+    except (BufferError, RuntimeError) as cause:
+        raise UnsupportedError(f"This torch tensor has no plain values to read ({cause}).") from None
+    return array if array.flags.writeable else tensor.numpy()  # NumPy 1 reads DLPack as read-only.
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer))
+
+
+def _checked_dtype(tensor: Any) -> str:
+    if tensor.is_nested:
+        raise UnsupportedError("A nested torch tensor is not supported. Give list(tensor.unbind()) instead.")
+    if tensor.layout is not torch.strided:
+        raise UnsupportedError(
+            f"A sparse or opaque torch tensor ({tensor.layout}) is not supported. Give tensor.to_dense() instead."
+        )
+    if tensor.is_quantized:
+        raise UnsupportedError("A quantised torch tensor is not supported. Give tensor.dequantize() instead.")
+    if tensor.is_meta:
+        raise UnsupportedError("A torch tensor on the meta device has no values. Load real ones first.")
+    if type(tensor) is not torch.Tensor:
+        if is_lazy(tensor):
+            raise UnsupportedError("A lazy torch parameter has no values yet. Call its module once first.")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise UnsupportedError(
+                f"A torch {type(tensor).__name__} does not hold its values as plain memory. "
+                "Turn it into an ordinary tensor first."
+            )
+    if tensor.dtype not in _NAMES:
+        raise UnsupportedError(f"The dtype {tensor.dtype} is not supported. View the tensor as integers first.")
+    return _NAMES[tensor.dtype]

@@ -1,0 +1,97 @@
+"""Evaluate a model on any framework, count every sample once, and check that two implementations agree.
+
+What is importable from here, and from ``isoeval.plugin_api``, is public. Everything else is private.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from isoeval.version import __version__ as __version__
+
+if _TYPE_CHECKING:
+    from isoeval.accumulate.metrics import Metric as Metric
+    from isoeval.accumulate.noop import NoOpAccumulator as NoOpAccumulator
+    from isoeval.accumulate.results import ResultsAccumulator as ResultsAccumulator
+    from isoeval.comparison.compare import assert_same as assert_same
+    from isoeval.comparison.compare import compare as compare
+    from isoeval.comparison.results import Comparison as Comparison
+    from isoeval.comparison.results import FieldComparison as FieldComparison
+    from isoeval.comparison.weights import copy_weights as copy_weights
+    from isoeval.errors import BackendError as BackendError
+    from isoeval.errors import DataError as DataError
+    from isoeval.errors import DeviceError as DeviceError
+    from isoeval.errors import IsoevalError as IsoevalError
+    from isoeval.errors import IsoevalWarning as IsoevalWarning
+    from isoeval.errors import MetricError as MetricError
+    from isoeval.errors import MismatchError as MismatchError
+    from isoeval.errors import ModelError as ModelError
+    from isoeval.errors import RunError as RunError
+    from isoeval.errors import UnsupportedError as UnsupportedError
+    from isoeval.evaluation.evaluate import evaluate as evaluate
+    from isoeval.models.loading import load_model as load_model
+    from isoeval.models.model import Model as Model
+    from isoeval.models.model import TensorSpec as TensorSpec
+    from isoeval.plugins.backend import Backend as Backend
+    from isoeval.plugins.registry import BackendInfo as BackendInfo
+    from isoeval.plugins.registry import backend_of as backend_of
+    from isoeval.plugins.registry import get_backend as get_backend
+    from isoeval.plugins.registry import list_backends as list_backends
+    from isoeval.protocols import Accumulator as Accumulator
+    from isoeval.protocols import Cache as Cache
+    from isoeval.protocols import CacheStats as CacheStats
+    from isoeval.protocols import Writer as Writer
+    from isoeval.runs.reader import open_run as open_run
+    from isoeval.runs.run import Run as Run
+    from isoeval.runs.writer import NpzWriter as NpzWriter
+    from isoeval.tensors.closeness import Tolerance as Tolerance
+    from isoeval.tensors.columns import Field as Field
+    from isoeval.tensors.convert import convert as convert
+    from isoeval.tensors.fingerprint import fingerprint as fingerprint
+
+# Each name is imported when it is first used, so that a command pays only for what it runs.
+_MODULES = {
+    "accumulate.metrics": ("Metric",),
+    "accumulate.noop": ("NoOpAccumulator",),
+    "accumulate.results": ("ResultsAccumulator",),
+    "comparison.compare": ("assert_same", "compare"),
+    "comparison.results": ("Comparison", "FieldComparison"),
+    "comparison.weights": ("copy_weights",),
+    "errors": (
+        "BackendError",
+        "DataError",
+        "DeviceError",
+        "IsoevalError",
+        "IsoevalWarning",
+        "MetricError",
+        "MismatchError",
+        "ModelError",
+        "RunError",
+        "UnsupportedError",
+    ),
+    "evaluation.evaluate": ("evaluate",),
+    "models.loading": ("load_model",),
+    "models.model": ("Model", "TensorSpec"),
+    "plugins.backend": ("Backend",),
+    "plugins.registry": ("BackendInfo", "backend_of", "get_backend", "list_backends"),
+    "protocols": ("Accumulator", "Cache", "CacheStats", "Writer"),
+    "runs.reader": ("open_run",),
+    "runs.run": ("Run",),
+    "runs.writer": ("NpzWriter",),
+    "tensors.closeness": ("Tolerance",),
+    "tensors.columns": ("Field",),
+    "tensors.convert": ("convert",),
+    "tensors.fingerprint": ("fingerprint",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+if not _TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'isoeval' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(f"isoeval.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,135 @@
+"""Computing metrics: the built-in ones batch by batch, and functions on all rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from isoeval.accumulate import scores
+from isoeval.accumulate.metrics import Metric, fields_for
+from isoeval.accumulate.results import ResultsAccumulator
+from isoeval.errors import MetricError
+from isoeval.host import Array
+from isoeval.tensors.columns import TEXT_DTYPES, Column, Rows
+from isoeval.tensors.leaves import host_array
+from isoeval.text import summary_of
+
+
+class MeanMetrics:
+    """An accumulator of the built-in metrics, each of which is a mean.
+
+    It keeps a sum and a count for each sample. So a repeated sample counts once, and the total, which is
+    rounded only once, does not depend on how the samples were batched or in what order they were merged.
+    """
+
+    def __init__(self, metrics: Mapping[str, Metric]) -> None:
+        self._metrics = metrics
+        self._built_in = {name: metric for name, metric in metrics.items() if isinstance(metric.fn, str)}
+        self._tallies = ResultsAccumulator(allow_gaps=True)
+
+    def update(self, index: Array, outputs: Mapping[str, Column], labels: Mapping[str, Column]) -> None:
+        """Take one batch. The fields of the other metrics are checked too, so that they fail early."""
+        fields = {name: fields_for(name, metric, outputs, labels) for name, metric in self._metrics.items()}
+        if not self._built_in:
+            return
+        tallies = np.empty((len(index), len(self._built_in), 2))
+        for place, (name, metric) in enumerate(self._built_in.items()):
+            output, label = fields[name]
+            with _naming(name):
+                tallies[:, place, 0], tallies[:, place, 1] = _tally(metric, outputs[output], labels[label])
+        self._tallies.update(index, tallies=tallies)
+
+    def accumulate(self) -> dict[str, float]:
+        """Return each built-in metric's value."""
+        if not self._built_in:
+            return {}
+        tallies = self._tallies.accumulate()["tallies"]
+        return {name: _mean(*tallies[:, place].T) for place, name in enumerate(self._built_in)}
+
+    def reset(self) -> None:
+        """Forget every batch."""
+        self._tallies.reset()
+
+
+def call_metric(name: str, metric: Metric, outputs: Rows, labels: Rows) -> Any:
+    """Return the value of a metric that is a function, as plain Python values."""
+    assert callable(metric.fn)
+    with _naming(name):
+        y_true, y_pred = _arguments(metric, outputs, labels)
+    try:
+        value = metric.fn(y_true, y_pred)
+    except Exception as cause:
+        scored = metric.takes == "scores" and isinstance(y_pred, np.ndarray) and y_pred.ndim > 1
+        hint = " It got scores: if it takes classes, give takes='classes' or NAME,takes=classes." if scored else ""
+        raise MetricError(f"The metric {name!r} failed with {summary_of(cause).rstrip('.')}.{hint}") from cause
+    with _naming(name):
+        return _plain(value)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MetricError as error:
+        raise MetricError(f"The metric {name!r} cannot be computed: {error}.") from None
+
+
+def _tally(metric: Metric, outputs: Column, labels: Column) -> scores.Tally:
+    if any(column.shapes is not None and column.dtype not in TEXT_DTYPES for column in (outputs, labels)):
+        pairs = zip(outputs.rows(), labels.rows(), strict=True)
+        tallies = [_tally_arrays(metric, np.asarray(output)[None], np.asarray(label)[None]) for output, label in pairs]
+        return np.concatenate([sums for sums, _ in tallies]), np.concatenate([counts for _, counts in tallies])
+    return _tally_arrays(metric, np.asarray(outputs.rows()), np.asarray(labels.rows()))
+
+
+def _tally_arrays(metric: Metric, outputs: Array, labels: Array) -> scores.Tally:
+    outputs, labels = scores.as_numbers(outputs), scores.as_numbers(labels)
+    if metric.fn in ("mse", "mae"):
+        return scores.tally_errors(outputs, labels, 2 if metric.fn == "mse" else 1)
+    k = 1 if metric.fn == "accuracy" else int(str(metric.fn).removeprefix("top"))
+    return scores.tally_hits(outputs, labels, k, metric.threshold, metric.ignore)
+
+
+def _mean(sums: Array, counts: Array) -> float:
+    try:
+        return math.fsum(sums) / float(counts.sum())
+    except OverflowError:
+        return math.inf
+    except ZeroDivisionError:
+        return math.nan
+
+
+def _arguments(metric: Metric, outputs: Rows, labels: Rows) -> tuple[Any, Any]:
+    if isinstance(outputs, np.ndarray):
+        outputs = scores.as_numbers(outputs)
+    if isinstance(labels, np.ndarray):
+        labels = scores.as_numbers(labels)
+        # Two columns, or two vectors: one of each would broadcast to a square in the user's arithmetic.
+        if isinstance(outputs, np.ndarray) and outputs.shape[1:] in ((), (1,)) and labels.shape[1:] in ((), (1,)):
+            labels = labels.reshape(outputs.shape)
+        elif labels.shape[1:] == (1,):
+            labels = labels[:, 0]
+    if metric.takes == "scores":
+        return labels, outputs
+    if isinstance(outputs, list):
+        rows = (scores.as_numbers(np.asarray(row))[None] for row in outputs)
+        return labels, [scores.predicted_classes(row, metric.threshold)[0] for row in rows]
+    if isinstance(labels, np.ndarray):
+        labels = scores.class_labels(labels, outputs.shape if metric.threshold is None else ())
+    return labels, scores.predicted_classes(outputs, metric.threshold)
+
+
+def _plain(value: Any) -> Any:
+    if (array := host_array(value)) is not None:
+        value = scores.as_numbers(array).tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if not (value is None or isinstance(value, (bool, int, float, str))):
+        raise MetricError(f"it returned a {type(value).__qualname__}. Return numbers, or lists or dicts of them")
+    return value

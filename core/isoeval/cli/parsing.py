@@ -1,0 +1,40 @@
+"""The options of ``isoeval compare`` that have a syntax of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from isoeval.errors import DataError
+from isoeval.tensors.closeness import Tolerance
+
+Limit = float | str | Tolerance
+
+
+def parse_tolerances(texts: Sequence[str]) -> Limit | dict[str, Limit] | None:
+    """Return one tolerance for all fields, or one for each of those that are named."""
+    parts = [text.rpartition(":") for text in texts]
+    if all(colon for _, colon, _ in parts):
+        return {name: _tolerance(text) for name, _, text in parts} or None
+    if len(texts) > 1:
+        raise DataError("Give --tolerance once for all fields, or once for each field as FIELD:T.")
+    return _tolerance(texts[0])
+
+
+def parse_fields(fields: Sequence[str], ignored: Sequence[str]) -> list[str] | dict[str, str | None] | None:
+    """Return the only fields to compare, or the pairs and the fields to leave out."""
+    pairs: dict[str, str | None] = {text.partition("=")[0]: text.partition("=")[2] for text in fields if "=" in text}
+    only = [text for text in fields if "=" not in text]
+    if only and (pairs or ignored):
+        raise DataError("--field NAME compares that field alone, so it does not go with --field A=B or --ignore.")
+    return only or {**pairs, **dict.fromkeys(ignored)} or None
+
+
+def _tolerance(text: str) -> Limit:
+    try:
+        if "=" not in text:
+            return text if text[:1].isalpha() else float(text)
+        return Tolerance(**{key.strip(): float(value) for key, value in (part.split("=") for part in text.split(","))})
+    except (TypeError, ValueError):
+        raise DataError(
+            f"--tolerance {text!r} is not a tolerance. Give one such as 1e-3, bfloat16 or atol=1e-5,rtol=1e-3."
+        ) from None

@@ -1,0 +1,56 @@
+"""Runs, comparisons and backends, as text and as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from isoeval.text import aligned, counted, metric_text, printable
+
+if TYPE_CHECKING:
+    from isoeval import BackendInfo, Comparison, Run
+
+JSON_VERSION = 1
+
+
+def backends_text(backends: Sequence[BackendInfo]) -> str:
+    rows = [
+        (
+            info.name,
+            *(("available", ", ".join(info.capabilities)) if info.available else ("unavailable", str(info.reason))),
+        )
+        for info in backends
+    ]
+    return "\n".join(aligned(rows))
+
+
+def run_text(run: Run, title: str, origin: bool) -> str:
+    state = "complete" if run.complete else "INCOMPLETE"
+    rows = [(name, str(field)) for name, field in run.fields.items()]
+    rows += [(name, metric_text(value)) for name, value in run.metrics.items()]
+    if origin:
+        rows += [(name, _flat(value)) for name, value in run.provenance.items() if value and name != "input_stage"]
+    return "\n".join([printable(f"{title}: {counted(len(run), 'sample')}, {state}"), *aligned(rows)])
+
+
+def run_json(run: Run) -> dict[str, Any]:
+    return {
+        "version": JSON_VERSION,
+        "path": str(run.path),
+        "samples": len(run),
+        "complete": run.complete,
+        "fields": run.fields,
+        "metrics": run.metrics,
+        "provenance": run.provenance,
+    }
+
+
+def comparison_json(result: Comparison) -> dict[str, Any]:
+    fields = {name: {"passed": field.passed, **vars(field)} for name, field in result.fields.items()}
+    return {"version": JSON_VERSION, "passed": result.passed, **vars(result), "fields": fields}
+
+
+def _flat(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_flat(item)}" for key, item in value.items() if item != {})
+    return "/".join(map(str, value)) if isinstance(value, list) else str(value)

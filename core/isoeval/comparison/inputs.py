@@ -1,0 +1,34 @@
+"""Whether two runs saw the same inputs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from isoeval.evaluation import digests
+from isoeval.host import Array
+from isoeval.runs.run import Run
+
+_STEP = 65536
+
+
+def check_inputs_of(reference: Run, candidate: Run, index: Array) -> tuple[str, Array]:
+    """Return ``"same"``, ``"different"`` or ``"not checked"``, and the samples whose inputs differ."""
+    if not len(index) or any(digests.FULL_NAME not in run._places for run in (reference, candidate)):
+        return "not checked", index[:0]
+    stages = {run.provenance.get("input_stage") for run in (reference, candidate)}
+    differing, all_same = [], True
+    for start in range(0, len(index), _STEP):
+        part = index[start : start + _STEP]
+        one, other = (np.asarray(run.read(digests.FULL_NAME, part)) for run in (reference, candidate))
+        known = (one[:, 1] != digests.UNKNOWN) & (other[:, 1] != digests.UNKNOWN)
+        same = known & (one == other).all(axis=1)
+        # A mismatch proves nothing where one side hashed its samples before a collate function and the
+        # other after it, or where rows of different sizes may differ only in their padding.
+        if digests.RAW in stages and len(stages) > 1:
+            known[:] = False
+        elif digests.BATCH in stages:
+            known &= one[:, 1] == other[:, 1]
+        differing.append(part[known & ~same])
+        all_same &= bool(same.all())
+    found = np.concatenate(differing)
+    return "different" if len(found) else "same" if all_same else "not checked", found

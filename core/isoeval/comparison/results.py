@@ -1,0 +1,85 @@
+"""What a comparison found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from isoeval.tensors.closeness import Tolerance
+from isoeval.tensors.columns import Field
+
+
+@dataclass(frozen=True)
+class FieldComparison:
+    """One field of the reference against its partner in the candidate.
+
+    Attributes:
+        tolerance: The largest scaled error allowed, or the rule for each element.
+        failing: The number of samples that fail.
+        worst: The indices of the worst of them, worst first.
+        max_abs_error: The largest difference between finite numbers.
+        scaled_error: That difference over the field's scale.
+        nan: The NaN in the reference, in the candidate, and in the same place in both.
+        inf: Likewise for infinities.
+        problems: Differences that are not a matter of degree, such as another shape.
+        hints: Simple causes that fit.
+    """
+
+    name: str
+    candidate_name: str
+    reference_field: Field
+    candidate_field: Field
+    tolerance: float | Tolerance
+    failing: int
+    worst: tuple[int, ...] = ()
+    max_abs_error: float = 0.0
+    scaled_error: float = 0.0
+    nan: tuple[int, ...] = (0, 0, 0)
+    inf: tuple[int, ...] = (0, 0, 0)
+    problems: tuple[str, ...] = ()
+    hints: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        """Whether every sample is within the tolerance."""
+        return not self.failing
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of ``compare``. It is true if it passed, and ``str()`` gives the report.
+
+    Attributes:
+        reference: What the reference is called.
+        candidate: What the candidate is called.
+        samples: The number of samples that both have.
+        inputs: ``"same"``, ``"different"`` or ``"not checked"``.
+        problems: What fails the comparison apart from the fields' values, such as a missing sample.
+        fields: Each pair of fields, by the reference's name.
+        metrics: Each metric's value on both sides, with None where one lacks it.
+        notes: What was left out, and does not fail the comparison.
+    """
+
+    reference: str
+    candidate: str
+    samples: int
+    inputs: str
+    problems: tuple[str, ...] = ()
+    fields: dict[str, FieldComparison] = field(default_factory=dict)
+    metrics: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        """Whether something was compared, and everything agrees."""
+        return bool(self.fields) and not self.problems and all(field.passed for field in self.fields.values())
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        from isoeval.comparison.report import report
+
+        return report(self)
+
+    __repr__ = __str__

@@ -1,0 +1,109 @@
+"""The two sides of a comparison, each as a run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from isoeval.errors import DataError
+from isoeval.evaluation.data_files import is_array_file, load_arrays
+from isoeval.evaluation.outputs import UNNAMED
+from isoeval.models.model import Model
+from isoeval.references import is_reference
+from isoeval.runs.reader import open_run
+from isoeval.runs.run import Run
+from isoeval.runs.shards import MemoryShard
+from isoeval.tensors.batches import to_columns, to_index
+from isoeval.tensors.blocks import Block
+from isoeval.tensors.leaves import tensor_backend
+from isoeval.tensors.trees import flatten, items_of, kind_of
+
+# These sections hold the data, not what a model made of it.
+DATA_SECTIONS = ("labels", "inputs", "keep")
+
+_PLAIN = "arrays"
+
+
+@dataclass(frozen=True)
+class Side:
+    """A run, and what to call it. The fields of plain arrays belong to no section."""
+
+    title: str
+    run: Run
+    plain: bool = False
+
+    @property
+    def fields(self) -> dict[str, str]:
+        """The run's name of each field, by the name that the user knows."""
+        return {name.removeprefix(f"{_PLAIN}/") if self.plain else name: name for name in self.run.fields}
+
+    def short_name(self, field: str) -> str:
+        """Return a field's name without its section."""
+        return field if self.plain else self.run._locate(field)[1]
+
+    def section(self, field: str) -> str | None:
+        return None if self.plain else self.run._locate(field)[0].name
+
+    def holds_data(self, field: str) -> bool:
+        """Say whether a field is part of the data. In a run with nothing else, none is."""
+        return self.section(field) in DATA_SECTIONS and any(self.section(f) not in DATA_SECTIONS for f in self.fields)
+
+
+def is_model_source(side: Any) -> bool:
+    """Say whether a side has to be evaluated first."""
+    if isinstance(side, (str, os.PathLike)):
+        text = os.fsdecode(side)
+        return not os.path.isdir(text) and (is_reference(text) or text.endswith(".py"))
+    return callable(side)
+
+
+def title_of(side: Any, role: str) -> str:
+    """Return a side's path or source string if it has one, else its role."""
+    if isinstance(side, (str, os.PathLike)):
+        return os.fsdecode(side)
+    if isinstance(side, Run) and side.path is not None:
+        here = side.path.is_relative_to(os.getcwd())
+        return str(side.path.relative_to(os.getcwd()) if here else side.path)
+    return side.name if isinstance(side, Model) and is_reference(side.name) else role
+
+
+def open_side(side: Any, role: str) -> Side:
+    """Return a run, a run folder, an array file or arrays as a side."""
+    title = title_of(side, role)
+    if isinstance(side, (str, os.PathLike)):
+        side = load_arrays(title) if is_array_file(title) and not os.path.isdir(title) else open_run(side)
+    if isinstance(side, Run):
+        return Side(title, side)
+    flatten(side)  # Refuses a tree that contains itself.
+    fields = _named(side, role)
+    index = to_index(fields.pop("index")) if "index" in fields else None
+    columns = to_columns(fields, None if index is None else len(index))
+    rows = len(next(iter(columns.values()))) if columns else 0
+    block = Block(np.arange(rows) if index is None else index, columns)
+    run = Run({_PLAIN: [MemoryShard(block)]} if rows else {})
+    for section in run._sections.values():
+        section.check_repeats()
+    return Side(title, run, plain=True)
+
+
+def _named(side: Any, role: str, prefix: str = "") -> dict[str, Any]:
+    kind = kind_of(side)
+    if kind is None and not (tensor_backend(side) or isinstance(side, np.ndarray)):
+        raise DataError(
+            f"The {role} is a {type(side).__qualname__}. Give a run, a run folder, a dict of arrays, "
+            "or a model together with data=."
+        )
+    if kind in (None, "list") or (kind == "tuple" and not any(map(tensor_backend, side))):
+        return {UNNAMED: side}
+    keys, values = items_of(side, str(kind))
+    fields = {}
+    for key, value in zip(keys or [f"{UNNAMED}_{place}" for place in range(len(values))], values, strict=True):
+        if isinstance(value, Mapping):
+            fields.update(_named(value, role, f"{prefix}{key}."))
+        elif value is not None:
+            fields[f"{prefix}{key}"] = value
+    return fields

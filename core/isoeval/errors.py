@@ -1,0 +1,41 @@
+"""The errors that isoeval raises on purpose, and its one kind of warning."""
+
+
+class IsoevalError(Exception):
+    """Base of every error that isoeval raises on purpose."""
+
+
+class BackendError(IsoevalError):
+    """A backend is unknown, broken, or its framework is not installed."""
+
+
+class UnsupportedError(IsoevalError):
+    """A backend lacks a capability, a dtype or a kind of tensor."""
+
+
+class DeviceError(IsoevalError):
+    """A device is misspelt or is not there."""
+
+
+class DataError(IsoevalError):
+    """A tree, a field, an index, a data source or an option cannot be used as given."""
+
+
+class ModelError(IsoevalError):
+    """A model cannot be loaded, its outputs cannot be stored, or its weights cannot be copied."""
+
+
+class MetricError(IsoevalError):
+    """A metric is unknown, or does not fit the outputs and labels."""
+
+
+class RunError(IsoevalError):
+    """A run folder cannot be written or read."""
+
+
+class MismatchError(IsoevalError, AssertionError):
+    """``assert_same`` found a difference. Test runners show it as a failed assertion."""
+
+
+class IsoevalWarning(UserWarning):
+    """isoeval went on, but did something that the caller should know of."""

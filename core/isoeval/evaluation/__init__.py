@@ -1,0 +1,1 @@
+"""Data sources, and the loop that runs a model over them."""

@@ -1,0 +1,148 @@
+"""``evaluate``: a model over data, into a run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from isoeval.accumulate.means import MeanMetrics, call_metric
+from isoeval.accumulate.metrics import Metric, Metrics, fields_for, resolve_metrics
+from isoeval.errors import DataError
+from isoeval.evaluation.outputs import Choice, OutputNamer
+from isoeval.evaluation.progress import progress_of
+from isoeval.evaluation.roles import Key, Keys, Roles
+from isoeval.evaluation.sources import Source, open_source
+from isoeval.evaluation.steps import Sections, Stepper
+from isoeval.host import Array
+from isoeval.models.loading import load_model
+from isoeval.models.model import Model
+from isoeval.plugins.backend import Backend
+from isoeval.protocols import Writer
+from isoeval.runs.manifest import check_free
+from isoeval.runs.reader import PathLike, as_path
+from isoeval.runs.run import OWN_SECTION, Run
+from isoeval.runs.sinks import FolderSink, MemorySink
+from isoeval.runs.writer import RunWriter, base_provenance
+from isoeval.sizes import whole_number
+from isoeval.tensors.indices import describe_gaps
+
+
+def evaluate(
+    model: Any,
+    data: Any,
+    *,
+    out: PathLike | None = None,
+    metrics: Metrics = (),
+    batch_size: int | None = None,
+    inputs: Keys | Mapping[str, Key] | None = None,
+    labels: Keys | bool | None = None,
+    keep: Keys = (),
+    outputs: Choice | None = None,
+    postprocess: Callable[[Any, Any], Any] | None = None,
+    backend: str | Backend | None = None,
+    device: object = None,
+    writer: Writer | None = None,
+    allow_gaps: bool = False,
+    progress: bool | None = None,
+) -> Run:
+    """Run a model over data in inference mode, and return every sample's outputs and the metrics.
+
+    Args:
+        model: Anything that ``load_model`` takes.
+        data: An array, a dict or pair of arrays, an .npz or .npy file, a data set, a loader, an iterable
+            of batches, or a ``"file.py:name"`` that gives one of these.
+        out: A new or empty folder to stream the run to. Without it the run is kept in memory.
+        metrics: Names, functions or ``Metric`` objects, or a dict of them by name.
+        batch_size: By default a loader's own, else 32.
+        inputs: The columns that go to the model, or a dict from its parameters to columns.
+        labels: The column or columns with the labels, or False if there are none.
+        keep: Columns to store as ``keep/<name>``, such as file names.
+        outputs: The outputs to store, or a dict from new names to outputs.
+        postprocess: ``postprocess(outputs, batch)`` returns what to store, for example without padding.
+        backend: The framework whose tensors a plain function takes.
+        device: Where to run. The user's module is not moved.
+        writer: A ``Writer`` that also gets every batch. It is flushed at the end, and left open.
+        allow_gaps: Whether an ``index`` column in the data may skip numbers.
+        progress: Whether to show progress on standard error. By default only on a terminal.
+
+    >>> import numpy as np
+    >>> data = {"x": np.array([[0.0, 1.0], [2.0, 1.0]]), "labels": np.array([1, 1])}
+    >>> run = evaluate(lambda x: 2 * x, data, metrics=["accuracy"])
+    >>> run.metrics, list(run.fields)
+    ({'accuracy': 0.5}, ['outputs/output', 'labels/labels'])
+    """
+    folder = None if out is None else as_path(out, "out")
+    if folder is not None:
+        check_free(folder)
+    if writer is not None and not callable(getattr(writer, "write", None)):
+        raise DataError(f"writer= takes a Writer, not a {type(writer).__qualname__}. For a folder, use out=.")
+    batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
+    chosen = resolve_metrics(metrics)
+    loaded = load_model(model, backend=backend, device=device)
+    roles = Roles.of(inputs, labels, keep, loaded._signature)
+    source = open_source(data, batch_size, roles)
+    stepper = Stepper(loaded, roles, OutputNamer(outputs, postprocess is not None), postprocess)
+    means = MeanMetrics(chosen)
+
+    with loaded._session() as call:
+        provenance = _provenance(loaded, data, source)
+        sink = MemorySink() if folder is None else FolderSink(folder, provenance, compress=False, sync=True)
+        store = RunWriter(sink)
+        try:
+            with progress_of(source.size, progress) as advance:
+                for step in filter(None, map(stepper.prepare, source.batches())):
+                    sections = stepper.compute(step, call)
+                    means.update(step.indices, sections["outputs"], sections.get("labels", {}))
+                    store._write_columns(step.indices, sections, len(step.indices))
+                    if writer is not None:
+                        _hand_over(writer, step.indices, sections)
+                    advance(len(step.indices))
+            run = store._finish()
+            _check_samples(run, stepper.carries_index is True and not allow_gaps)
+        except BaseException:
+            store._abandon()
+            sink.discard_if_empty()
+            raise
+    if writer is not None:
+        writer.flush()
+
+    run.provenance = {**provenance, "casts": dict(loaded._casts)}
+    run.metrics = means.accumulate()
+    try:
+        _add_function_metrics(run, chosen)
+    finally:  # A metric that fails must not cost the outputs.
+        store._complete(run)
+    return run
+
+
+def _provenance(model: Model, data: Any, source: Source) -> dict[str, Any]:
+    provenance = {**base_provenance(), **model._provenance()}
+    provenance["versions"].update(model.backend.versions)
+    provenance["data"] = os.fsdecode(data) if isinstance(data, (str, os.PathLike)) else type(data).__qualname__
+    return {**provenance, "batch_size": source.batch_size, "input_stage": source.stage}
+
+
+def _hand_over(writer: Writer, indices: Array, sections: Sections) -> None:
+    rows = {
+        section: {name: column.copy().rows() for name, column in columns.items()}
+        for section, columns in sections.items()
+        if section != OWN_SECTION
+    }
+    writer.write(index=indices.copy(), **rows)
+
+
+def _check_samples(run: Run, no_gaps: bool) -> None:
+    if not len(run):
+        raise DataError("The data is empty: it has no samples. Check its source; an iterator can be used only once.")
+    if no_gaps and (gaps := describe_gaps(run.index, None)):
+        raise DataError(f"In the data's 'index', {gaps}. Pass allow_gaps=True or --allow-gaps if that is meant.")
+
+
+def _add_function_metrics(run: Run, metrics: Mapping[str, Metric]) -> None:
+    outputs, labels = ([n.removeprefix(p) for n in run.fields if n.startswith(p)] for p in ("outputs/", "labels/"))
+    for name, metric in metrics.items():
+        if callable(metric.fn):
+            output, label = fields_for(name, metric, outputs, labels)
+            run.metrics[name] = call_metric(name, metric, run.read(f"outputs/{output}"), run.read(f"labels/{label}"))
+    run.metrics = {name: run.metrics[name] for name in metrics}

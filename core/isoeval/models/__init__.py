@@ -1,0 +1,1 @@
+"""Models from any source, behind one interface."""

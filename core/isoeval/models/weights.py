@@ -1,0 +1,60 @@
+"""What a module's weights say about it: device, dtypes and fingerprint."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from isoeval.errors import UnsupportedError
+from isoeval.host import is_float
+from isoeval.plugin_api import Weight
+from isoeval.plugins.backend import Backend
+from isoeval.plugins.registry import owner_of
+from isoeval.tensors.fingerprint import feed_leaf, new_hasher
+
+
+def module_backend(value: object) -> Backend | None:
+    """Return the backend of a framework's module, and None for anything else."""
+    backend = owner_of(value)
+    if backend is not None and "modules" in backend.capabilities and backend.modules.is_module(value):
+        return backend
+    return None
+
+
+def dotted(path: str, name: str) -> str:
+    """Return a name within a layer as a path from the model."""
+    return f"{path}.{name}" if path else name
+
+
+def weights_of(backend: Backend, module: Any) -> dict[str, Weight]:
+    """Return a module's weights by their canonical names."""
+    layers = backend.modules.layers(module)
+    return {dotted(layer.path, role): weight for layer in layers for role, weight in layer.weights.items()}
+
+
+def devices_of(backend: Backend, module: Any) -> list[str]:
+    """Return the devices that hold a module's weights, that of the first weight first."""
+    if "devices" not in backend.capabilities:
+        return []
+    return list(dict.fromkeys(backend.devices.device_of(w.tensor) for w in weights_of(backend, module).values()))
+
+
+def float_dtypes(backend: Backend, module: Any) -> set[str]:
+    """Return the floating-point dtypes of a module's weights."""
+    dtypes = set()
+    for weight in weights_of(backend, module).values():
+        with suppress(UnsupportedError):
+            dtypes.add(backend.tensors.describe(weight.tensor).dtype)
+    return {dtype for dtype in dtypes if is_float(dtype)}
+
+
+def weights_fingerprint(backend: Backend, module: Any) -> str | None:
+    """Return a digest of the weights that a faithful port shares, or None if one of them cannot be read."""
+    hasher = new_hasher("xxh3")
+    try:
+        for name, weight in sorted(weights_of(backend, module).items()):
+            feed_leaf(name, hasher.update)
+            feed_leaf(weight.read(), hasher.update)
+    except UnsupportedError:
+        return None
+    return str(hasher.hexdigest())

@@ -1,0 +1,230 @@
+"""What a backend supplies, and all that it may import from isoeval.
+
+A backend is a light module in the entry-point group ``isoeval`` with one hook, ``isoeval_backend``, which
+returns a ``BackendSpec``. The spec names one class for each capability that the backend has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import pluggy
+
+from isoeval.errors import BackendError, DeviceError, ModelError, UnsupportedError
+from isoeval.host import (
+    CARRIERS,
+    DTYPES,
+    NUMPY_DTYPES,
+    Array,
+    Update,
+    chunks_of,
+    dtype_name,
+    feed_array,
+    host_dtype,
+)
+
+__all__ = [
+    "CARRIERS",
+    "DTYPES",
+    "NUMPY_DTYPES",
+    "PLUGIN_API_VERSION",
+    "Array",
+    "BackendError",
+    "BackendSpec",
+    "DeviceError",
+    "Devices",
+    "Layer",
+    "LoaderParts",
+    "Loaders",
+    "ModelError",
+    "Modules",
+    "TensorInfo",
+    "Tensors",
+    "UnsupportedError",
+    "Update",
+    "Weight",
+    "chunks_of",
+    "dtype_name",
+    "feed_array",
+    "hookimpl",
+    "host_dtype",
+]
+
+PLUGIN_API_VERSION = 1
+
+hookimpl = pluggy.HookimplMarker("isoeval")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendSpec:
+    """A backend, described without importing its framework.
+
+    Attributes:
+        name: What users pass as ``backend=``. It is also the name of the entry point.
+        api_version: The plugin API version that the backend was written for, as a literal number.
+        requires: The top-level modules that must be installed.
+        install: The command that installs them.
+        owns: The top-level modules whose types (tensors, modules, loaders) belong to this backend.
+        capabilities: For each capability, ``"module:Class"``. The class is imported, and called without
+            arguments, when the capability is first used.
+    """
+
+    name: str
+    api_version: int
+    requires: tuple[str, ...] = ()
+    install: str = ""
+    owns: tuple[str, ...] = ()
+    capabilities: Mapping[str, str] = field(default_factory=dict)
+
+
+class TensorInfo(NamedTuple):
+    """A tensor's dtype, as one of ``DTYPES``, and its shape."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Tensors(Protocol):
+    """The capability ``tensors``. No method changes the tensor that it is given.
+
+    A tensor with no plain values (sparse, quantised, meta) or of an undeclared dtype raises
+    ``UnsupportedError`` from every method but ``is_tensor``.
+    """
+
+    @property
+    def dtypes(self) -> frozenset[str]:
+        """Those of ``DTYPES`` that the framework has."""
+
+    def is_tensor(self, value: object) -> bool:
+        """Say whether a value is one of the framework's tensors."""
+
+    def describe(self, tensor: Any) -> TensorInfo:
+        """Return dtype and shape, without reading the values."""
+
+    def to_host(self, tensor: Any) -> Array:
+        """Return the values in their true dtype. A contiguous CPU tensor is not copied."""
+
+    def from_host(self, array: Array) -> Any:
+        """Return a CPU tensor of the array's dtype, shape and bits. It may share a writable array's memory."""
+
+    def clone(self, tensor: Any) -> Any:
+        """Return a copy on the same device that shares no memory and needs no gradient."""
+
+    def nbytes(self, tensor: Any) -> int:
+        """Return the size of the tensor's own elements, whatever buffer it is a view of."""
+
+    def hash_into(self, tensor: Any, update: Update) -> None:
+        """Pass the canonical bytes (see ``feed_array``) to ``update``, from a device in bounded chunks."""
+
+
+class Devices(Protocol):
+    """The capability ``devices``. A device is spelt ``cpu`` or ``kind:number``, such as ``cuda:1``."""
+
+    def available(self) -> list[str]:
+        """Return the devices that are there, ``cpu`` first."""
+
+    def device_of(self, tensor: Any) -> str:
+        """Return the device that holds a tensor."""
+
+    def move(self, tensor: Any, device: str) -> Any:
+        """Return the tensor on one of the available devices. The given tensor stays where it is."""
+
+    def synchronize(self, device: str) -> None:
+        """Wait for the work that is queued on a device."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or saved buffer of a layer.
+
+    Attributes:
+        name: The framework's own name for it within its layer.
+        tensor: The framework's tensor. Tied weights are the same object.
+        shape: Its shape in the canonical layout.
+        read: Returns its values in the canonical layout; perhaps a view of the tensor.
+        write: Sets its values, in place, from an array of its dtype in the canonical layout.
+    """
+
+    name: str
+    tensor: Any
+    shape: tuple[int, ...]
+    read: Callable[[], Array]
+    write: Callable[[Array], None]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module within a model, with the weights that it holds itself.
+
+    Attributes:
+        path: Its dotted path; empty for the model.
+        kind: ``linear``, ``conv``, ``conv_transpose``, ``embedding``, ``batch_norm``, ``instance_norm``,
+            ``layer_norm``, ``group_norm``, ``prelu``, ``bilinear``, ``recurrent``, or ``other``.
+        weights: By canonical role: ``weight``, ``bias``, ``running_mean``, ``running_var``, or else the
+            framework's own name. The canonical layout of a linear weight is ``[out, in]``.
+    """
+
+    path: str
+    kind: str
+    weights: Mapping[str, Weight]
+
+
+class Modules(Protocol):
+    """The capability ``modules``: the framework's models."""
+
+    def is_module(self, value: object) -> bool:
+        """Say whether a value is one of the framework's modules."""
+
+    def forward_of(self, module: Any) -> Callable[..., Any]:
+        """Return the function whose signature names the module's inputs."""
+
+    def inference(self, module: Any | None) -> AbstractContextManager[None]:
+        """Turn gradients off and put the module, if any, in evaluation mode. On exit, restore every mode."""
+
+    def threads(self, count: int) -> AbstractContextManager[None]:
+        """Compute on this many threads until the block ends."""
+
+    def numeric_state(self) -> dict[str, Any]:
+        """Return, as JSON values, the framework's present settings that can change a result."""
+
+    def layers(self, module: Any) -> list[Layer]:
+        """Return the module and all within it, in order of definition; a shared one under each path."""
+
+    def copy_to(self, module: Any, device: str) -> Any:
+        """Return a copy of the module on a device. The given module stays where it is."""
+
+
+@dataclass(frozen=True)
+class LoaderParts:
+    """What a loader over a map-style data set is made of.
+
+    Attributes:
+        dataset: Has ``__len__`` and ``__getitem__``.
+        collate: Turns a list of samples into a batch.
+        stacks: Whether ``collate`` is the framework's default, which only stacks the samples.
+        batch_size: None if the loader does not state one.
+        picks: None if the sampler only shuffles or shards. Else a function that draws one pass of it, as
+            lists of positions in the data set.
+    """
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    stacks: bool
+    batch_size: int | None
+    picks: Callable[[], Iterable[Iterable[int]]] | None
+
+
+class Loaders(Protocol):
+    """The capability ``loaders``: the framework's data loaders."""
+
+    def is_stream(self, data: object) -> bool:
+        """Say whether a loader or data set can only be iterated, whatever other methods it has."""
+
+    def take_apart(self, data: object) -> LoaderParts | None:
+        """Return the parts of a loader over a map-style data set, and None for anything else."""
+
+    def load(self, loader: Any, batches: Sequence[Sequence[int]], collate: Callable[[list[Any]], Any]) -> Iterator[Any]:
+        """Yield ``collate(samples)`` for each list of positions, in order, with the loader's workers."""

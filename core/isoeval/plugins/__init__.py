@@ -1,0 +1,1 @@
+"""Finding backends through entry points, and loading them when they are first used."""

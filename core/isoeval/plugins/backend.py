@@ -1,0 +1,113 @@
+"""One backend, whose capabilities load when they are first used."""
+
+from __future__ import annotations
+
+import importlib
+import re
+import sys
+import threading
+from functools import cached_property
+from typing import Any, cast
+
+from isoeval.errors import BackendError, DeviceError, IsoevalError, UnsupportedError
+from isoeval.plugin_api import BackendSpec, Devices, Loaders, Modules, Tensors
+from isoeval.text import summary_of
+
+CAPABILITIES: dict[str, type] = {
+    "tensors": Tensors,
+    "devices": Devices,
+    "modules": Modules,
+    "loaders": Loaders,
+}
+
+
+class Backend:
+    """A backend's capabilities. Asking for one that it lacks raises ``UnsupportedError``."""
+
+    def __init__(self, spec: BackendSpec) -> None:
+        self._spec = spec
+        self._loaded: dict[str, Any] = {}
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"<isoeval backend {self.name!r}>"
+
+    @property
+    def name(self) -> str:
+        """The name that ``backend=`` and ``convert`` take."""
+        return self._spec.name
+
+    @cached_property
+    def capabilities(self) -> tuple[str, ...]:
+        """The names of the capabilities that it has."""
+        return tuple(name for name in CAPABILITIES if name in self._spec.capabilities)
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The versions of those of its packages that are imported."""
+        modules = {name: sys.modules.get(name) for name in self._spec.requires}
+        return {name: str(getattr(module, "__version__", "")) for name, module in modules.items() if module}
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        """Its tensors: to and from the host, cloning and hashing."""
+        return cast(Tensors, self._capability("tensors"))
+
+    @property
+    def devices(self) -> Devices:
+        """Its devices."""
+        return cast(Devices, self._capability("devices"))
+
+    @property
+    def modules(self) -> Modules:
+        """Its models."""
+        return cast(Modules, self._capability("modules"))
+
+    @property
+    def loaders(self) -> Loaders:
+        """Its data loaders."""
+        return cast(Loaders, self._capability("loaders"))
+
+    def device(self, device: object) -> str:
+        """Return a device in its one spelling, having checked that it is there."""
+        match = re.fullmatch(r"([a-z_]+)(?::(\d{1,6}))?", str(device).strip().lower())
+        there = self.devices.available() if "devices" in self.capabilities else ["cpu"]
+        if match:
+            kind, number = "cuda" if match[1] == "gpu" else match[1], int(match[2] or 0)
+            name = "cpu" if (kind, number) == ("cpu", 0) else f"{kind}:{number}"
+            if name in there:
+                return name
+        raise DeviceError(
+            f"The device {str(device)!r} is not available to the {self.name} backend. Use one of: {', '.join(there)}."
+        )
+
+    def _capability(self, capability: str) -> Any:
+        if capability not in self._loaded:
+            with self._lock:
+                if capability not in self._loaded:
+                    self._loaded[capability] = self._load(capability)
+        return self._loaded[capability]
+
+    def _load(self, capability: str) -> Any:
+        if capability not in self._spec.capabilities:
+            raise UnsupportedError(
+                f"The {self.name} backend has no {capability!r} capability. "
+                f"It has: {', '.join(self.capabilities) or 'none'}."
+            )
+        module, _, attribute = self._spec.capabilities[capability].partition(":")
+        try:
+            loaded = getattr(importlib.import_module(module), attribute)()
+        except IsoevalError:
+            raise
+        except (Exception, SystemExit) as cause:
+            fix = f" To install what it needs: {self._spec.install}" if self._spec.install else ""
+            raise BackendError(
+                f"The {self.name} backend failed to load its {capability!r} ({summary_of(cause)}).{fix}"
+            ) from cause
+        wanted = (name for name in vars(CAPABILITIES[capability]) if not name.startswith("_"))
+        if missing := [name for name in wanted if not hasattr(loaded, name)]:
+            raise BackendError(
+                f"The {capability!r} of the {self.name} backend lacks {', '.join(missing)}. "
+                f"See isoeval.plugin_api.{CAPABILITIES[capability].__name__}."
+            )
+        return loaded

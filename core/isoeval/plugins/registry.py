@@ -1,0 +1,130 @@
+"""Backends by name, and by the type of a tensor or model."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+import threading
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from isoeval.errors import BackendError
+from isoeval.plugins.backend import Backend
+from isoeval.plugins.discovery import Plugin, discover
+from isoeval.text import quoted
+
+_lock = threading.RLock()
+_plugins: dict[str, Plugin] | None = None
+_discovering = False
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """A registered backend. ``reason`` says why it is not available, and is None if it is."""
+
+    name: str
+    available: bool
+    reason: str | None
+    capabilities: tuple[str, ...]
+
+
+def list_backends() -> list[BackendInfo]:
+    """Return every registered backend, by name. No framework is imported.
+
+    >>> [info.available for info in list_backends() if info.name == "numpy"]
+    [True]
+    """
+    infos = []
+    for name, plugin in _registered().items():
+        reason = _reason(plugin)
+        infos.append(BackendInfo(name, not reason, reason, plugin.backend.capabilities if plugin.backend else ()))
+    return infos
+
+
+def get_backend(name: str) -> Backend:
+    """Return a backend by name.
+
+    >>> get_backend("numpy").devices.available()
+    ['cpu']
+    """
+    plugins = _registered()
+    if not isinstance(name, str) or name not in plugins:
+        raise BackendError(f"There is no backend {name!r}. The known ones are: {quoted(plugins)}.")
+    plugin = plugins[name]
+    reason = _reason(plugin)
+    if reason or plugin.backend is None:
+        raise BackendError(f"The {name} backend is not available: {reason}") from plugin.cause
+    return plugin.backend
+
+
+def backend_of(tensor_or_model: object) -> Backend:
+    """Return the backend of a tensor, of a framework's module, or of a loaded ``Model``.
+
+    >>> import numpy as np
+    >>> backend_of(np.zeros(3)).name
+    'numpy'
+    """
+    backend = owner_of(tensor_or_model) or getattr(tensor_or_model, "backend", None)
+    if not isinstance(backend, Backend):
+        raise BackendError(
+            f"No backend knows the type {type(tensor_or_model).__qualname__}. "
+            f"Give a tensor or module of one of: {quoted(_registered())}."
+        )
+    return backend
+
+
+def owner_of(value: object) -> Backend | None:
+    """Return the backend that owns a value's type or its nearest base, if any does."""
+    kind: Any = type(value)
+    return _owner_of_type(kind)
+
+
+@lru_cache(maxsize=1024)
+def _owner_of_type(kind: type) -> Backend | None:
+    for base in kind.__mro__:
+        top = str(base.__module__).partition(".")[0]
+        if top == "builtins":
+            continue
+        owners = [name for name, plugin in _registered().items() if top in plugin.spec.owns]
+        # Where an add-on claims a framework's types too, the backend named after the framework has them.
+        if top in owners or len(owners) == 1:
+            return get_backend(top if top in owners else owners[0])
+        if owners:
+            raise BackendError(f"The backends {quoted(owners)} all claim the types of {top}. Uninstall all but one.")
+    return None
+
+
+def _registered() -> dict[str, Plugin]:
+    global _plugins, _discovering
+    if _plugins is None:
+        with _lock:
+            if _discovering:
+                raise BackendError("A plugin asked for the backends while it was being loaded. Ask later.")
+            if _plugins is None:
+                _discovering = True
+                try:
+                    _plugins = discover()
+                finally:
+                    _discovering = False
+    return _plugins
+
+
+def _reason(plugin: Plugin) -> str | None:
+    if plugin.problem:
+        return plugin.problem
+    if missing := [module for module in plugin.spec.requires if not _installed(module)]:
+        fix = f". Install it with: {plugin.spec.install}" if plugin.spec.install else ""
+        return f"{' and '.join(missing)} is not installed{fix}"
+    return None
+
+
+def _installed(module: str) -> bool:
+    if getattr(sys.modules.get(module), "__file__", None):
+        return True
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        return False
+    # A stray folder with the framework's name would import, as a namespace package with no origin.
+    return spec is not None and spec.origin is not None

@@ -1,0 +1,1 @@
+"""The run folder: its manifest, writers and reader. docs/run-format.md specifies it."""

@@ -1,0 +1,61 @@
+"""Files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from isoeval.errors import RunError
+
+
+@contextmanager
+def replacing(path: Path, sync: bool) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of ``path`` if the block ends well, and is removed if not."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                finish(file, sync)
+            partial.replace(path)
+        except BaseException:
+            with suppress(OSError):
+                partial.unlink()
+            raise
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure of the disk into an error that names the file."""
+    try:
+        yield
+    except OSError as cause:
+        raise RunError(
+            f"Cannot write {str(path)!r}: {cause.strerror or cause}. Check the path, its permissions and the "
+            "free space. What was committed before is safe."
+        ) from cause
+
+
+def finish(file: BinaryIO, sync: bool) -> None:
+    """Hand a file's buffer to the system, and with ``sync`` wait until it is on the disk."""
+    file.flush()
+    if sync:
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Wait until a folder's entries are on the disk, where the system offers that."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def damaged(path: Path, problem: object) -> RunError:
+    """Return the error for a file of a run that cannot be trusted."""
+    return RunError(f"{str(path)!r} is damaged: {problem}. Restore it from a copy, or evaluate again.")

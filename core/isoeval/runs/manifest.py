@@ -1,0 +1,102 @@
+"""manifest.json, which claims a folder and says whether its run is complete."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from isoeval.errors import RunError
+from isoeval.runs import documents
+from isoeval.runs.files import damaged, finish, replacing, sync_folder, writing
+from isoeval.text import first_few
+
+NAME = "manifest.json"
+FORMAT = "isoeval-run"
+VERSION = 1
+MAX_BYTES = 64 * 1024**2
+
+# Left by file managers. They do not make a folder anyone's.
+_STRAYS = (".DS_Store", "Thumbs.db", "desktop.ini")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """``commits`` says how many lines each record file has, once the run is complete."""
+
+    shard_format: str
+    complete: bool = False
+    rows: int | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
+    commits: dict[str, int] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+
+def check_free(folder: Path) -> None:
+    """Raise unless a folder is absent or empty."""
+    with writing(folder):
+        if folder.exists() and not folder.is_dir():
+            raise RunError(f"{str(folder)!r} is a file. Give a new or empty folder for the run.")
+        names = sorted(p.name for p in folder.iterdir() if p.name not in _STRAYS) if folder.exists() else []
+    if names:
+        held = "a run" if NAME in names else first_few(map(repr, names), len(names), 3)
+        raise RunError(f"The folder {str(folder)!r} is not empty: it holds {held}. Give a new or empty folder.")
+
+
+def claim(folder: Path, manifest: Manifest, sync: bool) -> None:
+    """Create the manifest in a free folder. Of several jobs that try at once, one succeeds."""
+    check_free(folder)
+    path = folder / NAME
+    with writing(path):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            file = path.open("xb")
+        except FileExistsError:
+            raise RunError(f"Another job has just taken the folder {str(folder)!r}. Give each its own.") from None
+        try:
+            with file:
+                file.write(_encode(manifest))
+                finish(file, sync)
+        except OSError:
+            path.unlink()
+            raise
+
+
+def rewrite(folder: Path, manifest: Manifest, sync: bool) -> None:
+    """Replace the manifest in one step."""
+    with replacing(folder / NAME, sync) as file:
+        file.write(_encode(manifest))
+    if sync:
+        sync_folder(folder)
+
+
+def read(folder: Path) -> Manifest:
+    """Return a folder's manifest."""
+    path = folder / NAME
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is not a file of {MAX_BYTES // 1024**2} MiB at most")
+        document = documents.parse(path.read_bytes())
+        if document.get("format") != FORMAT:
+            raise ValueError("it is not the manifest of an isoeval run")
+        if isinstance(version := document.get("version"), int) and version > VERSION:
+            raise RunError(
+                f"{str(path)!r} has format version {version}, and this isoeval reads up to version {VERSION}. "
+                "Upgrade isoeval."
+            )
+        values = documents.unseal(document)
+        manifest = Manifest(**{item.name: values[item.name] for item in dataclasses.fields(Manifest)})
+        if not all(isinstance(part, dict) for part in (manifest.commits, manifest.metrics, manifest.provenance)):
+            raise ValueError("one of its parts is not an object")
+    except (OSError, ValueError, KeyError, RecursionError) as problem:
+        raise damaged(path, problem) from None
+    return manifest
+
+
+def _encode(manifest: Manifest) -> bytes:
+    data = documents.seal({"format": FORMAT, "version": VERSION, **vars(manifest)}, indent=1)
+    if len(data) > MAX_BYTES:
+        raise RunError(f"The metrics need more than the manifest's {MAX_BYTES // 1024**2} MiB. Return less.")
+    return data

@@ -1,0 +1,127 @@
+"""A run: the rows, metrics and provenance of one evaluation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from isoeval.errors import DataError
+from isoeval.host import Array, host_dtype
+from isoeval.runs.sections import Section
+from isoeval.runs.shards import Shard
+from isoeval.sizes import whole_number
+from isoeval.tensors.batches import to_index
+from isoeval.tensors.columns import Field, Rows, is_dense
+from isoeval.text import counted, first_few, quoted
+
+# The section in which evaluate keeps what only isoeval reads, such as each sample's input fingerprint.
+OWN_SECTION = "_isoeval"
+
+WINDOW_BYTES = 32 * 1024**2
+
+
+class Run:
+    """The result of an evaluation, as ``evaluate`` and ``open_run`` return it.
+
+    Attributes:
+        path: Its folder, or None for a run that is only in memory.
+        complete: Whether it was written to its end.
+        index: The sample indices, ascending.
+        fields: The type of each field, by its name ``section/field``.
+        metrics: The metrics, by name.
+        provenance: Where it came from: backend, versions, device, numeric state, the weights' fingerprint.
+    """
+
+    def __init__(
+        self,
+        shards: Mapping[str, Sequence[Shard]],
+        *,
+        path: Path | None = None,
+        complete: bool = True,
+        metrics: Mapping[str, Any] | None = None,
+        provenance: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._sections = {name: Section(name, parts) for name, parts in shards.items()}
+        self._places = {f"{s.name}/{field}": (s, field) for s in self._sections.values() for field in s.fields}
+        self.path = path
+        self.complete = complete
+        self.metrics: dict[str, Any] = dict(metrics or {})
+        self.provenance: dict[str, Any] = dict(provenance or {})
+        self.fields: dict[str, Field] = {
+            name: section.fields[field]
+            for name, (section, field) in self._places.items()
+            if section.name != OWN_SECTION
+        }
+        indices = [section.index for section in self._sections.values()]
+        self.index: Array = reduce(_in_both, indices) if indices else np.empty(0, np.int64)
+        self.index.flags.writeable = False
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __repr__(self) -> str:
+        where = "in memory" if self.path is None else repr(str(self.path))
+        state = "" if self.complete else ", incomplete"
+        return f"<Run {where}{state}: {counted(len(self), 'sample')}, fields {quoted(self.fields)}>"
+
+    def read(self, field: str, index: Any = None) -> Rows:
+        """Return a field's rows as NumPy, by ascending index.
+
+        Rows of differing shapes come as a list of arrays, and text as a list of strings.
+
+        Args:
+            field: ``"section/field"``, or the field alone if one section has it.
+            index: The samples to read, in the order wanted. By default all.
+        """
+        section, name = self._locate(field)
+        return section.read(name, self.index if index is None else self._present(index))
+
+    def batches(self, batch_size: int, fields: Iterable[str] | None = None) -> Iterator[dict[str, Any]]:
+        """Yield ``{"index": ..., "section/field": ...}`` by ascending index, in bounded memory."""
+        batch_size = whole_number(batch_size, "batch_size")
+        names = list(self.fields if fields is None else [fields] if isinstance(fields, str) else fields)
+        step = max(self._rows_per_window(names) // batch_size, 1) * batch_size
+        return self._batches(names, batch_size, step)
+
+    def _batches(self, names: list[str], batch_size: int, step: int) -> Iterator[dict[str, Any]]:
+        for first in range(0, len(self), step):
+            index = self.index[first : first + step]
+            window = {"index": index.copy(), **{name: self.read(name, index) for name in names}}
+            for start in range(0, len(index), batch_size):
+                yield {name: rows[start : start + batch_size] for name, rows in window.items()}
+
+    def _rows_per_window(self, names: Iterable[str], window_bytes: int = WINDOW_BYTES) -> int:
+        row_bytes = 8
+        for section, name in map(self._locate, names):
+            field = section.fields[name]
+            if is_dense(field):
+                row_bytes += math.prod(n or 0 for n in field.shape) * host_dtype(field.dtype).itemsize
+            else:
+                row_bytes += 128 + max(shard.row_bytes for shard in section.shards)
+        return max(window_bytes // row_bytes, 1)
+
+    def _locate(self, field: str) -> tuple[Section, str]:
+        if field in self._places:
+            return self._places[field]
+        matches = [name for name in self.fields if self._places[name][1] == field]
+        if len(matches) != 1:
+            problem = f"has several fields {field!r}" if matches else f"has no field {field!r}"
+            raise DataError(f"The run {problem}. Use one of: {quoted(matches or self.fields)}.")
+        return self._places[matches[0]]
+
+    def _present(self, index: Any) -> Array:
+        wanted = to_index(index)
+        places = np.searchsorted(self.index, wanted).clip(max=len(self) - 1)
+        absent = wanted[self.index[places] != wanted] if len(self) else wanted
+        if len(absent):
+            raise DataError(f"The run has no sample {first_few(absent, len(absent))}. See run.index.")
+        return wanted
+
+
+def _in_both(first: Array, second: Array) -> Array:
+    return first if np.array_equal(first, second) else np.intersect1d(first, second, assume_unique=True)

@@ -1,0 +1,60 @@
+"""One section of a run: where in its shards each sample's row is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from isoeval.host import Array
+from isoeval.runs.shards import Shard
+from isoeval.tensors.columns import Column, Rows, assemble, widened
+from isoeval.tensors.indices import LABEL_KEYS, check_repeats, first_copies, later_copies
+
+_REPEATS_AT_ONCE = 4096
+
+
+class Section:
+    """The shards of one section. Where a sample is in several, the earliest shard's row counts."""
+
+    def __init__(self, name: str, shards: Sequence[Shard]) -> None:
+        self.name = name
+        self.shards = shards
+        self.fields = dict(shards[0].fields)
+        for shard in shards[1:]:
+            for field, kind in self.fields.items():
+                places = ("in one shard", "in another")
+                self.fields[field] = widened(f"{name}/{field}", kind, shard.fields[field], places)
+        parts = [shard.indices() for shard in shards]
+        self._starts = np.cumsum([0, *map(len, parts)])
+        written = np.concatenate(parts)
+        self.index, firsts = first_copies(written)
+        self._later = later_copies(written, self.index, firsts)[0]
+        self._repeated = written[self._later]
+        self._firsts = None if self.index is written else firsts
+
+    def read(self, field: str, index: Array) -> Rows:
+        """Return the rows of samples that the section has, in the order asked for."""
+        places = np.searchsorted(self.index, index)
+        return self._rows_at(field, places if self._firsts is None else self._firsts[places])
+
+    def check_repeats(self) -> None:
+        """Raise if a sample was written twice with different labels."""
+        for field in self.fields:
+            if self.name == "labels" or (field in LABEL_KEYS and self.name != "outputs"):
+                for start in range(0, len(self._later), _REPEATS_AT_ONCE):
+                    part = slice(start, start + _REPEATS_AT_ONCE)
+                    index = self._repeated[part]
+                    later = self._rows_at(field, self._later[part])
+                    check_repeats(f"{self.name}/{field}", index, self.read(field, index), later)
+
+    def _rows_at(self, field: str, positions: Array) -> Rows:
+        return assemble(self.fields[field], len(positions), self._pieces(field, positions))
+
+    def _pieces(self, field: str, positions: Array) -> Iterator[tuple[Array, Column]]:
+        order = np.argsort(positions, kind="stable")
+        ascending = positions[order]
+        bounds = np.searchsorted(ascending, self._starts)
+        for number in np.flatnonzero(np.diff(bounds)).tolist():
+            part = slice(bounds[number], bounds[number + 1])
+            yield order[part], self.shards[number].load(field).take(ascending[part] - self._starts[number])

@@ -1,0 +1,92 @@
+"""The buffer between a writer's caller and its sink."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from isoeval.runs.sinks import Sink
+from isoeval.tensors.blocks import Block, BlockList
+
+# No row waits longer than this to be committed, however slowly the next ones come.
+COMMIT_SECONDS = 30.0
+
+
+class Spool:
+    """Cuts rows into shards by size and by time, and commits them in the background.
+
+    One commit is under way at a time, so it holds two shards' worth of rows at most.
+    """
+
+    def __init__(self, sink: Sink, shard_bytes: int) -> None:
+        self._sink = sink
+        self._shard_bytes = shard_bytes
+        self._lock = threading.RLock()
+        self._sections: dict[str, BlockList] = {}
+        self._waiting = 0
+        self._committing = 0
+        self._timer: threading.Timer | None = None
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="isoeval-writer")
+        self._commit: Future[None] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the rows that are not committed yet."""
+        return self._waiting + (self._committing if self._commit and not self._commit.done() else 0)
+
+    def add(self, sections: Mapping[str, Block], rows: int) -> None:
+        """Take a copy of one batch, which has ``rows`` rows in each section."""
+        size = sum(block.nbytes for block in sections.values())
+        with self._lock:
+            if self._commit is not None and self._commit.done():
+                self._commit.result()
+            if self._waiting + size > self._shard_bytes:
+                self._cut()
+            step = rows if size <= self._shard_bytes else max(rows * self._shard_bytes // size, 1)
+            for start in range(0, rows, step):
+                parts = {
+                    name: (b if step == rows else b.part(start, start + step)).copy() for name, b in sections.items()
+                }
+                for name, part in parts.items():
+                    self._sections.setdefault(name, BlockList()).append(part)
+                    self._waiting += part.nbytes
+                if start + step < rows or self._waiting >= self._shard_bytes:
+                    self._cut()
+            if self._waiting and self._timer is None:
+                self._timer = threading.Timer(COMMIT_SECONDS, self._on_time)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def flush(self) -> None:
+        """Return once every row is committed."""
+        with self._lock:
+            self._cut()
+            if self._commit is not None:
+                self._commit.result()
+
+    def stop(self) -> None:
+        """End the background threads, once the commit that is under way has ended."""
+        with self._lock:
+            self._cancel_timer()
+            self._sections, self._waiting = {}, 0
+            self._worker.shutdown()
+
+    def _cut(self) -> None:
+        self._cancel_timer()
+        if self._commit is not None:
+            self._commit.result()  # After a failure nothing more is committed, and every call says so.
+        if self._sections:
+            sections = {name: rows.blocks for name, rows in self._sections.items()}
+            self._sections, self._committing, self._waiting = {}, self._waiting, 0
+            self._commit = self._worker.submit(self._sink.commit, sections)
+
+    def _on_time(self) -> None:
+        with self._lock:
+            if self._commit is None or self._commit.exception() is None:
+                self._cut()
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None

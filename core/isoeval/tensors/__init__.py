@@ -1,0 +1,1 @@
+"""Trees of tensors, their fingerprints, and batches as rows."""

@@ -1,0 +1,161 @@
+"""From what users hand in as a batch to columns and indices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from isoeval.errors import DataError, UnsupportedError
+from isoeval.host import Array, dtype_name
+from isoeval.plugins.backend import Backend
+from isoeval.tensors.columns import Column, Field, widened
+from isoeval.tensors.leaves import host_array, is_listlike_array, tensor_backend
+from isoeval.tensors.trees import flatten
+from isoeval.text import counted, quoted
+
+_NUMBERS = (bool, int, float, complex)
+
+
+def to_column(name: str, value: Any) -> Column:
+    """Return a field's rows, given a tensor or a list of rows. It may be a view of the caller's memory."""
+    try:
+        array = host_array(value)
+        if array is None:
+            return _column_of_rows(name, _as_list(name, value))
+    except UnsupportedError as error:
+        raise UnsupportedError(f"Field {name!r}: {error}") from None
+    if array.ndim == 0:
+        raise DataError(f"Field {name!r} is one value with no batch axis. Give one row for each sample.")
+    return Column(dtype_name(array.dtype), array)
+
+
+def to_columns(fields: Mapping[str, Any], count: int | None, prefix: str = "") -> dict[str, Column]:
+    """Return a batch's fields as columns, which must each have ``count`` rows, or all the same number."""
+    columns = {}
+    basis = "the batch has"
+    for name, value in fields.items():
+        if not isinstance(name, str):
+            raise DataError(f"A field's name must be a string, not {name!r}.")
+        column = columns[name] = to_column(prefix + name, value)
+        if count is None:
+            count, basis = len(column), f"{prefix + name!r} has"
+        if len(column) != count:
+            raise DataError(
+                f"Field {prefix + name!r} has {counted(len(column), 'row')} but {basis} {count:,}. "
+                "Give every field one row for each sample."
+            )
+    return columns
+
+
+def extend_schema(known: Mapping[str, Field], columns: Mapping[str, Column], prefix: str = "") -> dict[str, Field]:
+    """Return the types of the fields after one more batch, which must have the same fields as the others."""
+    if not known:
+        return {name: column.field for name, column in columns.items()}
+    if known.keys() != columns.keys():
+        raise DataError(
+            f"This batch has the fields {quoted(prefix + name for name in columns)}, but earlier ones had "
+            f"{quoted(prefix + name for name in known)}. Give the same fields every time."
+        )
+    return {name: widened(prefix + name, field, columns[name].field) for name, field in known.items()}
+
+
+def framework_of(value: Any) -> Backend | None:
+    """Return the backend of a field's tensor or of its first row; None for plain Python values."""
+    return tensor_backend(value[0] if isinstance(value, (list, tuple)) and value else value)
+
+
+def to_index(value: Any) -> Array:
+    """Return sample indices as a new int64 array."""
+    if isinstance(value, range):
+        value = np.arange(value.start, value.stop, value.step)
+    column = to_column("index", value)
+    index = column.values
+    if not len(column):
+        return np.empty(0, np.int64)
+    if column.shapes is not None or index.dtype.kind not in "iu" or index.shape[1:] not in ((), (1,)):
+        raise DataError(
+            f"'index' must hold one integer for each sample, not {column.field}. "
+            "Number the samples, and put other identifiers in a field of their own."
+        )
+    signed = index.reshape(-1).astype(np.int64)
+    if signed.min() < 0:
+        raise DataError(f"Sample indices run from 0 to 2**63 - 1, but 'index' holds {index[signed.argmin()]}.")
+    return signed
+
+
+def _as_list(name: str, value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple, range)):
+        return list(value)
+    if is_listlike_array(value) and value.ndim:
+        return list(value.tolist())
+    if isinstance(value, (*_NUMBERS, str, bytes)):
+        raise DataError(f"Field {name!r} is one value with no batch axis. Give a list with one for each sample.")
+    raise DataError(
+        f"Field {name!r} is a {type(value).__qualname__}, which cannot be stored. "
+        "Give a tensor, or a list of tensors, numbers or strings."
+    )
+
+
+def _column_of_rows(name: str, rows: list[Any]) -> Column:
+    if not rows:
+        return Column("float64", np.empty(0))
+    for dtype, kind in (("str", str), ("bytes", bytes)):
+        if all(isinstance(row, kind) for row in rows):
+            return Column.of_text(dtype, rows)
+    leaves, _ = flatten(rows)
+    if all(type(leaf) in _NUMBERS for leaf in leaves):
+        # Python's numbers have no dtype of their own, so all rows share one, the empty ones too.
+        numbers = _common_array(name, leaves)
+        if len(leaves) == len(rows) and all(type(row) in _NUMBERS for row in rows):
+            return Column(dtype_name(numbers.dtype), numbers)
+        arrays = [_row_array(name, row, numbers.dtype) for row in rows]
+    else:
+        filled = {place: _row_array(name, row, None) for place, row in enumerate(rows) if not _is_empty_list(row)}
+        empty = np.empty(0, next(iter(filled.values())).dtype)
+        arrays = [filled.get(place, empty) for place in range(len(rows))]
+    first = arrays[0]
+    for place, array in enumerate(arrays):
+        if array.dtype != first.dtype or array.ndim != first.ndim:
+            kinds = [Field(dtype_name(row.dtype), row.shape) for row in (first, array)]
+            widened(name, kinds[0], kinds[1], ("in row 0", f"in row {place}"))
+    return Column.of_arrays(dtype_name(first.dtype), arrays)
+
+
+def _is_empty_list(row: Any) -> bool:
+    return isinstance(row, (list, tuple)) and not row
+
+
+def _common_array(name: str, numbers: list[Any]) -> Array:
+    if not numbers:
+        return np.empty(0, np.int64)
+    array = np.array(numbers)
+    if array.dtype.kind == "O" or (array.dtype.kind == "f" and not any(type(n) is float for n in numbers)):
+        raise DataError(f"Field {name!r} holds integers that fit no 64-bit dtype. Give them as strings.")
+    return array
+
+
+def _row_array(name: str, row: Any, dtype: np.dtype[Any] | None) -> Array:
+    if (array := host_array(row)) is not None:
+        return array
+    plain = _plain(name, row)
+    try:
+        return np.array(plain, dtype=dtype)
+    except ValueError:
+        raise DataError(
+            f"Field {name!r} has a row that is not rectangular. Rows may differ from each other, "
+            "but each must be one array."
+        ) from None
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_plain(name, item) for item in value]
+    array = value if isinstance(value, _NUMBERS) else host_array(value)
+    if array is None:
+        raise DataError(
+            f"Field {name!r} holds a {type(value).__qualname__} that cannot be stored. Its rows must all be "
+            "tensors or numbers, or all be single strings: turn other values into text with json.dumps()."
+        )
+    return array

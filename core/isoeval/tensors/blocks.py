@@ -1,0 +1,65 @@
+"""Batches of rows, kept in the order that they came."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from isoeval.host import Array
+from isoeval.tensors.columns import Column, join
+
+_SMALL_BYTES = 16 * 1024
+_SMALL_RUN = 128
+
+
+class Block(NamedTuple):
+    """Some samples' indices, and their rows of each field."""
+
+    indices: Array
+    columns: dict[str, Column]
+
+    @property
+    def nbytes(self) -> int:
+        return self.indices.nbytes + sum(column.nbytes for column in self.columns.values())
+
+    def part(self, start: int, stop: int) -> Block:
+        """Return a view of consecutive rows."""
+        return Block(self.indices[start:stop], {name: c.part(start, stop) for name, c in self.columns.items()})
+
+    def take(self, positions: Array) -> Block:
+        """Return one or more chosen rows."""
+        return Block(self.indices[positions], {name: c.take(positions) for name, c in self.columns.items()})
+
+    def copy(self) -> Block:
+        return Block(self.indices.copy(), {name: column.copy() for name, column in self.columns.items()})
+
+
+def join_blocks(blocks: Sequence[Block]) -> Block:
+    """Return one or more blocks with the same fields as one."""
+    columns = {name: join([block.columns[name] for block in blocks]) for name in blocks[0].columns}
+    return Block(indices_of(blocks), columns)
+
+
+def indices_of(blocks: Sequence[Block]) -> Array:
+    """Return the indices of all the blocks' rows."""
+    return np.concatenate([block.indices for block in blocks]) if blocks else np.empty(0, np.int64)
+
+
+class BlockList:
+    """Blocks in order. Runs of small ones are joined, since each costs about a kilobyte of bookkeeping."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        self.nbytes = 0
+        self._small = 0
+
+    def append(self, block: Block) -> None:
+        size = block.nbytes
+        self.blocks.append(block)
+        self.nbytes += size
+        self._small = self._small + 1 if size < _SMALL_BYTES else 0
+        if self._small == _SMALL_RUN:
+            self.blocks[-_SMALL_RUN:] = [join_blocks(self.blocks[-_SMALL_RUN:])]
+            self._small = 0

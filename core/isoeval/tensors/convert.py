@@ -1,0 +1,49 @@
+"""Trees from one framework to another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from isoeval.plugins.backend import Backend
+from isoeval.plugins.registry import get_backend
+from isoeval.tensors.leaves import tensor_backend
+from isoeval.tensors.trees import map_leaves
+
+
+def convert(tree: Any, to: str | Backend, *, device: object = None) -> Any:
+    """Return a tree of the same structure, dtypes and bits, with every tensor in one framework.
+
+    On the CPU the result shares memory with the original where it can. Other leaves stay as they are.
+
+    Args:
+        tree: Tensors of any backends, in any nesting of containers.
+        to: A backend or its name.
+        device: Where to put the tensors. By default those of ``to`` stay put, and the others go to the CPU.
+
+    >>> import torch
+    >>> convert({"x": torch.ones(2), "name": "cat"}, "numpy")
+    {'x': array([1., 1.], dtype=float32), 'name': 'cat'}
+    """
+    target = as_backend(to)
+    _ = target.tensors  # A backend without tensors is refused, also for a tree that has none.
+    place = None if device is None else target.device(device)
+    return map_leaves(lambda leaf: convert_leaf(leaf, target, place), tree)
+
+
+def as_backend(backend: str | Backend) -> Backend:
+    """Return a backend, given it or its name."""
+    return backend if isinstance(backend, Backend) else get_backend(backend)
+
+
+def convert_leaf(leaf: Any, target: Backend, device: str | None) -> Any:
+    """Return a tensor in the target's framework, on a device that has been checked."""
+    source = tensor_backend(leaf)
+    if source is None:
+        return leaf
+    if source is target:
+        source.tensors.describe(leaf)
+    else:
+        leaf = target.tensors.from_host(source.tensors.to_host(leaf))
+    if device is None or "devices" not in target.capabilities:
+        return leaf
+    return target.devices.move(leaf, device)

@@ -1,0 +1,47 @@
+"""Wording that messages and reports share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+
+def printable(text: object) -> str:
+    """Return users' text with control characters spelt out, so that it cannot drive a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def quoted(names: Iterable[object]) -> str:
+    """Return all the names, quoted, with commas between them."""
+    return ", ".join(repr(name) for name in names) or "none"
+
+
+def first_few(items: Iterable[object], total: int, shown: int = 5) -> str:
+    """Return the first of ``total`` items, and how many more there are."""
+    text = ", ".join(str(item) for item in islice(items, shown))
+    return text if total <= shown else f"{text} and {total - shown:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    """Return ``"1 row"`` or ``"1,797 rows"``."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def summary_of(error: BaseException) -> str:
+    """Return an exception as its type and message."""
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def metric_text(value: object) -> str:
+    """Return a metric's value for a table: a number to four places, and anything long cut short."""
+    if isinstance(value, float):
+        return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1e6 else f"{value:.4g}"
+    text = "none" if value is None else str(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return rows of cells as lines of printable text, with their columns lined up."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), 48) for column in zip(*cells, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
