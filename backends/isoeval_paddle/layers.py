@@ -45,22 +45,23 @@ def describe_layer(path: str, module: Any) -> Layer:
             continue
         # nn.Linear keeps [in, out]; compat.nn.Linear keeps [out, in] as torch does.
         transposed = isinstance(module, nn.Linear) and name.startswith("weight") and tensor.ndim == 2
-        flat = (kind, name) == ("bilinear", "bias")
-        weights[_ROLES.get((kind, name), name)] = _weight(name, tensor, transposed, flat)
+        shape = tuple(tensor.shape)[:: -1 if transposed else 1]
+        if (kind, name) == ("bilinear", "bias"):  # Kept as one row.
+            shape = shape[1:]
+        elif kind == "layer_norm" and name in ("weight", "bias"):  # Kept flat.
+            shape = tuple(module._normalized_shape)
+        weights[_ROLES.get((kind, name), name)] = _weight(name, tensor, shape, transposed)
     return Layer(path, kind, weights)
 
 
-def _weight(name: str, tensor: Any, transposed: bool, flat: bool) -> Weight:
-    stored = tuple(tensor.shape)
-    shape = stored[::-1] if transposed else stored[1:] if flat else stored
-
+def _weight(name: str, tensor: Any, shape: tuple[int, ...], transposed: bool) -> Weight:
     def read() -> Array:
         array = _tensors.to_host(tensor)
         return array.T if transposed else array.reshape(shape)
 
     def write(array: Array) -> None:
         # A copy, because set_value() may keep the memory that it is given.
-        values = _tensors.from_host(np.array(array.T if transposed else array.reshape(stored), order="C"))
+        values = _tensors.from_host(np.array(array.T if transposed else array.reshape(tensor.shape), order="C"))
         tensor.set_value(_devices.move(values, _devices.device_of(tensor)))
 
     return Weight(name, tensor, shape, read, write)

@@ -8,7 +8,7 @@ import numpy as np
 
 from isoeval.accumulate.scores import as_numbers
 from isoeval.host import Array
-from isoeval.tensors.closeness import MASK_MAGNITUDE, Tolerance
+from isoeval.tensors.closeness import MASK_MAGNITUDE, NOISE_MAGNITUDE, Tolerance
 from isoeval.tensors.columns import Rows
 
 
@@ -35,7 +35,8 @@ class Differences:
     @property
     def scale(self) -> float:
         """The largest finite magnitude in the reference, leaving out large entries that are equal on both sides."""
-        return self._scale or float(self._masked)
+        # With nothing else but zeros and noise, the large entries were the data, not a mask.
+        return 1.0 if self._masked and self._scale < NOISE_MAGNITUDE else self._scale
 
     def update(self, reference: Rows, candidate: Rows) -> None:
         """Take the next samples' rows."""

@@ -93,7 +93,7 @@ class Stepper:
             return to_index(parts.indices)
         if batch.positions is not None:
             return batch.positions
-        # Labels first, then tensors: a list among the inputs may hold rows, or several tensors.
+        # Tensors first, then labels: a list among the inputs may hold rows, or several tensors.
         columns = [
             *parts.labels.values(),
             *filter(tensor_backend, parts.inputs.values()),

@@ -27,6 +27,7 @@ DEFAULT_TOLERANCES = {
 
 # An entry this large that is equal on both sides may be a mask, and does not count toward the scale.
 MASK_MAGNITUDE = 100.0
+NOISE_MAGNITUDE = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,17 @@
+import pytest
+from hypothesis import settings
+
+from tests.support import BACKENDS, FRAMEWORKS
+
+settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def framework(request):
+    return request.param
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param

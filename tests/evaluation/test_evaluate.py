@@ -1,0 +1,124 @@
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+
+import isoeval
+from isoeval import ModelError, evaluate
+from tests.support import classifier, classifier_logits, run_python, samples
+
+X, Y = samples()
+
+
+def test_each_submodules_mode_is_restored_also_after_an_error(framework):
+    net = classifier(framework)
+    net[2].eval()
+
+    def failing():
+        yield X
+        raise KeyError("boom")
+
+    with pytest.raises(KeyError, match="boom"):
+        evaluate(net, failing())
+    assert [layer.training for layer in (net, *net.children())] == [True, True, True, False, True]
+
+
+def test_a_model_that_works_in_place_does_not_change_the_data(backend):
+    def doubling(x):
+        x[:] = x * 2
+        return x
+
+    data = isoeval.convert(X.copy(), backend)
+    np.testing.assert_array_equal(evaluate(doubling, data, backend=backend).read("output"), X * 2)
+    np.testing.assert_array_equal(isoeval.convert(data, "numpy"), X)
+
+
+def test_float64_data_is_cast_with_one_warning(framework):
+    with pytest.warns(isoeval.IsoevalWarning, match="float64 inputs were cast to float32") as caught:
+        run = evaluate(classifier(framework), X.astype("float64"), batch_size=4)
+    assert sum(warning.category is isoeval.IsoevalWarning for warning in caught) == 1
+    assert run.provenance["casts"] == {"float64": "float32"}
+    assert isoeval.compare(run, evaluate(classifier_logits, X)).inputs == "same"
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 23])
+@pytest.mark.parametrize(
+    ("model", "options", "names"),
+    [
+        (lambda x: (x, -x), {}, ["output_0", "output_1"]),
+        (lambda x: [x, -x], {}, ["output_0", "output_1"]),
+        (lambda x: [x], {}, ["output"]),
+        (lambda x: {"a": x, "none": None, "b": {"c": (x, x)}}, {}, ["a", "b.c.0", "b.c.1"]),
+        (lambda x: namedtuple("Out", "p q")(x, x), {}, ["p", "q"]),
+        (lambda x: [{"box": row} for row in x], {}, ["box"]),
+        (lambda x: {"loss": x.sum(), "logits": x}, {"outputs": "logits"}, ["logits"]),
+        (lambda x: (x, -x), {"outputs": ["p", "q"]}, ["p", "q"]),
+        (lambda x: (-x, x), {"outputs": {"second": 1}}, ["second"]),
+    ],
+)
+def test_outputs_get_names(model, options, names, batch_size):
+    run = evaluate(model, X, batch_size=batch_size, **options)
+    assert list(run.fields) == [f"outputs/{name}" for name in names]
+    np.testing.assert_array_equal(run.read(names[0]), X)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda x: x.mean(), "no batch axis"),
+        (lambda x: x.mean(0), "no batch axis"),
+        (lambda x: {"loss": 1.0, "logits": x}, "'loss'.*outputs="),
+        (lambda x: None, "no output"),
+        (lambda x: object(), "cannot be stored"),
+    ],
+)
+def test_an_output_that_cannot_be_stored_leaves_no_folder(model, message, tmp_path):
+    with pytest.raises(ModelError, match=message):
+        evaluate(model, X, out=tmp_path / "runs" / "one")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_postprocess_trims_padding():
+    data = {"x": X, "length": Y + 1}
+
+    def trim(outputs, batch):
+        return [row[:length] for row, length in zip(outputs, batch["length"], strict=True)]
+
+    run = evaluate(torch.nn.Identity(), data, inputs="x", postprocess=trim, batch_size=2)
+    assert [row.tolist() for row in run.read("output")] == [x[: y + 1].tolist() for x, y in zip(X, Y, strict=True)]
+
+
+def test_a_failure_keeps_the_rows_so_far(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        evaluate(lambda x: x * (1 // (len(x) - 3) + 1), X, batch_size=10, out=tmp_path)
+    run = isoeval.open_run(tmp_path)
+    assert (run.complete, len(run)) == (False, 20)
+
+
+def test_a_writer_of_the_users_gets_every_batch_and_stays_open(tmp_path):
+    with isoeval.NpzWriter(tmp_path) as writer:
+        run = evaluate(lambda x: x, (X, Y), writer=writer, batch_size=5)
+        assert (isoeval.open_run(tmp_path).complete, len(isoeval.open_run(tmp_path))) == (False, 23)
+    assert isoeval.compare(run, tmp_path).passed
+
+
+def test_a_folder_records_where_the_run_came_from(tmp_path):
+    for name in ("torch", "paddle"):
+        evaluate(classifier(name), (X, Y), out=tmp_path / name, metrics={"nan": lambda y, p: np.nan})
+    one, other = (isoeval.open_run(tmp_path / name) for name in ("torch", "paddle"))
+    assert one.provenance["versions"]["torch"] == torch.__version__
+    assert (other.provenance["backend"], other.provenance["device"]) == ("paddle", "cpu")
+    assert one.provenance["weights"] == other.provenance["weights"] is not None
+    assert np.isnan(one.metrics["nan"])
+
+
+def test_memory_does_not_grow_with_the_outputs_in_evaluate_or_compare(tmp_path):
+    code = """
+        import sys, numpy as np, isoeval
+        model = lambda x: np.repeat(x[:, None], 250_000, axis=1)
+        run = isoeval.evaluate(model, np.arange(600, dtype="float32"), out=sys.argv[1], batch_size=4)
+        assert isoeval.compare(run, sys.argv[1]).passed
+        print([line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")][0])
+    """
+    assert int(run_python(code, tmp_path).stdout) < 250_000  # In KiB; the outputs take 600 MB.

@@ -1,0 +1,41 @@
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import isoeval
+from tests.support import ROOT
+
+RESNET = f"{ROOT}/examples/resnet18/models.py"
+
+
+def demo(name):
+    done = subprocess.run([sys.executable, ROOT / "examples" / name / "demo.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_digits_demo_ends_with_both_accuracies_and_the_verdict():
+    output = demo("digits")
+    accuracies = re.findall(r"(?:torch|paddle) accuracy: (\S+)", output)
+    assert accuracies[0] == accuracies[1] > "0.95"
+    assert output.endswith("The two agree.\n")
+
+
+@pytest.mark.pretrained
+def test_the_resnet_port_passes_and_a_transposed_weight_fails():
+    assert re.findall("SAME|DIFFERENT", demo("resnet18")) == ["SAME", "DIFFERENT"]
+
+
+@pytest.mark.pretrained
+def test_the_resnet_port_passes_after_softmax_on_one_logit_and_in_bfloat16():
+    photos = f"{RESNET}:photos"
+    one, other = (isoeval.evaluate(f"{RESNET}:{net}", photos).read("output") for net in ("torch_net", "paddle_net"))
+    isoeval.assert_same(torch.tensor(one).softmax(1), torch.tensor(other).softmax(1))
+    isoeval.assert_same(one[:, 7] - one[:, 7].mean(), other[:, 7] - one[:, 7].mean())
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = isoeval.evaluate(f"{RESNET}:torch_net", photos).read("output")
+    isoeval.assert_same(one, rounded)
+    assert 'tolerance="bfloat16"' in str(isoeval.compare(one, rounded.astype("float32")))

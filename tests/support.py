@@ -1,0 +1,71 @@
+"""Helpers that tests in several folders share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+FRAMEWORKS = ["torch", "paddle"]
+BACKENDS = ["numpy", *FRAMEWORKS]
+
+
+def run_python(code, *args, path=None, check=True, timeout=180, **options):
+    """Run code in a new interpreter, with `path` on its module path."""
+    env = {**os.environ, **({"PYTHONPATH": str(path)} if path else {})}
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=timeout, **options)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def cli(*args, cwd=None, timeout=180):
+    command = [sys.executable, "-m", "isoeval", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=timeout)
+
+
+def add_plugin(folder, name, source, distribution=None):
+    """Make `folder` hold an installed distribution with one entry point."""
+    distribution = distribution or f"plugin_{name}"
+    info = folder / f"{distribution}-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[isoeval]\n{name} = {distribution}\n")
+    (folder / f"{distribution}.py").write_text(textwrap.dedent(source))
+
+
+def nn_of(framework):
+    return __import__(framework).nn
+
+
+def classifier(framework):
+    """Return a seeded 4-to-3 model, with dropout, that has the same weights in either framework."""
+    import torch
+
+    import isoeval
+
+    def build(nn):
+        return nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Dropout(0.5), nn.Linear(4, 3))
+
+    torch.manual_seed(0)
+    source, net = build(torch.nn), build(nn_of(framework))
+    isoeval.copy_weights(source, net)
+    return net
+
+
+def classifier_logits(x):
+    """Compute what `classifier` gives, in NumPy."""
+    w1, b1, w2, b2 = (weight.detach().numpy() for weight in classifier("torch").parameters())
+    return np.maximum(x @ w1.T + b1, 0) @ w2.T + b2
+
+
+def samples(count=23):
+    random = np.random.default_rng(0)
+    return random.normal(size=(count, 4)).astype("float32") * 5, random.integers(0, 3, count)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
