@@ -95,8 +95,8 @@ class Stepper:
             return batch.positions
         # Tensors first, then labels: a list among the inputs may hold rows, or several tensors.
         columns = [
-            *parts.labels.values(),
             *filter(tensor_backend, parts.inputs.values()),
+            *parts.labels.values(),
             *parts.inputs.values(),
         ]
         rows = next((length for length in map(length_of, columns) if length is not None), None)
