@@ -22,10 +22,11 @@ from isoeval.plugin_api import (
 from isoeval_paddle.framework import paddle
 
 _NAMES = {getattr(paddle, name): name for name in DTYPES if hasattr(paddle, name)}
-# Paddle takes a NumPy uint16 for a bfloat16, so that dtype too travels as another integer. Only views of
-# the same width are safe: one as uint8 reads the wrong memory on an offset slice.
-_CARRIERS = {**CARRIERS, "uint16": "int16"}
 _WITHOUT_KERNELS = ("uint16", "uint32", "uint64")
+# Paddle takes a NumPy uint16 for a bfloat16 and refuses the wider ones, so these too go in as other integers.
+# Only views of the same width are safe: one as uint8 reads the wrong memory on an offset slice.
+_CARRIERS = {**CARRIERS, **{name: name.removeprefix("u") for name in _WITHOUT_KERNELS}}
+_CPU = paddle.CPUPlace()
 _MAX_AXES = 9
 
 
@@ -44,8 +45,8 @@ class PaddleTensors:
             return np.empty(shape, host_dtype(name))
         # Tensor.numpy() would copy, and contiguous() would change the caller's tensor.
         plain = tensor.detach()
-        if name in _CARRIERS:
-            plain = plain.view(getattr(paddle, _CARRIERS[name]))
+        if name in CARRIERS:
+            plain = plain.view(getattr(paddle, CARRIERS[name]))
         if not plain.place.is_cpu_place():
             plain = plain.cpu()
         return np.from_dlpack(plain).view(host_dtype(name))
@@ -59,17 +60,15 @@ class PaddleTensors:
         # Paddle has no read-only tensors, and many of its kernels take only contiguous ones.
         if not (array.flags.carray and array.dtype.isnative):
             array = np.array(array, dtype=host_dtype(name), order="C")
-        # Reshaping gives axes of length 1 their usual strides, without which Paddle sees a strided tensor.
-        tensor = paddle.from_dlpack(array.reshape(-1).reshape(array.shape).view(_CARRIERS.get(name, name)))
+        # Not from_dlpack(): freeing a tensor that it made from the memory of another such tensor deadlocks.
+        tensor = paddle.base.core.eager.Tensor(value=array.view(_CARRIERS.get(name, name)), place=_CPU, zero_copy=True)
         return tensor.view(getattr(paddle, name)) if name in _CARRIERS else tensor
 
     def clone(self, tensor: Any) -> Any:
         name, shape = self.describe(tensor)
         if tensor.place.is_cpu_place() or 0 in shape:
             return self.from_host(np.array(self.to_host(tensor), order="C"))
-        if name in _WITHOUT_KERNELS:
-            return tensor.detach().view(getattr(paddle, name[1:])).clone().view(tensor.dtype)
-        return tensor.detach().clone()
+        return tensor.detach()._copy_to(tensor.place, True) if name in _WITHOUT_KERNELS else tensor.detach().clone()
 
     def nbytes(self, tensor: Any) -> int:
         name, shape = self.describe(tensor)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from isoeval.plugin_api import Array, Layer, Weight
 from isoeval_torch.framework import torch
 from isoeval_torch.tensors import TorchTensors, is_lazy
@@ -22,6 +24,21 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "bilinear": (nn.Bilinear,),
     "recurrent": (nn.RNNBase, nn.RNNCellBase),
 }
+
+
+def walk(path: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    # Wrappers for parallelism and compiling are not part of a model, and have no place in its paths.
+    while True:
+        if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+            module = module.module
+        elif (compiled := module._modules.get("_orig_mod")) is not None:
+            module = compiled
+        else:
+            break
+    yield path, module
+    for name, inner in module._modules.items():
+        if inner is not None:
+            yield from walk(f"{path}.{name}" if path else name, inner)
 
 
 def describe_layer(path: str, module: torch.nn.Module) -> Layer:

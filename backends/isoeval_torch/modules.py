@@ -9,7 +9,7 @@ from typing import Any
 
 from isoeval.plugin_api import Layer
 from isoeval_torch.framework import torch
-from isoeval_torch.layers import describe_layer
+from isoeval_torch.layers import describe_layer, walk
 
 
 class TorchModules:
@@ -25,7 +25,9 @@ class TorchModules:
         try:
             if module is not None:
                 _set_mode(module, False)
-            with torch.inference_mode():
+            # Not inference_mode(): a tensor that the module makes and keeps, such as a lazy weight or a table
+            # of positions, could then never be trained with.
+            with torch.no_grad():
                 yield
         finally:
             # Parents come first, so each module that differs from its parent has the last word.
@@ -59,7 +61,7 @@ class TorchModules:
         }
 
     def layers(self, module: torch.nn.Module) -> list[Layer]:
-        return [describe_layer(path, inner) for path, inner in module.named_modules(remove_duplicate=False)]
+        return [describe_layer(path, inner) for path, inner in walk("", module)]
 
     def copy_to(self, module: torch.nn.Module, device: str) -> torch.nn.Module:
         return copy.deepcopy(module).to(device)
@@ -79,4 +81,4 @@ def _float32_precision(backends: Any) -> list[str]:
     if not hasattr(backends, "fp32_precision"):
         return [torch.get_float32_matmul_precision(), "tf32" if backends.cudnn.allow_tf32 else "ieee"]
     settings = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
-    return [setting.fp32_precision for setting in settings]
+    return [setting.fp32_precision.replace("none", "ieee") for setting in settings]

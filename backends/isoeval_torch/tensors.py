@@ -69,12 +69,7 @@ class TorchTensors:
 
 def _shared(tensor: torch.Tensor) -> Array:
     # Tensor.numpy() would mark the caller's storage as never to be resized again.
-    try:
-        if tensor.numel() and not tensor.untyped_storage().data_ptr():
-            raise BufferError("its storage has been freed")
-        array = np.from_dlpack(tensor)
-    except (BufferError, RuntimeError) as cause:
-        raise UnsupportedError(f"This torch tensor has no plain values to read ({cause}).") from None
+    array = np.from_dlpack(tensor)
     return array if array.flags.writeable else tensor.numpy()  # NumPy 1 reads DLPack as read-only.
 
 
@@ -103,4 +98,10 @@ def _checked_dtype(tensor: Any) -> str:
             )
     if tensor.dtype not in _NAMES:
         raise UnsupportedError(f"The dtype {tensor.dtype} is not supported. View the tensor as integers first.")
+    try:
+        has_memory = tensor.untyped_storage().data_ptr() or not tensor.numel()
+    except RuntimeError:  # Within vmap, for example.
+        has_memory = False
+    if not has_memory:
+        raise UnsupportedError("This torch tensor has no memory of its own to read. Give one that holds its values.")
     return _NAMES[tensor.dtype]

@@ -50,6 +50,10 @@ def test_errors_match_scikit_learn_and_not_the_batch_size(name, function):
     assert values.pop() == pytest.approx(function(labels, outputs))
 
 
+def test_quantised_scores_with_one_hot_labels():
+    assert measure("accuracy", np.int8([[9, 1], [2, 7]]), np.eye(2, dtype=int)) == 1
+
+
 def test_unsigned_errors_do_not_wrap_round():
     assert measure("mae", np.uint8([1]), np.uint8([3])) == 2
 

@@ -38,6 +38,9 @@ MUST_PASS = {
     "a zero beside values near 1000": (f32([1000, 999, 0]), f32([1000, 999, 1e-9])),
     "-inf in the same places": (masked(LOGITS, -np.inf), masked(NOISY, -np.inf)),
     "noise beside a mask": (masked(LOGITS, -1e9), masked(NOISY, -1e9)),
+    "a mask in two dtypes": (masked(LOGITS, -1e9), masked(LOGITS, -1e9).astype(ml_dtypes.bfloat16)),
+    "large values of both signs": (LOGITS * f32(1e5), NOISY * f32(1e5)),
+    "large negative values": (-abs(LOGITS) * f32(1e3) - f32(1e4), -abs(NOISY) * f32(1e3) - f32(1e4)),
     "integers of two widths": (np.int32([1, 2]), np.int64([1, 2])),
     "uneven rows": ([f32([1]), f32([2, 3])], [f32([1]), f32([2, 3.000001])]),
     "text": (["a", "猫"], np.array(["a", "猫"])),
@@ -52,6 +55,9 @@ MUST_FAIL = {
     "tiny values": (f32([1e-12]), f32([2e-12])),
     **{f"1% beside {mask}": (masked(LOGITS, mask), masked(LOGITS * f32(1.01), mask)) for mask in (-1e9, -1e4, -np.inf)},
     "small logits 1% off beside a mask": (masked(LOGITS / 1e4, -1e9), masked(LOGITS / 1e4 * f32(1.01), -1e9)),
+    "negated beside a mask in two dtypes": (masked(LOGITS, -1e4), masked(-LOGITS, -1e4).astype(ml_dtypes.bfloat16)),
+    "1% beside an added mask": (LOGITS + masked(LOGITS * 0, -1e4), LOGITS * f32(1.01) + masked(LOGITS * 0, -1e4)),
+    "two masks": (masked(LOGITS, -1e9), masked(LOGITS, -1e4)),
     "infinities of two signs": (f32([np.inf]), f32([-np.inf])),
     "further apart than float32 holds": (f32([3e38]), f32([-3e38])),
     "an integer": ([10**6, 5], [10**6, 6]),
@@ -165,6 +171,12 @@ def test_padding_in_ready_made_batches_is_not_taken_for_different_inputs():
     runs = [evaluate(lambda x: x.sum(1), [np.pad(X, [(0, 0), (0, width)])]) for width in (0, 3)]
     assert isoeval.assert_same(*runs).inputs == "not checked"
     assert compare(runs[0], evaluate(lambda x: x.sum(1), [X[:, ::-1]])).inputs == "different"
+
+
+def test_text_against_its_tokens_is_not_taken_for_different_inputs():
+    texts = torch.utils.data.DataLoader(["ab", "cd"], 2, collate_fn=lambda b: np.array([list(t.encode()) for t in b]))
+    tokens = torch.utils.data.DataLoader([[97, 98], [99, 100]], 2, collate_fn=np.array)
+    assert isoeval.assert_same(evaluate(lambda x: x, texts), evaluate(lambda x: x, tokens)).inputs == "not checked"
 
 
 def test_different_labels_fail_and_absent_ones_are_noted():

@@ -98,6 +98,19 @@ def test_floats_are_cast_to_the_targets_dtype():
     assert (target.weight.dtype, target.weight.T.tolist()) == (paddle.float32, source.weight.tolist())
 
 
+def test_a_value_that_would_overflow_is_refused():
+    source = torch.nn.Linear(2, 2)
+    torch.nn.init.constant_(source.weight, 1e6)
+    with pytest.raises(ModelError, match="too large"):
+        copy_weights(source, torch.nn.Linear(2, 2).half())
+
+
+def test_a_wrapper_is_not_part_of_the_paths():
+    source, target = torch.nn.DataParallel(torch.nn.Linear(2, 3)), paddle.nn.Linear(2, 3)
+    copy_weights(source, target)
+    assert target.bias.tolist() == source.module.bias.tolist()
+
+
 def test_only_live_modules_with_values_are_taken():
     with pytest.raises(ModelError, match="live modules"):
         copy_weights("model.py:net", torch.nn.Linear(2, 2))

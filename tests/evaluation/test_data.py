@@ -61,6 +61,8 @@ KINDS = {
     "data set": lambda f, tmp: dataset(f),
     "data set of dicts": lambda f, tmp: dataset(f, lambda i: {"x": isoeval.convert(X[i], f), "label": int(Y[i])}),
     "list of samples": lambda f, tmp: list(zip(X, Y, strict=True)),
+    "list of samples with labels of shape (1,)": lambda f, tmp: list(zip(X, Y[:, None], strict=True)),
+    "pandas columns": lambda f, tmp: (pd.DataFrame(X), pd.Series(Y)),
     "shuffled loader": lambda f, tmp: loader(f, batch_size=5, shuffle=True, drop_last=True),
     "loader with workers": lambda f, tmp: loader(f, batch_size=5, num_workers=2),
     "collating loader": lambda f, tmp: loader(f, batch_size=5, collate_fn=stack, num_workers=1),
@@ -156,6 +158,13 @@ def test_columns_can_be_named_and_kept():
 def test_bad_data_says_what_is_wrong(data, message):
     with pytest.raises(isoeval.IsoevalError, match=message):
         evaluate(lambda x: x, data)
+
+
+def test_doubtful_data_gets_a_warning():
+    with pytest.warns(isoeval.IsoevalWarning, match="taken for a batch"):
+        evaluate(lambda x: x, list(X), batch_size=8)
+    with pytest.warns(isoeval.IsoevalWarning, match="Index 0 came twice with different inputs"):
+        evaluate(lambda x: x, {"x": X[:4], "index": [0, 1, 0, 1]})
 
 
 def test_samples_of_different_shapes_ask_for_a_collate_function():

@@ -34,6 +34,18 @@ def test_a_model_that_works_in_place_does_not_change_the_data(backend):
     np.testing.assert_array_equal(isoeval.convert(data, "numpy"), X)
 
 
+def test_what_a_module_makes_during_evaluation_can_be_trained():
+    net = torch.nn.LazyLinear(3)
+    evaluate(net, X)
+    net(torch.tensor(X)).sum().backward()
+    np.testing.assert_allclose(net.weight.grad[0], X.sum(0), rtol=1e-4)
+
+
+def test_a_list_of_rows_as_wide_as_the_batch_is_not_transposed():
+    rows = np.arange(3200).reshape(100, 32)
+    np.testing.assert_array_equal(evaluate(lambda x: list(x), rows).read("output"), rows)
+
+
 def test_float64_data_is_cast_with_one_warning(framework):
     with pytest.warns(isoeval.IsoevalWarning, match="float64 inputs were cast to float32") as caught:
         run = evaluate(classifier(framework), X.astype("float64"), batch_size=4)

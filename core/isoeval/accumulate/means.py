@@ -131,5 +131,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
     if not (value is None or isinstance(value, (bool, int, float, str))):
-        raise MetricError(f"it returned a {type(value).__qualname__}. Return numbers, or lists or dicts of them")
+        raise MetricError(
+            f"it returned a value of type {type(value).__qualname__}. Return numbers, or lists or dicts of them"
+        )
     return value

@@ -136,7 +136,9 @@ def _load(text: str, given: Metric) -> Metric:
         )
     with referenced(text, MetricError) as found:
         if not (callable(found) or isinstance(found, Metric)):
-            raise MetricError(f"{text!r} is a {type(found).__qualname__}, not a function f(y_true, y_pred).")
+            raise MetricError(
+                f"{text!r} is a value of type {type(found).__qualname__}, not a function f(y_true, y_pred)."
+            )
         loaded = _resolve(found)
     stated = {key: getattr(given, key) for key in _OPTIONS if getattr(given, key) not in (None, "scores")}
     stated.setdefault("name", loaded.name or text.rpartition(":")[2])

@@ -84,7 +84,7 @@ def class_labels(labels: Array, score_shape: tuple[int, ...]) -> Array:
         raise MetricError(f"the label {labels[~whole].flat[0]} is not a class number. Give whole numbers")
     labels = labels.astype(np.int64)
     if labels.shape == score_shape and labels.ndim > 1 and labels.shape[-1] > 1:
-        if not (((labels == 0) | (labels == 1)).all() and (labels.sum(axis=-1) == 1).all()):
+        if not _is_one_hot(labels):
             raise MetricError(
                 "the labels have the scores' shape but are not one-hot. For several labels a sample, give a "
                 "threshold: Metric('accuracy', threshold=0.5), or --metric accuracy,threshold=0.5"
@@ -96,7 +96,14 @@ def class_labels(labels: Array, score_shape: tuple[int, ...]) -> Array:
 def _is_one_column(outputs: Array, labels: Array) -> bool:
     if outputs.ndim == 1 or outputs.shape[-1] == 1:
         return True
-    return outputs.dtype.kind in "biu" and outputs.shape == labels.shape
+    if outputs.dtype.kind not in "biu" or outputs.shape != labels.shape:
+        return False
+    # Classes for each token; unless they are a quantised model's 8-bit scores, beside one-hot labels.
+    return not (outputs.dtype.name.endswith("int8") and _is_one_hot(labels) and not np.isin(outputs, (0, 1)).all())
+
+
+def _is_one_hot(labels: Array) -> bool:
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(axis=-1) == 1).all())
 
 
 def _tally_classes(outputs: Array, labels: Array, k: int, threshold: float | None, ignore: int | None) -> Tally:

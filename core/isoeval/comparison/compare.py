@@ -76,8 +76,8 @@ def compare(
     if models and data is None:
         raise DataError(f"The {models[0]} is a model, so it needs data to run on. Give data= or --data.")
     sides = {role: open_side(side, role) for role, side in given.items() if role not in models}
-    if data is not None and not models:
-        raise DataError("Neither side is a model, so there is nothing to run on the data. Leave the data out.")
+    if not models and (data is not None or options.get("metrics")):
+        raise DataError("Neither side is a model, so nothing is evaluated. Leave the data and the metrics out.")
     # An iterator can be read only once, so its batches are kept for the second model.
     copies = itertools.tee(data, len(models)) if isinstance(data, Iterator) else [data] * len(models)
     with ExitStack() as stack:

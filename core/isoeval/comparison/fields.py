@@ -61,11 +61,9 @@ def compare_field(
     step = min(reference.rows_at_once, candidate.rows_at_once)
     for start in range(0, len(index), step):
         found.update(reference.read(index[start : start + step]), candidate.read(index[start : start + step]))
-    failing = np.flatnonzero(found.errors > (1.0 if isinstance(tolerance, Tolerance) else tolerance * found.scale))
-    worst = index[
-        failing[np.argsort(-found.errors[failing], kind="stable")[: min(_HINT_ROWS, max(step, _WORST_SHOWN))]]
-    ]
-    scaled = found.max_abs / found.scale if found.scale else math.inf if found.max_abs else 0.0
+    errors, scaled = found.errors()
+    failing = np.flatnonzero(errors > (1.0 if isinstance(tolerance, Tolerance) else tolerance))
+    worst = index[failing[np.argsort(-errors[failing], kind="stable")[: min(_HINT_ROWS, max(step, _WORST_SHOWN))]]]
 
     problems, hints = [], []
     if found.first_other_shape is not None:
@@ -75,8 +73,10 @@ def compare_field(
             f"shapes differ in {counted(found.other_shapes, 'sample')}: sample {sample[0]} has shape {one} vs {other}"
         )
     if len(worst) and not is_text:
+        shown = np.union1d(worst, index[:_WORST_SHOWN])
+        error = math.inf if isinstance(tolerance, Tolerance) else scaled
         hints = hints_for(
-            list(reference.read(worst)), list(candidate.read(worst)), scaled, not all(map(is_dense, kinds))
+            list(reference.read(shown)), list(candidate.read(shown)), error, not all(map(is_dense, kinds))
         )
     if found.nan[2] and not equal_nan:
         hints.append("if NaN in the same places is meant, pass equal_nan=True or --equal-nan")

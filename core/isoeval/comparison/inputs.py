@@ -23,10 +23,11 @@ def check_inputs_of(reference: Run, candidate: Run, index: Array) -> tuple[str, 
         known = (one[:, 1] != digests.UNKNOWN) & (other[:, 1] != digests.UNKNOWN)
         same = known & (one == other).all(axis=1)
         # A mismatch proves nothing where one side hashed its samples before a collate function and the
-        # other after it, or where rows of different sizes may differ only in their padding.
+        # other after it; or where samples of different sizes may differ only in their padding, or as text
+        # does from its tokens.
         if digests.RAW in stages and len(stages) > 1:
             known[:] = False
-        elif digests.BATCH in stages:
+        elif stages != {digests.SAMPLE}:
             known &= one[:, 1] == other[:, 1]
         differing.append(part[known & ~same])
         all_same &= bool(same.all())

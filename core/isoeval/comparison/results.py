@@ -18,7 +18,7 @@ class FieldComparison:
         failing: The number of samples that fail.
         worst: The indices of the worst of them, worst first.
         max_abs_error: The largest difference between finite numbers.
-        scaled_error: That difference over the field's scale.
+        scaled_error: That difference over the field's scale; under a ``Tolerance``, its share of what is allowed.
         nan: The NaN in the reference, in the candidate, and in the same place in both.
         inf: Likewise for infinities.
         problems: Differences that are not a matter of degree, such as another shape.

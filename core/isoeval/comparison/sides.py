@@ -94,7 +94,7 @@ def _named(side: Any, role: str, prefix: str = "") -> dict[str, Any]:
     kind = kind_of(side)
     if kind is None and not (tensor_backend(side) or isinstance(side, np.ndarray)):
         raise DataError(
-            f"The {role} is a {type(side).__qualname__}. Give a run, a run folder, a dict of arrays, "
+            f"The {role} is a value of type {type(side).__qualname__}. Give a run, a run folder, a dict of arrays, "
             "or a model together with data=."
         )
     if kind in (None, "list") or (kind == "tuple" and not any(map(tensor_backend, side))):

@@ -62,7 +62,7 @@ def _slots(model: Any, role: str) -> dict[str, _Slot]:
     backend = module_backend(model)
     if backend is None:
         raise ModelError(
-            f"The {role} is a {type(model).__qualname__}. copy_weights takes live modules, "
+            f"The {role} is a value of type {type(model).__qualname__}. copy_weights takes live modules, "
             "such as a torch.nn.Module or a paddle.nn.Layer."
         )
     slots = {}
@@ -93,6 +93,11 @@ def _misfit(source: _Slot, target: _Slot) -> str | None:
         return f"{target.name!r} has shape {source.weight.shape} in the source but {target.weight.shape} in the target"
     if source.dtype != target.dtype and not (is_float(source.dtype) and is_float(target.dtype)):
         return f"{target.name!r} is {source.dtype} in the source but {target.dtype} in the target"
+    if (
+        source.dtype != target.dtype
+        and (np.isfinite(source.weight.read()) > np.isfinite(_values(source, target))).any()
+    ):
+        return f"{target.name!r} has values that are too large for the target's {target.dtype}"
     return None
 
 
@@ -100,4 +105,5 @@ def _values(source: _Slot, target: _Slot) -> Array:
     values = source.weight.read()
     if source.dtype == target.dtype:
         return values
-    return values.astype(np.float64).astype(host_dtype(str(target.dtype)))
+    with np.errstate(over="ignore"):
+        return values.astype(np.float64).astype(host_dtype(str(target.dtype)))

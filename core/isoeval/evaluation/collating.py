@@ -7,6 +7,7 @@ from typing import Any
 
 from isoeval.errors import DataError
 from isoeval.tensors.batches import to_column
+from isoeval.tensors.indices import LABEL_KEYS
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
 from isoeval.tensors.trees import items_of, kind_of
 
@@ -48,8 +49,15 @@ def is_sample(item: Any) -> bool:
         return length_of(item) is None
     named = dict(zip(*items_of(item, kind), strict=True)) if isinstance(item, Mapping) else {}
     # A number or string among a dict's columns may be an option for the whole batch, but not as its label.
-    values = [named[key] for key in ("index", "labels", "label", "target", "y") if key in named]
-    return any(length_of(value) is None for value in values or (items_of(item, kind)[1] if not named else [item]))
+    values = [named[key] for key in ("index", *LABEL_KEYS) if key in named]
+    lengths = [length_of(value) for value in values or ([item] if named else items_of(item, kind)[1])]
+    # A label of shape (1,) beside a longer input is how Paddle's data sets give one sample.
+    return None in lengths or (not named and len(lengths) == 2 and lengths[1] == 1 and not _is_batch_of_one(item))
+
+
+def _is_batch_of_one(pair: Any) -> bool:
+    inputs, _ = items_of(pair, str(kind_of(pair)))[1]
+    return not tensor_backend(inputs) or length_of(inputs) == 1
 
 
 def length_of(column: Any) -> int | None:

@@ -56,6 +56,11 @@ def digest_sample(inputs: Iterable[Any]) -> Array:
     return digest_batch([[leaf] for leaf in _sample_leaves(inputs)], 1)
 
 
+def differ(first: Array, second: Array) -> Array:
+    """Say, for each sample, whether two digests are of the same size and still differ."""
+    return np.asarray((first[:, 1] == second[:, 1]) & (first[:, 0] != second[:, 0]))
+
+
 def _columns(inputs: Iterable[Any], rows: int) -> Iterable[Any]:
     for value in inputs:
         kind = kind_of(value)

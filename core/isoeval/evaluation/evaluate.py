@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from isoeval.accumulate.means import MeanMetrics, call_metric
 from isoeval.accumulate.metrics import Metric, Metrics, fields_for, resolve_metrics
-from isoeval.errors import DataError
+from isoeval.errors import DataError, IsoevalWarning
+from isoeval.evaluation import digests
 from isoeval.evaluation.outputs import Choice, OutputNamer
 from isoeval.evaluation.progress import progress_of
 from isoeval.evaluation.roles import Key, Keys, Roles
@@ -76,7 +80,9 @@ def evaluate(
     if folder is not None:
         check_free(folder)
     if writer is not None and not callable(getattr(writer, "write", None)):
-        raise DataError(f"writer= takes a Writer, not a {type(writer).__qualname__}. For a folder, use out=.")
+        raise DataError(
+            f"writer= takes a Writer, not a value of type {type(writer).__qualname__}. For a folder, use out=."
+        )
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
     chosen = resolve_metrics(metrics)
     loaded = load_model(model, backend=backend, device=device)
@@ -137,6 +143,14 @@ def _check_samples(run: Run, no_gaps: bool) -> None:
         raise DataError("The data is empty: it has no samples. Check its source; an iterator can be used only once.")
     if no_gaps and (gaps := describe_gaps(run.index, None)):
         raise DataError(f"In the data's 'index', {gaps}. Pass allow_gaps=True or --allow-gaps if that is meant.")
+    for index, first, later in run._sections[OWN_SECTION].repeats(digests.FIELD):
+        if len(other := index[digests.differ(np.asarray(first), np.asarray(later))]):
+            message = (
+                f"Index {other[0]} came twice with different inputs, and only the first counts. "
+                "If these are two samples, number them by their place in the whole data set."
+            )
+            warnings.warn(message, IsoevalWarning, stacklevel=3)
+            break
 
 
 def _add_function_metrics(run: Run, metrics: Mapping[str, Metric]) -> None:

@@ -17,6 +17,9 @@ Choice = str | int | Iterable[str | int] | Mapping[str, str | int]
 
 UNNAMED = "output"
 
+# A list of n tensors of n rows each, for a batch of n, is n outputs up to this n, and n rows above it.
+_MOST_OUTPUTS = 8
+
 
 class OutputNamer:
     """Names a model's outputs: ``output``, ``output_0``, ``logits``, ``hidden_states.2``."""
@@ -69,7 +72,7 @@ class OutputNamer:
         if len(values) != rows or not (isinstance(values, list) or is_rows(values)):
             return False
         batched = all(tensor_backend(value) and tuple(value.shape)[:1] == (rows,) for value in values)
-        return self._postprocessed or not batched
+        return self._postprocessed or not batched or rows > _MOST_OUTPUTS
 
 
 def _name(key: str | int) -> str:

@@ -119,7 +119,9 @@ def is_rows(value: Any) -> bool:
 def _keys(keys: Any, option: str) -> tuple[Key, ...]:
     listed = (keys,) if isinstance(keys, str) or not isinstance(keys, Iterable) else tuple(keys)
     if not all(isinstance(key, (str, int)) for key in listed):
-        raise DataError(f"{option}= takes the names or positions of columns, not a {type(keys).__qualname__}.")
+        raise DataError(
+            f"{option}= takes the names or positions of columns, not a value of type {type(keys).__qualname__}."
+        )
     return listed
 
 

@@ -24,9 +24,9 @@ from isoeval.host import Array
 from isoeval.plugin_api import LoaderParts, Loaders
 from isoeval.plugins.registry import owner_of
 from isoeval.references import is_factory, is_reference, referenced
-from isoeval.tensors.batches import to_index
+from isoeval.tensors.batches import as_column, to_index
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
-from isoeval.tensors.trees import flatten, kind_of
+from isoeval.tensors.trees import flatten
 from isoeval.text import counted
 
 BATCH_SIZE = 32
@@ -63,8 +63,11 @@ def open_source(data: Any, batch_size: int | None, roles: Roles) -> Source:
         if backend.loaders.is_stream(data):
             return _StreamSource(data, batch_size)
     if hasattr(data, "keys") and hasattr(data, "__getitem__") and not isinstance(data, dict):
-        keys = list(data.keys())
-        data = {key: data[key] if _is_column(data[key]) else np.asarray(data[key]) for key in keys}
+        data = {key: data[key] for key in list(data.keys())}
+    if isinstance(data, dict):
+        data = {key: as_column(column) for key, column in data.items()}
+    elif type(data) is tuple:
+        data = tuple(map(as_column, data))
     if tensor_backend(data) or is_listlike_array(data) or isinstance(data, dict) or _is_tuple_of_columns(data):
         return _ArraySource(data, batch_size or BATCH_SIZE)
     if isinstance(data, (list, tuple)) and not (data and is_sample(data[0])):
@@ -74,8 +77,8 @@ def open_source(data: Any, batch_size: int | None, roles: Roles) -> Source:
     if isinstance(data, Iterable):
         return _StreamSource(data, batch_size)
     raise DataError(
-        f"A {type(data).__qualname__} is not data that isoeval knows. Give arrays, a dict of them, an .npz file, "
-        "a data set, a loader, or an iterable of batches."
+        f"A value of type {type(data).__qualname__} is not data that isoeval knows. Give arrays, a dict of them, "
+        "an .npz file, a data set, a loader, or an iterable of batches."
     )
 
 
@@ -88,10 +91,6 @@ def _load(text: str) -> Any:
     with referenced(text, DataError) as found:
         data = found() if is_factory(found) else found
     return load_arrays(os.fsdecode(data)) if isinstance(data, (str, os.PathLike)) else data
-
-
-def _is_column(value: Any) -> bool:
-    return bool(kind_of(value) or tensor_backend(value))
 
 
 def _is_tuple_of_columns(data: Any) -> bool:
@@ -248,8 +247,11 @@ class _StreamSource:
             while samples := list(itertools.islice(items, self.batch_size or BATCH_SIZE)):
                 yield Batch(stack_samples(samples))
             return
-        if head and self.batch_size is not None and (length_of(_as_tuple(head[0])) or 0) > self.batch_size:
-            message = f"batch_size={self.batch_size} has no effect: the data comes in batches of its own."
+        if head and self.batch_size not in (None, length := length_of(_as_tuple(head[0]))):
+            message = (
+                f"batch_size={self.batch_size} has no effect: each item of the data is taken for a batch, the first "
+                f"of {length} samples. If the items are single samples, give them as a data set, a loader or arrays."
+            )
             warnings.warn(message, IsoevalWarning, stacklevel=2)
         del head
         yield from map(Batch, items)

@@ -80,6 +80,8 @@ class Stepper:
                     f"The samples of input {uneven[0]!r} differ in shape, so they cannot be stacked, and the model "
                     "does not take a list. Give a loader whose collate function pads them, or batch_size=1."
                 ) from cause
+            if "modules" not in self._model.backend.capabilities and hasattr(cause, "add_note"):
+                cause.add_note(f"The function got {self._model.backend.name} arrays. For others, give backend=.")
             raise
         if self._postprocess is not None:
             result = self._postprocess(result, step.data)

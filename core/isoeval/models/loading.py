@@ -80,8 +80,8 @@ def _wrap(
         raise ModelError(f"{shown!r} is a class. Give an instance, or a function with no parameters that makes one.")
     if not callable(function):
         raise ModelError(
-            f"{name or 'The model'!r} gives a {type(function).__qualname__}, which cannot be called. "
-            "Give a module or a function, or a function with no parameters that returns one."
+            f"The model{f' {name!r}' if name else ''} is of type {type(function).__qualname__}, "
+            "which cannot be called. Give a module, a function, or a function with no parameters that returns one."
         )
     module = function.__self__ if inspect.ismethod(function) else function
     backend = module_backend(module)

@@ -42,11 +42,15 @@ class Section:
         """Raise if a sample was written twice with different labels."""
         for field in self.fields:
             if self.name == "labels" or (field in LABEL_KEYS and self.name != "outputs"):
-                for start in range(0, len(self._later), _REPEATS_AT_ONCE):
-                    part = slice(start, start + _REPEATS_AT_ONCE)
-                    index = self._repeated[part]
-                    later = self._rows_at(field, self._later[part])
-                    check_repeats(f"{self.name}/{field}", index, self.read(field, index), later)
+                for repeats in self.repeats(field):
+                    check_repeats(f"{self.name}/{field}", *repeats)
+
+    def repeats(self, field: str) -> Iterator[tuple[Array, Rows, Rows]]:
+        """Yield the indices that were written again, with their first rows and their later ones."""
+        for start in range(0, len(self._later), _REPEATS_AT_ONCE):
+            part = slice(start, start + _REPEATS_AT_ONCE)
+            index = self._repeated[part]
+            yield index, self.read(field, index), self._rows_at(field, self._later[part])
 
     def _rows_at(self, field: str, positions: Array) -> Rows:
         return assemble(self.fields[field], len(positions), self._pieces(field, positions))

@@ -75,7 +75,7 @@ class RunWriter:
         for section, fields in sections.items():
             if not isinstance(fields, Mapping):
                 raise DataError(
-                    f"The section {section!r} is a {type(fields).__qualname__}. "
+                    f"The section {section!r} is a value of type {type(fields).__qualname__}. "
                     f"Give a dict of named fields: {section}={{'name': rows}}."
                 )
             if fields:

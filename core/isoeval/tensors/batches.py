@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from isoeval.errors import DataError, UnsupportedError
 from isoeval.host import Array, dtype_name
 from isoeval.plugins.backend import Backend
+from isoeval.plugins.registry import owner_of
 from isoeval.tensors.columns import Column, Field, widened
 from isoeval.tensors.leaves import host_array, is_listlike_array, tensor_backend
 from isoeval.tensors.trees import flatten
@@ -18,9 +20,15 @@ from isoeval.text import counted, quoted
 _NUMBERS = (bool, int, float, complex)
 
 
+def as_column(value: Any) -> Any:
+    """Return a column of pandas, HDF5 or the like as a NumPy array, and anything else as it is."""
+    return np.asarray(value) if hasattr(value, "__array__") and owner_of(value) is None else value
+
+
 def to_column(name: str, value: Any) -> Column:
     """Return a field's rows, given a tensor or a list of rows. It may be a view of the caller's memory."""
     try:
+        value = as_column(value)
         array = host_array(value)
         if array is None:
             return _column_of_rows(name, _as_list(name, value))
@@ -93,7 +101,7 @@ def _as_list(name: str, value: Any) -> list[Any]:
     if isinstance(value, (*_NUMBERS, str, bytes)):
         raise DataError(f"Field {name!r} is one value with no batch axis. Give a list with one for each sample.")
     raise DataError(
-        f"Field {name!r} is a {type(value).__qualname__}, which cannot be stored. "
+        f"Field {name!r} is a value of type {type(value).__qualname__}, which cannot be stored. "
         "Give a tensor, or a list of tensors, numbers or strings."
     )
 
@@ -101,6 +109,10 @@ def _as_list(name: str, value: Any) -> list[Any]:
 def _column_of_rows(name: str, rows: list[Any]) -> Column:
     if not rows:
         return Column("float64", np.empty(0))
+    if all(isinstance(row, os.PathLike) for row in rows):
+        rows = [os.fsdecode(row) for row in rows]
+    if any(row is None for row in rows):
+        raise DataError(f"Field {name!r} has None for a row, which cannot be stored. Use NaN or an empty string.")
     for dtype, kind in (("str", str), ("bytes", bytes)):
         if all(isinstance(row, kind) for row in rows):
             return Column.of_text(dtype, rows)
@@ -155,7 +167,8 @@ def _plain(name: str, value: Any) -> Any:
     array = value if isinstance(value, _NUMBERS) else host_array(value)
     if array is None:
         raise DataError(
-            f"Field {name!r} holds a {type(value).__qualname__} that cannot be stored. Its rows must all be "
-            "tensors or numbers, or all be single strings: turn other values into text with json.dumps()."
+            f"Field {name!r} holds a value of type {type(value).__qualname__} that cannot be stored. "
+            "Its rows must all be tensors or numbers, or all be single strings: "
+            "turn other values into text with json.dumps()."
         )
     return array

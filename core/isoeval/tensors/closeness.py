@@ -28,6 +28,10 @@ DEFAULT_TOLERANCES = {
 # An entry this large that is equal on both sides may be a mask, and does not count toward the scale.
 MASK_MAGNITUDE = 100.0
 NOISE_MAGNITUDE = 1e-6
+# A mask differs between the sides if it was added to the values, or rounded to another dtype. It is known by
+# being -10,000 or less, give or take, and this many times larger than the other entries.
+MASK_CEILING = -9000.0
+MASK_GAP = 16
 
 
 @dataclass(frozen=True, kw_only=True)
