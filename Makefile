@@ -30,6 +30,6 @@ $(VENV)/.demo: pyproject.toml requirements/demo.txt requirements/pins.txt
 	$(INSTALL) -r requirements/demo.txt -e ".[torch,paddle]"
 	@touch $@
 
-$(VENV)/.test: $(VENV)/.demo requirements/test.txt
-	$(INSTALL) -r requirements/test.txt
+$(VENV)/.test: $(VENV)/.demo requirements/test.txt examples/jax_backend/pyproject.toml
+	$(INSTALL) -r requirements/test.txt -e examples/jax_backend
 	@touch $@

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from importlib.metadata import distribution as installed
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,15 @@ def add_plugin(folder, name, source, distribution=None):
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(f"[isoeval]\n{name} = {distribution}\n")
     (folder / f"{distribution}.py").write_text(textwrap.dedent(source))
+
+
+def replace_plugin(folder, name, module):
+    """Make `folder` hide the installed isoeval's entry points, with `module` in place of one backend's plugin."""
+    info = folder / "isoeval-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: isoeval\nVersion: 0\n")
+    entries = installed("isoeval").read_text("entry_points.txt")
+    (info / "entry_points.txt").write_text(entries.replace(f"isoeval_{name}.plugin", module))
 
 
 def nn_of(framework):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import isoeval
+from isoeval_conformance import check_backend
 from tests.support import classifier, classifier_logits, samples
 
 pytestmark = pytest.mark.gpu
@@ -31,3 +32,7 @@ def test_evaluating_on_a_gpu_leaves_the_module_where_it_was(framework, gpu):
     assert run.provenance["device"] == "cuda:0"
     assert {devices.device_of(weight) for weight in net.parameters()} == {before}
     np.testing.assert_allclose(run.read("output"), classifier_logits(x), atol=1e-2)
+
+
+def test_the_conformance_rules_hold_on_a_gpu(framework, gpu):
+    assert check_backend(framework, device=gpu).passed

@@ -1,5 +1,6 @@
 import doctest
 import re
+import runpy
 
 import pytest
 
@@ -26,3 +27,17 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_generated_tables_are_current():
+    for page, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["pages"]().items():
+        assert page.read_text() == text, "Run: python docs/generate.py"
+
+
+def test_the_code_in_write_a_backend_is_the_examples():
+    example = "".join(
+        path.read_text() for path in (ROOT / "examples" / "jax_backend").rglob("*.[pt][yo]*") if path.suffix != ".pyc"
+    )
+    blocks = re.findall(r"```(?:python|toml)\n(.*?)```", (ROOT / "docs" / "write-a-backend.md").read_text(), re.DOTALL)
+    assert blocks
+    assert [block for block in blocks if block not in example] == []

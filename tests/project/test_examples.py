@@ -11,8 +11,8 @@ from tests.support import ROOT
 RESNET = f"{ROOT}/examples/resnet18/models.py"
 
 
-def demo(name):
-    done = subprocess.run([sys.executable, ROOT / "examples" / name / "demo.py"], capture_output=True, text=True)
+def demo(name, script="demo.py"):
+    done = subprocess.run([sys.executable, ROOT / "examples" / name / script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -22,6 +22,10 @@ def test_the_digits_demo_ends_with_both_accuracies_and_the_verdict():
     accuracies = re.findall(r"(?:torch|paddle) accuracy: (\S+)", output)
     assert accuracies[0] == accuracies[1] > "0.95"
     assert output.endswith("The two agree.\n")
+
+
+def test_the_jax_port_of_the_digits_model_equals_the_original():
+    assert demo("jax_backend", "digits.py").startswith("SAME  reference vs candidate, 1,797 samples, same inputs")
 
 
 @pytest.mark.pretrained

@@ -53,5 +53,6 @@ def test_each_framework_runs_alone_and_compare_needs_neither(tmp_path):
                 assert "23 samples, complete" in call(tools / "isoeval", "run", *arguments, cwd=tmp_path)
             else:
                 assert "SAME" in call(tools / "isoeval", "compare", f"{kind}-torch", f"{kind}-paddle", cwd=tmp_path)
+            assert "0 failed" in call(tools / "isoeval-conformance", extra or "numpy", cwd=tmp_path)
             assert list(tools.parent.glob("lib/*/site-packages/isoeval/py.typed"))
             call(tools / "pip", "uninstall", "--yes", "isoeval")

@@ -1,0 +1,25 @@
+"""The specification of an isoeval backend, cache, accumulator and writer, in executable form."""
+
+from isoeval_conformance.kit import Kit, LoadersKit, ModulesKit
+from isoeval_conformance.results import ConformanceError, Report, Result
+from isoeval_conformance.suites import (
+    check_accumulator,
+    check_backend,
+    check_cache,
+    check_writer,
+    parametrize_with_rules,
+)
+
+__all__ = [
+    "ConformanceError",
+    "Kit",
+    "LoadersKit",
+    "ModulesKit",
+    "Report",
+    "Result",
+    "check_accumulator",
+    "check_backend",
+    "check_cache",
+    "check_writer",
+    "parametrize_with_rules",
+]

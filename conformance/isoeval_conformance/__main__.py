@@ -1,0 +1,6 @@
+"""``python -m isoeval_conformance``."""
+
+from isoeval_conformance.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""How a rule states what it expects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from isoeval.plugin_api import CARRIERS, Array
+from isoeval.text import summary_of
+
+
+class Violation(Exception):
+    """A value is not what a rule expects."""
+
+    def __init__(self, value: str, expected: str) -> None:
+        super().__init__(value, expected)
+        self.value = value
+        self.expected = expected
+
+
+class NotApplicable(Exception):
+    """A rule has nothing to check here. It is shown as unsupported, never as passed."""
+
+
+def shown(value: Any) -> str:
+    """Return a value in one short line."""
+    if isinstance(value, np.ndarray):
+        flat = value.reshape(-1)[:12]
+        plain = (
+            flat.astype("complex64" if "complex" in flat.dtype.name else "f4") if flat.dtype.name in CARRIERS else flat
+        )
+        return f"{value.dtype} {value.shape} {plain.tolist()}{'...' if value.size > 12 else ''}"
+    text = value.hex(" ") if isinstance(value, bytes) else repr(value)
+    return text if len(text) <= 300 else f"{text[:297]}..."
+
+
+def expect(holds: bool, value: str, expected: str) -> None:
+    """Fail with these words unless something holds."""
+    if not holds:
+        raise Violation(value, expected)
+
+
+def expect_equal(value: Any, expected: Any) -> None:
+    """Fail unless two plain values are equal."""
+    if value != expected:
+        raise Violation(shown(value), shown(expected))
+
+
+def expect_bits(value: Any, expected: Array) -> None:
+    """Fail unless a value is a NumPy array of the expected dtype, shape and bits."""
+    if not isinstance(value, np.ndarray):
+        raise Violation(f"a {type(value).__qualname__}: {shown(value)}", shown(expected))
+    if (value.dtype, value.shape) != (expected.dtype, expected.shape):
+        raise Violation(shown(value), shown(expected))
+    got, wanted = value.tobytes(), expected.tobytes()
+    if got != wanted:
+        place = next(i for i, (a, b) in enumerate(zip(got, wanted, strict=True)) if a != b) // value.itemsize
+        span = slice(place * value.itemsize, (place + 1) * value.itemsize)
+        raise Violation(
+            *(
+                f"{shown(a)}; element {place} has the bytes {b[span].hex()}"
+                for a, b in ((value, got), (expected, wanted))
+            )
+        )
+
+
+def expect_close(value: Array, expected: Array) -> None:
+    """Fail unless two arrays agree as far as two float32 computations do, TF32 on a GPU included."""
+    if value.shape != expected.shape or not np.allclose(value, expected, rtol=0, atol=2e-3 * np.abs(expected).max()):
+        raise Violation(shown(value), f"close to {shown(expected)}")
+
+
+def expect_refusal(kind: type[Exception], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Exception:
+    """Fail unless a call raises this kind of error, with a message. Return the error."""
+    wanted = "an error" if kind is Exception else f"an {kind.__name__} that says why"
+    try:
+        result = call(*args, **kwargs)
+    except Exception as error:
+        expect(isinstance(error, kind) and bool(str(error)), summary_of(error), wanted)
+        return error
+    raise Violation(f"no error, and the result {shown(result)}", wanted)

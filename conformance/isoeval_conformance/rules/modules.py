@@ -1,0 +1,182 @@
+"""Rules for modules."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+import isoeval
+from isoeval.plugin_api import Array, Weight
+from isoeval_conformance.expectations import expect, expect_bits, expect_close, expect_equal
+from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
+from isoeval_conformance.rule import rule
+from isoeval_conformance.subject import Subject
+
+NEEDS = ("modules", "tensors")
+
+
+def new_model(subject: Subject, weights: dict[str, Array] | None = None) -> Any:
+    """Return the kit's model on the device."""
+    subject.given("the kit's model")
+    model = subject.kit.model(weights or model_weights())
+    return (
+        model
+        if subject.device == "cpu"
+        else subject.backend.modules.copy_to(model, subject.backend.device(subject.device))
+    )
+
+
+def weights_in(subject: Subject, model: Any) -> dict[str, Weight]:
+    layers = subject.backend.modules.layers(model)
+    return {f"{layer.path}.{role}": weight for layer in layers for role, weight in layer.weights.items()}
+
+
+def expect_outputs(subject: Subject, model: Any, weights: dict[str, Array]) -> None:
+    with subject.backend.modules.inference(model):
+        outputs = model(subject.tensor(model_inputs()))
+    expect_close(subject.kit.values(outputs), model_outputs(weights, model_inputs()))
+
+
+def _expect_weights(subject: Subject, model: Any, expected: dict[str, Array], when: str) -> None:
+    found = weights_in(subject, model)
+    expect_equal(sorted(found), sorted(expected))
+    for name, array in expected.items():
+        subject.given(f"{name} of the kit's model {when}")
+        expect_equal(found[name].shape, array.shape)
+        expect_bits(found[name].read(), array)
+
+
+@rule("MODULE-001", *NEEDS)
+def recognises_modules(subject: Subject) -> None:
+    """The backend recognises its modules and nothing else, and gives the function that they run."""
+    model, modules = new_model(subject), subject.backend.modules
+    expect_equal((modules.is_module(model), isoeval.backend_of(model).name), (True, subject.name))
+    expect_equal(len(isoeval.load_model(model).inputs), 1)
+    for other in (subject.tensor(model_inputs()), len, type(model), None):
+        subject.given(f"is_module of a {type(other).__qualname__}")
+        expect_equal(modules.is_module(other), False)
+
+
+@rule("MODULE-002", *NEEDS)
+def inference_is_evaluation(subject: Subject) -> None:
+    """In inference, dropout is off, batch norm uses its stored statistics, and no weight or buffer changes."""
+    model = new_model(subject)
+    expect_outputs(subject, model, model_weights())
+    _expect_weights(subject, model, model_weights(), "after inference")
+
+
+@rule("MODULE-003", *NEEDS)
+def inference_has_no_gradients(subject: Subject) -> None:
+    """Gradients are off in inference, also without a module, and on again after it."""
+    model, x = new_model(subject), subject.tensor(model_inputs())
+    for module in (model, None):
+        subject.given(f"whether the output needs a gradient in inference({'model' if module else None}), and after it")
+        with subject.backend.modules.inference(module):
+            within = subject.kit.needs_gradient(model(x))
+        expect_equal((within, subject.kit.needs_gradient(model(x))), (False, True))
+
+
+@rule("MODULE-004", *NEEDS)
+def inference_restores_modes(subject: Subject) -> None:
+    """After inference, also one that raises, each layer's mode and the framework's own switches are as before."""
+    for frozen in ((), ("norm",)):
+        for fails in (False, True):
+            model = new_model(subject)
+            for path in frozen:
+                subject.kit.freeze(model, path)
+            subject.given(f"the kit's model with {frozen or 'no layer'} in evaluation mode{', and an error' * fails}")
+            before = dict(subject.kit.modes(model)), subject.kit.process_state()
+            with suppress(InterruptedError), subject.backend.modules.inference(model):
+                if fails:
+                    raise InterruptedError
+            expect_equal((dict(subject.kit.modes(model)), subject.kit.process_state()), before)
+
+
+@rule("MODULE-005", *NEEDS)
+def weights_are_canonical(subject: Subject) -> None:
+    """Layers have their paths and kinds, and weights have canonical names and layouts, with no step counters."""
+    model = new_model(subject)
+    kinds = [(layer.path, layer.kind) for layer in subject.backend.modules.layers(model)]
+    expect_equal(
+        kinds,
+        [
+            ("", "other"),
+            ("conv", "conv"),
+            ("norm", "batch_norm"),
+            ("drop", "other"),
+            ("flat", "other"),
+            ("fc", "linear"),
+        ],
+    )
+    _expect_weights(subject, model, model_weights(), "as it was built")
+
+
+@rule("MODULE-006", *NEEDS)
+def weights_can_be_written(subject: Subject) -> None:
+    """Writing canonical weights changes what the model computes, in the same tensors, and keeps no reference."""
+    model = new_model(subject, {name: np.ones_like(array) for name, array in model_weights().items()})
+    before = weights_in(subject, model)
+    for name, array in model_weights().items():
+        before[name].write(array)
+        array[...] = 0
+    expect_outputs(subject, model, model_weights())
+    replaced = [name for name, weight in weights_in(subject, model).items() if weight.tensor is not before[name].tensor]
+    expect(not replaced, f"new tensors for {replaced}", "the tensors that an optimizer may already hold")
+
+
+@rule("MODULE-007", *NEEDS)
+def weights_are_read_afresh(subject: Subject) -> None:
+    """Every way of changing a weight shows when the weights are next read."""
+    for way, double in subject.kit.weight_updates().items():
+        model, weights = new_model(subject), model_weights()
+        _expect_weights(subject, model, weights, "as it was built")
+        double(model)
+        _expect_weights(subject, model, {**weights, "fc.weight": 2 * weights["fc.weight"]}, f"after {way}")
+
+
+@rule("MODULE-008", *NEEDS)
+def numeric_state_shows_settings(subject: Subject) -> None:
+    """The numeric state is JSON, and changes with each setting that can change a result and with the threads."""
+    modules = subject.backend.modules
+    usual = json.dumps(modules.numeric_state())
+    with modules.threads(1):
+        one = json.dumps(modules.numeric_state())
+        with modules.threads(3):
+            subject.given("threads(3) within threads(1)")
+            expect(json.dumps(modules.numeric_state()) != one, f"still {one}", "another state")
+    for setting, switched in {"threads": None, **subject.kit.numeric_switches()}.items():
+        subject.given(f"the numeric state with {setting} changed, and changed back")
+        if switched is not None:
+            with switched():
+                expect(json.dumps(modules.numeric_state()) != usual, f"still {usual}", "another state")
+        expect_equal(json.dumps(modules.numeric_state()), usual)
+
+
+@rule("MODULE-009", *NEEDS, "devices")
+def copies_are_apart(subject: Subject) -> None:
+    """copy_to gives a model of its own on the device, and leaves the original where and as it was."""
+    model, device = subject.kit.model(model_weights()), subject.backend.device(subject.device)
+    subject.given(f"the kit's model, copied to {device}")
+    copied = subject.backend.modules.copy_to(model, device)
+    expect_outputs(subject, copied, model_weights())
+    homes = [subject.backend.devices.device_of(weights_in(subject, m)["fc.weight"].tensor) for m in (model, copied)]
+    expect_equal(homes, ["cpu", device])
+    weights_in(subject, copied)["fc.weight"].write(np.zeros((8, 8), "float32"))
+    _expect_weights(subject, model, model_weights(), "after its copy was changed")
+
+
+@rule("MODULE-010", *NEEDS)
+def evaluates(subject: Subject) -> None:
+    """evaluate gives the model's outputs and accuracy, as NumPy computes them."""
+    x = model_inputs(23)
+    expected = model_outputs(model_weights(), x)
+    labels = np.where(np.arange(23) < 20, expected.argmax(1), expected.argmin(1))
+    subject.given("the kit's model on 23 samples in batches of 5, three of them with a wrong label")
+    run = isoeval.evaluate(
+        subject.kit.model(model_weights()), (x, labels), batch_size=5, metrics="accuracy", device=subject.device
+    )
+    expect_close(np.asarray(run.read("outputs/output")), expected)
+    expect_equal(run.metrics, {"accuracy": 20 / 23})

@@ -1,0 +1,48 @@
+"""Rewrite the parts of the docs that come from the code: python docs/generate.py"""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import isoeval
+from isoeval.plugin_api import DTYPES
+from isoeval.plugins.backend import CAPABILITIES
+from isoeval_conformance.rules import all_rules
+
+DOCS = Path(__file__).parent
+BACKENDS = ("numpy", "torch", "paddle", "jax")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows))
+
+
+def rules_table() -> str:
+    rows = ((f"`{rule.id}`", rule.statement, ", ".join(rule.needs)) for rule in all_rules())
+    return table(("id", "statement", "needs"), rows)
+
+
+def support_table() -> str:
+    backends = [isoeval.get_backend(name) for name in BACKENDS]
+    rows = [(name, *("yes" * (name in backend.capabilities) for backend in backends)) for name in CAPABILITIES]
+    dtypes: dict[tuple[str, ...], list[str]] = {}
+    for dtype in DTYPES:
+        marks = tuple("yes" * ("tensors" in b.capabilities and dtype in b.tensors.dtypes) for b in backends)
+        dtypes.setdefault(marks, []).append(dtype)
+    rows += [(", ".join(names), *marks) for marks, names in dtypes.items()]
+    return table(("capability or dtype", *BACKENDS), rows)
+
+
+def pages() -> dict[Path, str]:
+    """Return each page as it should be."""
+    parts = {DOCS / "rules.md": rules_table(), DOCS / "backends.md": support_table()}
+    return {page: filled(page.read_text(encoding="utf-8"), part) for page, part in parts.items()}
+
+
+def filled(page: str, part: str) -> str:
+    return re.sub(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", lambda _: f"\n{part}\n", page, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

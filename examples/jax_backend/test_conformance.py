@@ -1,0 +1,6 @@
+from isoeval_conformance import parametrize_with_rules
+
+
+@parametrize_with_rules("jax")
+def test_conformance(rule):
+    rule()

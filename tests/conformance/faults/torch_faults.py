@@ -1,0 +1,75 @@
+import dataclasses
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from isoeval_torch.loaders import TorchLoaders
+from isoeval_torch.modules import TorchModules
+from isoeval_torch.tensors import TorchTensors
+
+
+class DropsTheNegativeBit(TorchTensors):
+    def to_host(self, tensor):
+        return np.from_dlpack(tensor.detach()) if tensor.is_neg() else super().to_host(tensor)
+
+
+class SharesReadOnlyMemory(TorchTensors):
+    def from_host(self, array):
+        return torch.from_numpy(array)
+
+
+class NeverEvaluates(TorchModules):
+    def inference(self, module):
+        return torch.no_grad()
+
+
+class KeepsGradients(TorchModules):
+    @contextmanager
+    def inference(self, module):
+        with super().inference(module), torch.enable_grad():
+            yield
+
+
+class RestoresOneModeForAll(TorchModules):
+    @contextmanager
+    def inference(self, module):
+        with super().inference(module):
+            yield
+        module.train(module.training)
+
+
+class TrustsVersionCounters(TorchModules):
+    def __init__(self):
+        self.seen = {}
+
+    def remembered(self, weight):
+        key = id(weight.tensor), weight.tensor._version
+        values = self.seen.setdefault(key, (weight.tensor, weight.read().copy()))[1]
+        return dataclasses.replace(weight, read=lambda: values)
+
+    def layers(self, module):
+        return [
+            dataclasses.replace(layer, weights={role: self.remembered(w) for role, w in layer.weights.items()})
+            for layer in super().layers(module)
+        ]
+
+
+class OverlooksAutocast(TorchModules):
+    def numeric_state(self):
+        return {**super().numeric_state(), "autocast": None}
+
+
+class MovesTheOriginal(TorchModules):
+    def copy_to(self, module, device):
+        return module.to(device)
+
+
+class IgnoresSubsets(TorchLoaders):
+    def take_apart(self, data):
+        return dataclasses.replace(super().take_apart(data), picks=None)
+
+
+class KeepsTheShard(TorchLoaders):
+    def take_apart(self, data):
+        return dataclasses.replace(super().take_apart(data), picks=lambda: [data.sampler])
