@@ -1,6 +1,6 @@
 """The entry point of the NumPy backend."""
 
-from isoeval.plugin_api import BackendSpec, hookimpl
+from isoeval.plugin_api import BackendSpec, Launcher, hookimpl
 
 
 @hookimpl
@@ -14,5 +14,16 @@ def isoeval_backend() -> BackendSpec:
         capabilities={
             "tensors": "isoeval_numpy.tensors:NumpyTensors",
             "devices": "isoeval_numpy.devices:NumpyDevices",
+            "collectives": "isoeval_numpy.collectives:NumpyCollectives",
         },
+        launchers=(
+            Launcher("mpiexec", rank="PMI_RANK", size="PMI_SIZE", local_rank="MPI_LOCALRANKID"),
+            Launcher(
+                "mpiexec",
+                rank="OMPI_COMM_WORLD_RANK",
+                size="OMPI_COMM_WORLD_SIZE",
+                local_rank="OMPI_COMM_WORLD_LOCAL_RANK",
+            ),
+        ),
+        engine_priority=10,
     )

@@ -23,6 +23,9 @@ class PaddleModules:
     def is_module(self, value: object) -> bool:
         return isinstance(value, paddle.nn.Layer)
 
+    def unwrap(self, module: Any) -> Any:
+        return module._layers if isinstance(module, paddle.DataParallel) else module
+
     def forward_of(self, module: Any) -> Callable[..., Any]:
         forward: Callable[..., Any] = module.forward
         return forward
@@ -72,7 +75,7 @@ class PaddleModules:
         return state
 
     def layers(self, module: Any) -> list[Layer]:
-        return [describe_layer(path, inner) for path, inner in _walk("", module)]
+        return [describe_layer(path, inner) for path, inner in _walk("", self.unwrap(module))]
 
     def copy_to(self, module: Any, device: str) -> Any:
         copied = copy.deepcopy(module)

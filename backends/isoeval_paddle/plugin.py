@@ -1,6 +1,6 @@
 """The entry point of the Paddle backend. It does not import the framework."""
 
-from isoeval.plugin_api import BackendSpec, hookimpl
+from isoeval.plugin_api import BackendSpec, Launcher, hookimpl
 
 
 @hookimpl
@@ -14,7 +14,17 @@ def isoeval_backend() -> BackendSpec:
         capabilities={
             "tensors": "isoeval_paddle.tensors:PaddleTensors",
             "devices": "isoeval_paddle.devices:PaddleDevices",
+            "collectives": "isoeval_paddle.collectives:PaddleCollectives",
             "modules": "isoeval_paddle.modules:PaddleModules",
             "loaders": "isoeval_paddle.loaders:PaddleLoaders",
         },
+        launchers=(
+            Launcher(
+                "paddle.distributed.launch",
+                rank="PADDLE_TRAINER_ID",
+                size="PADDLE_TRAINERS_NUM",
+                local_rank="PADDLE_LOCAL_RANK",
+            ),
+        ),
+        engine_priority=20,
     )

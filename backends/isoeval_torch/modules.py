@@ -16,6 +16,9 @@ class TorchModules:
     def is_module(self, value: object) -> bool:
         return isinstance(value, torch.nn.Module)
 
+    def unwrap(self, module: torch.nn.Module) -> torch.nn.Module:
+        return module.module if isinstance(module, torch.nn.parallel.DistributedDataParallel) else module
+
     def forward_of(self, module: torch.nn.Module) -> Callable[..., Any]:
         return module.forward
 

@@ -1,6 +1,6 @@
 """The entry point of the PyTorch backend. It does not import the framework."""
 
-from isoeval.plugin_api import BackendSpec, hookimpl
+from isoeval.plugin_api import BackendSpec, Launcher, hookimpl
 
 
 @hookimpl
@@ -14,7 +14,10 @@ def isoeval_backend() -> BackendSpec:
         capabilities={
             "tensors": "isoeval_torch.tensors:TorchTensors",
             "devices": "isoeval_torch.devices:TorchDevices",
+            "collectives": "isoeval_torch.collectives:TorchCollectives",
             "modules": "isoeval_torch.modules:TorchModules",
             "loaders": "isoeval_torch.loaders:TorchLoaders",
         },
+        launchers=(Launcher("torchrun", rank="RANK", size="WORLD_SIZE", local_rank="LOCAL_RANK"),),
+        engine_priority=30,
     )

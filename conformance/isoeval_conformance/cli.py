@@ -16,6 +16,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 def check(
     backend: Annotated[str, typer.Argument(metavar="BACKEND", help="A name from 'isoeval backends'.")],
     device: Annotated[str, typer.Option("--device", metavar="D", help="Where tensors and models are.")] = "cpu",
+    nproc: Annotated[int, typer.Option("--nproc", metavar="N", help="Processes for the RANK rules; 1 for none.")] = 2,
     rule: Annotated[
         list[str] | None, typer.Option("--rule", metavar="ID", help="Run only HASH-003, or HASH. Repeatable.")
     ] = None,
@@ -30,7 +31,13 @@ def check(
     with guarded(debug):
         known = {text.partition("=")[0]: text.partition("=")[2] for text in known_failure or ()}
         report = check_backend(
-            backend, device=device, rules=rule or None, known_failures=known, timeout=timeout, raise_on_failure=False
+            backend,
+            device=device,
+            nproc=nproc,
+            rules=rule or None,
+            known_failures=known,
+            timeout=timeout,
+            raise_on_failure=False,
         )
     summary = {"version": JSON_VERSION, "backend": backend, "passed": report.passed, "counts": report.counts}
     print_result(as_json({**summary, "results": report.results}) if json else report)

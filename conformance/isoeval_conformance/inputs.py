@@ -10,7 +10,7 @@ import numpy as np
 
 from isoeval.plugin_api import Array, host_dtype
 
-SHAPES = [(2, 3), (), (1,), (0,), (0, 3), (2, 0), (2, 1, 3)]
+SHAPES = [(2, 3), (), (1,), (0,), (0, 3), (2, 0), (2, 1, 3), (2, 3, 2, 1, 2, 3)]
 
 _ALL = slice(None)
 
@@ -32,6 +32,15 @@ def array_of(dtype: str, shape: Sequence[int], seed: int = 0) -> Array:
     random, kind = np.random.default_rng(seed), host_dtype(dtype)
     bits = random.integers(0, 2 if dtype == "bool" else 256, math.prod(shape) * kind.itemsize, dtype=np.uint8)
     return bits.view(kind).reshape(shape)
+
+
+def special_values(dtype: str) -> Array:
+    """Return the bit patterns at the edges: both zeros, the smallest subnormals, and all bits set."""
+    kind = host_dtype(dtype)
+    width = kind.itemsize // (2 if "complex" in dtype else 1)
+    sign = 1 << (8 * width - 1)
+    patterns = [0, 1] if dtype == "bool" else [0, sign, 1, sign + 1, sign - 1, 2 * sign - 1]
+    return np.array(patterns, f"u{width}").view(kind)
 
 
 def random_views(dtypes: Sequence[str], count: int = 60) -> Iterator[tuple[Array, tuple[Any, ...], bool]]:

@@ -19,16 +19,21 @@ from isoeval_conformance.results import FAILED, Result
 from isoeval_conformance.rule import Rule
 
 _START = (
-    "import json, sys; path, *arguments = json.loads(sys.argv[1]); sys.path[:] = path; "
-    "from isoeval_conformance.worker import serve; serve(*arguments)"
+    "import importlib, json, sys; path, module, *arguments = json.loads(sys.argv[1]); sys.path[:] = path; "
+    "importlib.import_module(module).serve(*arguments)"
 )
+
+
+def command_for(module: str, *arguments: Any) -> list[str]:
+    """Return the command that calls a module's ``serve`` in a new interpreter, with this one's module path."""
+    return [sys.executable, "-c", _START, json.dumps([list(map(str, sys.path)), module, *arguments])]
 
 
 class Isolated:
     """Runs one backend's rules, one at a time, each within ``timeout`` seconds."""
 
-    def __init__(self, backend: str, device: str, timeout: float) -> None:
-        self._arguments = [backend, device]
+    def __init__(self, backend: str, device: str, nproc: int, timeout: float) -> None:
+        self._arguments = [backend, device, nproc]
         self._timeout = timeout
         self._worker: _Worker | None = None
 
@@ -36,7 +41,7 @@ class Isolated:
         if rule.fresh:
             self.close()
         worker = self._worker = self._worker or _Worker(self._arguments)
-        given, deadline = "starting the process", time.monotonic() + self._timeout
+        given, deadline = "starting the process", time.monotonic() + self._timeout + 60 * rule.by_name
         try:
             worker.send([rule.id, parameter])
             while message := worker.messages.get(timeout=max(deadline - time.monotonic(), 0)):
@@ -65,7 +70,7 @@ class _Worker:
         self._log = os.path.join(self._scratch.name, "log")
         with open(self._log, "wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, json.dumps([list(map(str, sys.path)), *arguments])],
+                command_for("isoeval_conformance.worker", *arguments),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -103,7 +108,7 @@ def _relay(answers: IO[bytes], messages: queue.SimpleQueue[dict[str, Any] | None
 
 
 def _stop(process: subprocess.Popen[bytes], scratch: tempfile.TemporaryDirectory[str]) -> None:
-    # The whole group, since a rule may have started loader workers or ranks.
+    # The whole group, since a rule may have started loader workers. Ranks end when they see that it is gone.
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
     process.wait()

@@ -27,6 +27,8 @@ class Rule:
         needs: The capabilities without which it is unsupported.
         each: Given the backend's name, the values to run it for, one at a time, as its second argument.
         fresh: Whether it needs a process in which nothing has run yet.
+        on_ranks: Whether it runs on each of several ranks.
+        by_name: Whether it is so slow that it runs only when it is asked for by its id.
     """
 
     id: str
@@ -34,6 +36,8 @@ class Rule:
     needs: tuple[str, ...]
     each: Callable[[str], Sequence[str]] | None
     fresh: bool
+    on_ranks: bool
+    by_name: bool
 
     @property
     def statement(self) -> str:
@@ -47,14 +51,19 @@ REGISTERED: dict[str, Rule] = {}
 
 
 def rule(
-    id: str, *needs: str, each: Callable[[str], Sequence[str]] | None = None, fresh: bool = False
+    id: str,
+    *needs: str,
+    each: Callable[[str], Sequence[str]] | None = None,
+    fresh: bool = False,
+    on_ranks: bool = False,
+    by_name: bool = False,
 ) -> Callable[[_Function], _Function]:
     """Register a function as a rule. An id is never given to another rule."""
 
     def register(function: _Function) -> _Function:
         if id in REGISTERED:
             raise ValueError(f"Two rules have the id {id}.")
-        REGISTERED[id] = Rule(id, function, needs, each, fresh)
+        REGISTERED[id] = Rule(id, function, needs, each, fresh, on_ranks, by_name)
         return function
 
     return register
@@ -72,7 +81,10 @@ def run_rule(rule: Rule, parameter: str | None, subject: Subject) -> Result:
                 raise NotApplicable(f"it has no {capability!r} capability")
         with tempfile.TemporaryDirectory(prefix="isoeval-conformance-") as scratch:
             subject.scratch = Path(scratch)
-            rule.function(subject, *(() if parameter is None else (parameter,)))
+            if rule.on_ranks and subject.run_on_ranks is not None:
+                subject.run_on_ranks(subject, rule.id)
+            else:
+                rule.function(subject, *(() if parameter is None else (parameter,)))
     except NotApplicable as reason:
         return Result(id, statement, UNSUPPORTED, reason=str(reason))
     except Violation as violation:

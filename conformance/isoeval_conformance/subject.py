@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import isoeval
-from isoeval.plugin_api import DTYPES, Array, Tensors
+from isoeval.plugin_api import DTYPES, Array, Launch, Tensors
 from isoeval_conformance import inputs
 from isoeval_conformance.expectations import NotApplicable, expect_bits, expect_equal, shown
 from isoeval_conformance.kit import find_kit
@@ -35,6 +35,11 @@ class Subject:
     read: Callable[[Path], Mapping[str, Any]] = read_run
     make_cache: Callable[[], Any] | None = None
     on_input: Callable[[str], None] = lambda text: None
+    nproc: int = 2
+    run_on_ranks: Callable[[Subject, str], None] | None = None
+    # Within a rank: its place, and a folder that all ranks see.
+    launch: Launch | None = None
+    shared: Path | None = None
     scratch: Path | None = None
     input: str = field(default="", init=False)
 
@@ -85,6 +90,9 @@ class Subject:
                 array = inputs.array_of(dtype, shape)
                 self.given(shown(array))
                 yield self.tensor(array), array
+            array = inputs.special_values(dtype)
+            self.given(shown(array))
+            yield self.tensor(array), array
 
     def views(self) -> Iterator[tuple[Any, Array]]:
         """Yield strided and offset views of each dtype, with their values."""

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import isoeval
 from isoeval import DataError
+from isoeval.ranks.group import checked_timeout
+from isoeval.sizes import whole_number
 from isoeval.text import quoted
 from isoeval_conformance.isolation import Isolated
 from isoeval_conformance.kit import find_kit
@@ -45,6 +47,7 @@ def check_backend(
     backend: str,
     *,
     device: str = "cpu",
+    nproc: int = 2,
     rules: Iterable[str] | None = None,
     known_failures: KnownFailures = None,
     timeout: float = TIMEOUT,
@@ -55,6 +58,7 @@ def check_backend(
     Args:
         backend: Its name.
         device: The device that the tensors and models are on.
+        nproc: The number of processes for the ``RANK`` rules. With 1 they are left out.
         rules: The only rules to run, as ids such as ``"HASH-003"`` or groups such as ``"HASH"``.
         known_failures: Reasons by rule id. One of these that passes is reported, as a failure is.
         timeout: The seconds after which a rule has hung.
@@ -63,7 +67,7 @@ def check_backend(
     >>> check_backend("numpy", rules=["HASH"]).passed
     True
     """
-    checks, runner = _plan(backend, device, rules, known_failures, timeout)
+    checks, runner = _plan(backend, device, nproc, rules, known_failures, timeout)
     try:
         results = [_with_known(runner.run(*check), check, known_failures) for check in checks]
     finally:
@@ -75,6 +79,7 @@ def parametrize_with_rules(
     backend: str,
     *,
     device: str = "cpu",
+    nproc: int = 2,
     rules: Iterable[str] | None = None,
     known_failures: KnownFailures = None,
     timeout: float = TIMEOUT,
@@ -85,7 +90,7 @@ def parametrize_with_rules(
     """
     import pytest
 
-    checks, runner = _plan(backend, device, rules, known_failures, timeout)
+    checks, runner = _plan(backend, device, nproc, rules, known_failures, timeout)
 
     def run(check: _Check) -> Result:
         __tracebackhide__ = True
@@ -143,26 +148,27 @@ def check_cache(
     known_failures: KnownFailures = None,
     raise_on_failure: bool = True,
 ) -> Report:
-    """Run the ``CACHE`` rules, in this process, on the empty caches of a megabyte or more that ``make()`` returns."""
+    """Run the ``CACHE`` rules, in this process, on the empty caches of 4 MB or more that ``make()`` returns."""
     return _check_protocol("CACHE", make, Subject(backend, make_cache=make), known_failures, raise_on_failure)
 
 
 def _plan(
-    backend: str, device: str, rules: Iterable[str] | None, known: KnownFailures, timeout: float
+    backend: str, device: str, nproc: int, rules: Iterable[str] | None, known: KnownFailures, timeout: float
 ) -> tuple[list[_Check], Isolated]:
     chosen = isoeval.get_backend(backend)
     find_kit(backend)
     if str(device) != "cpu":
         device = chosen.device(device)
-    if not timeout > 0:
-        raise DataError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    timeout, nproc = checked_timeout(timeout), whole_number(nproc, "nproc")
+    wanted = None if rules is None else [rules] if isinstance(rules, str) else list(rules)
     checks = _checks(backend)
     _check_known(known, checks)
-    if rules is not None:
-        wanted = [rules] if isinstance(rules, str) else list(rules)
+    checks = [check for check in checks if nproc > 1 or not check.rule.on_ranks]
+    checks = [check for check in checks if not check.rule.by_name or check.rule.id in (wanted or ())]
+    if wanted is not None:
         _check_names(wanted or [""], {name for check in checks for name in check.names}, checks)
         checks = [check for check in checks if set(check.names) & set(wanted)]
-    return checks, Isolated(backend, str(device), timeout)
+    return checks, Isolated(backend, str(device), nproc, timeout)
 
 
 def _checks(backend: str) -> list[_Check]:

@@ -11,12 +11,13 @@ import os
 import sys
 from typing import Any
 
+from isoeval_conformance.ranks import run_on_ranks
 from isoeval_conformance.rule import run_rule
 from isoeval_conformance.rules import all_rules
 from isoeval_conformance.subject import Subject
 
 
-def serve(backend: str, device: str) -> None:
+def serve(backend: str, device: str, nproc: int) -> None:
     """Run rules on request until standard input ends."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever the backend prints must not be taken for an answer.
@@ -26,7 +27,7 @@ def serve(backend: str, device: str) -> None:
         print(json.dumps(message), file=answers, flush=True)
 
     rules = {rule.id: rule for rule in all_rules()}
-    subject = Subject(backend, device, on_input=lambda text: answer(input=text))
+    subject = Subject(backend, device, nproc=nproc, run_on_ranks=run_on_ranks, on_input=lambda text: answer(input=text))
     for line in sys.stdin:
         id, parameter = json.loads(line)
         answer(result=vars(run_rule(rules[id], parameter, subject)))

@@ -25,6 +25,7 @@ if _TYPE_CHECKING:
     from isoeval.errors import MetricError as MetricError
     from isoeval.errors import MismatchError as MismatchError
     from isoeval.errors import ModelError as ModelError
+    from isoeval.errors import RankError as RankError
     from isoeval.errors import RunError as RunError
     from isoeval.errors import UnsupportedError as UnsupportedError
     from isoeval.evaluation.evaluate import evaluate as evaluate
@@ -40,6 +41,7 @@ if _TYPE_CHECKING:
     from isoeval.protocols import Cache as Cache
     from isoeval.protocols import CacheStats as CacheStats
     from isoeval.protocols import Writer as Writer
+    from isoeval.ranks.gather import gather as gather
     from isoeval.runs.reader import open_run as open_run
     from isoeval.runs.run import Run as Run
     from isoeval.runs.writer import NpzWriter as NpzWriter
@@ -65,6 +67,7 @@ _MODULES = {
         "MetricError",
         "MismatchError",
         "ModelError",
+        "RankError",
         "RunError",
         "UnsupportedError",
     ),
@@ -74,6 +77,7 @@ _MODULES = {
     "plugins.backend": ("Backend",),
     "plugins.registry": ("BackendInfo", "backend_of", "get_backend", "list_backends"),
     "protocols": ("Accumulator", "Cache", "CacheStats", "Writer"),
+    "ranks.gather": ("gather",),
     "runs.reader": ("open_run",),
     "runs.run": ("Run",),
     "runs.writer": ("NpzWriter",),

@@ -33,6 +33,19 @@ class RunError(IsoevalError):
     """A run folder cannot be written or read."""
 
 
+class RankError(IsoevalError):
+    """Another rank failed, ended or did not come, or there is no process group where one is needed."""
+
+
+class RanksLostError(RankError):
+    """What a backend's channel raises: some ranks did not come in time, or are gone. It may not know which."""
+
+    def __init__(self, ranks: list[int], timed_out: bool) -> None:
+        super().__init__(ranks, timed_out)
+        self.ranks = ranks
+        self.timed_out = timed_out
+
+
 class MismatchError(IsoevalError, AssertionError):
     """``assert_same`` found a difference. Test runners show it as a failed assertion."""
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import pluggy
 
-from isoeval.errors import BackendError, DeviceError, ModelError, UnsupportedError
+from isoeval.errors import BackendError, DeviceError, ModelError, RankError, RanksLostError, UnsupportedError
 from isoeval.host import (
     CARRIERS,
     DTYPES,
@@ -25,6 +26,7 @@ from isoeval.host import (
     feed_array,
     host_dtype,
 )
+from isoeval.processes import is_running
 
 __all__ = [
     "CARRIERS",
@@ -34,13 +36,19 @@ __all__ = [
     "Array",
     "BackendError",
     "BackendSpec",
+    "Channel",
+    "Collectives",
     "DeviceError",
     "Devices",
+    "Launch",
+    "Launcher",
     "Layer",
     "LoaderParts",
     "Loaders",
     "ModelError",
     "Modules",
+    "RankError",
+    "RanksLostError",
     "TensorInfo",
     "Tensors",
     "UnsupportedError",
@@ -51,11 +59,22 @@ __all__ = [
     "feed_array",
     "hookimpl",
     "host_dtype",
+    "is_running",
 ]
 
 PLUGIN_API_VERSION = 1
 
 hookimpl = pluggy.HookimplMarker("isoeval")
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """A launcher, and the environment variables in which it tells a process its place."""
+
+    name: str
+    rank: str
+    size: str
+    local_rank: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +89,8 @@ class BackendSpec:
         owns: The top-level modules whose types (tensors, modules, loaders) belong to this backend.
         capabilities: For each capability, ``"module:Class"``. The class is imported, and called without
             arguments, when the capability is first used.
+        launchers: With ``collectives``, the launchers that belong to its engine.
+        engine_priority: Where any engine would do, the installed one with the highest is used.
     """
 
     name: str
@@ -78,6 +99,8 @@ class BackendSpec:
     install: str = ""
     owns: tuple[str, ...] = ()
     capabilities: Mapping[str, str] = field(default_factory=dict)
+    launchers: tuple[Launcher, ...] = ()
+    engine_priority: int = 0
 
 
 class TensorInfo(NamedTuple):
@@ -137,6 +160,57 @@ class Devices(Protocol):
 
 
 @dataclass(frozen=True)
+class Launch:
+    """This process's place among those that a launcher started."""
+
+    launcher: str
+    rank: int
+    size: int
+    local_rank: int
+
+
+class Channel(Protocol):
+    """A process group, reduced to moving bytes. isoeval calls it from one thread, which is not the main one."""
+
+    @property
+    def rank(self) -> int:
+        """This process's number within the group."""
+
+    @property
+    def size(self) -> int:
+        """The number of ranks in the group."""
+
+    def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array], timeout: float) -> None:
+        """Send one buffer to each of some ranks, fill one from each of some ranks, and return when all are done.
+
+        Buffers are contiguous uint8, never empty, and of the same length at both ends. Ranks that are not named
+        take no part. If a rank is gone, or does not come within ``timeout`` seconds, raise ``RanksLostError``.
+        """
+
+    def abandon(self, code: int) -> None:
+        """Make sure that this process's exit, which follows with this code, waits for no other rank."""
+
+
+class Collectives(Protocol):
+    """The capability ``collectives``. Its module should import the framework only in ``join`` and for a channel."""
+
+    def missing(self) -> str | None:
+        """Return how to install what the engine lacks, or None if it lacks nothing."""
+
+    def current(self) -> Channel | None:
+        """Return the default group if the program has initialised it, as the same object each time."""
+
+    def wrap(self, group: Any) -> Channel | None:
+        """Return a channel, the same each time, for one of the engine's groups that has this rank. Else None."""
+
+    def join(self, launch: Launch, timeout: float) -> Channel:
+        """Initialise the default group, in a process that a launcher or ``commands`` started."""
+
+    def commands(self, command: Sequence[str], count: int, scratch: Path) -> list[tuple[list[str], dict[str, str]]]:
+        """Return the processes to start, as arguments and added variables, to run ``count`` ranks on loopback."""
+
+
+@dataclass(frozen=True)
 class Weight:
     """A parameter or saved buffer of a layer.
 
@@ -177,6 +251,9 @@ class Modules(Protocol):
 
     def is_module(self, value: object) -> bool:
         """Say whether a value is one of the framework's modules."""
+
+    def unwrap(self, module: Any) -> Any:
+        """Return the module inside a data-parallel wrapper, whose calls would wait for other ranks. Else itself."""
 
     def forward_of(self, module: Any) -> Callable[..., Any]:
         """Return the function whose signature names the module's inputs."""

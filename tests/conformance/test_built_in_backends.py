@@ -12,7 +12,7 @@ EXPECTED_GAPS = {
 
 @pytest.mark.parametrize("name", BACKENDS)
 def test_every_rule_passes_or_is_for_something_that_the_backend_lacks(name):
-    results = check_backend(name).results
+    results = check_backend(name, nproc=3).results
     gaps = ("CACHE", *EXPECTED_GAPS[name])
     assert [result.id for result in results if result.status != "passed" and not result.id.startswith(gaps)] == []
     others = {*BACKENDS, "jax"} - {name}

@@ -17,6 +17,12 @@ FAULTS = {
     "numpy:tensors:ScalarsBecomeVectors": ["TENSOR-001[float32]"],
     "numpy:tensors:TakesAnUndeclaredDtype": ["TENSOR-001[complex64]"],
     "numpy:tensors:TakesListsForTensors": ["TENSOR-002"],
+    "numpy:tensors:ClonesOnlyFloat32": ["TENSOR-010"],
+    "numpy:tensors:HashesMinusZeroAsZero": ["HASH-001"],
+    "numpy:collectives:NumbersRanksBackwards": ["RANK-001"],
+    "numpy:collectives:SwapsRanks": ["RANK-002", "RANK-003"],
+    "numpy:collectives:DropsAnEmptyRank": ["RANK-002", "RANK-004"],
+    "numpy:collectives:GivesUpAtOnce": ["RANK-005"],
     "numpy:devices:SpellsGpu": ["DEVICE-001"],
     "numpy:devices:IgnoresTheDevice": ["DEVICE-004"],
     "torch:tensors:DropsTheNegativeBit": ["TENSOR-005"],
@@ -41,7 +47,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_caught_by_its_rule(fault, plant):
     # PLUGIN-003 is the control: the faulty backend loads, so the others fail for the fault's own sake.
-    results = check_backend(plant(fault), rules=[*FAULTS[fault], "PLUGIN-003"], raise_on_failure=False).results
+    results = check_backend(plant(fault), rules=[*FAULTS[fault], "PLUGIN-003"], nproc=3, raise_on_failure=False).results
     assert sorted(result.id for result in results if result.status == "failed") == sorted(FAULTS[fault])
 
 

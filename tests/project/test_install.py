@@ -36,7 +36,10 @@ def call(*command, cwd=None, code=0):
 
 def test_each_framework_runs_alone_and_compare_needs_neither(tmp_path):
     call(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
-    sources = {"wheel": f"{next(tmp_path.glob('*.whl')).as_uri()}", "git": f"git+{ROOT.as_uri()}"}
+    sources = {
+        "wheel": f"{next(tmp_path.glob('*.whl')).as_uri()}",
+        "git": f"git+{ROOT.as_uri()}".replace(":///", "://localhost/"),
+    }
     x, y = samples()
     np.savez(tmp_path / "data.npz", x=x, labels=y)
     (tmp_path / "models.py").write_text(MODELS)
@@ -53,6 +56,6 @@ def test_each_framework_runs_alone_and_compare_needs_neither(tmp_path):
                 assert "23 samples, complete" in call(tools / "isoeval", "run", *arguments, cwd=tmp_path)
             else:
                 assert "SAME" in call(tools / "isoeval", "compare", f"{kind}-torch", f"{kind}-paddle", cwd=tmp_path)
-            assert "0 failed" in call(tools / "isoeval-conformance", extra or "numpy", cwd=tmp_path)
+            assert "0 failed" in call(tools / "isoeval-conformance", extra or "numpy", "--nproc", 1, cwd=tmp_path)
             assert list(tools.parent.glob("lib/*/site-packages/isoeval/py.typed"))
             call(tools / "pip", "uninstall", "--yes", "isoeval")

@@ -4,7 +4,19 @@ from importlib import import_module
 
 from isoeval_conformance.rule import REGISTERED, Rule
 
-_MODULES = ("plugin", "tensors", "hashing", "devices", "modules", "loaders", "cross", "accumulator", "writer", "cache")
+_MODULES = (
+    "plugin",
+    "tensors",
+    "hashing",
+    "devices",
+    "modules",
+    "loaders",
+    "cross",
+    "accumulator",
+    "writer",
+    "cache",
+    "collectives",
+)
 
 
 def all_rules() -> list[Rule]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import isoeval
-from isoeval_conformance.expectations import expect, expect_equal, expect_refusal, shown
+from isoeval_conformance.expectations import expect, expect_bits, expect_equal, expect_refusal, shown
 from isoeval_conformance.inputs import array_of, random_batches
 from isoeval_conformance.rule import rule
 from isoeval_conformance.subject import Subject
@@ -68,21 +68,26 @@ def batches_are_copied(subject: Subject) -> None:
     """A buffer that the caller reuses after update does not change the result."""
     subject.require_mutable()
     subject.given("one buffer for the indices and one for the rows, refilled for each batch")
+    uneven = [np.zeros(1), np.zeros(2)]
     accumulator, index, buffer = subject.make_accumulator(4), np.array([0, 1]), subject.tensor(_ROWS[:2])
-    accumulator.update(index=index, preds=buffer)
+    accumulator.update(index=index, preds=buffer, uneven=uneven)
     index += 2
     subject.kit.overwrite(buffer, _ROWS[2:])
-    accumulator.update(index=index, preds=buffer)
+    accumulator.update(index=index, preds=buffer, uneven=uneven)
     subject.kit.overwrite(buffer, _ROWS[2:] * 0)
-    subject.expect_tensor(accumulator.accumulate()["preds"], _ROWS)
+    uneven[1] += 9
+    result = accumulator.accumulate()
+    subject.expect_tensor(result["preds"], _ROWS)
+    expect_bits(result["uneven"][1], np.zeros(2))
 
 
 @rule("ACC-005", "tensors")
 def gaps_are_errors(subject: Subject) -> None:
-    """A missing sample, in the middle or at the end, is an error that names its index."""
-    for batch, missing in (([0, 2, 3], "1"), ([0, 1, 2], "3")):
+    """A missing sample, wherever it is, is an error that names its index, and so is one past the size."""
+    for batch, missing in (([1, 2, 3], "0"), ([0, 2, 3], "1"), ([0, 1, 2], "3")):
         error = expect_refusal(Exception, _filled(subject, 4, batch).accumulate)
         expect(missing in str(error), str(error), f"a message that names index {missing}")
+    expect_refusal(Exception, lambda: _filled(subject, 3, [0, 1, 2, 3]).accumulate())
 
 
 @rule("ACC-006", "tensors")
@@ -107,17 +112,17 @@ def accumulates_again_and_resets(subject: Subject) -> None:
     if subject.kit.mutable:
         subject.kit.overwrite(first, _ROWS[2:])
     subject.expect_tensor(accumulator.accumulate()["preds"], _ROWS[:2])
-    subject.given("other rows for the same indices, after reset()")
+    subject.given("rows of another dtype for the same indices, after reset()")
     accumulator.reset()
-    accumulator.update(index=[0, 1], preds=subject.tensor(_ROWS[2:]))
-    subject.expect_tensor(accumulator.accumulate()["preds"], _ROWS[2:])
+    accumulator.update(index=[0, 1], preds=subject.tensor(_ROWS[2:].astype("int32")))
+    subject.expect_tensor(accumulator.accumulate()["preds"], _ROWS[2:].astype("int32"))
 
 
 @rule("ACC-008", "tensors")
 def bad_batches_change_nothing(subject: Subject) -> None:
-    """A batch with too many rows or another dtype is refused at its update, and the accumulator goes on."""
+    """A batch with too many or too few rows, or another dtype is refused at its update, and the accumulator goes on."""
     accumulator = _filled(subject, 4, [0, 1])
-    for rows in (_ROWS[1:], _ROWS[2:].astype("int32")):
+    for rows in (_ROWS[1:], _ROWS[3:], _ROWS[2:].astype("int32")):
         subject.given(f"{shown(rows)} for the indices 2 and 3, after float32 rows")
         expect_refusal(Exception, accumulator.update, index=[2, 3], preds=subject.tensor(rows))
     accumulator.update(index=[2, 3], preds=subject.tensor(_ROWS[2:]))

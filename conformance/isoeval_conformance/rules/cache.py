@@ -1,4 +1,4 @@
-"""Rules for a cache, on the backend's tensors. The cache must have room for a megabyte."""
+"""Rules for a cache, on the backend's tensors. The cache must keep all of 500 entries and 4 MB."""
 
 from __future__ import annotations
 
@@ -61,13 +61,31 @@ def containers_are_kept(subject: Subject) -> None:
 
 @rule("CACHE-003", "tensors")
 def keys_are_apart(subject: Subject) -> None:
-    """Any text is a key of its own, a miss gives the default, and a stored None is no miss."""
-    keys = ["a", "A", "a ", "", "../a", "a/b", "猫", "a\0b", "k" * 1000 + "1", "k" * 1000 + "2"]
+    """Any text is a key of its own, a miss gives the default, and a stored None or 0 is no miss."""
+    keys = [
+        "a",
+        "A",
+        "a ",
+        "",
+        "../a",
+        "a/b",
+        "a_b",
+        "\u00e9",
+        "e\u0301",
+        "猫",
+        "a\0b",
+        "k" * 1000 + "1",
+        "k" * 1000 + "2",
+    ]
     cache = _new_cache(subject, f"the keys {shown(keys)}")
     for number, key in enumerate(keys):
         expect_equal((cache.get(key), cache.get(key, "default")), (None, "default"))
         cache.put(key, number or None)
     expect_equal([cache.get(key, "default") for key in keys], [None, *range(1, len(keys))])
+    for value in (0, "", [], False):
+        subject.given(f"a stored {value!r}")
+        cache.put("empty", value)
+        expect_equal(repr(cache.get("empty", "default")), repr(value))
 
 
 @rule("CACHE-004", "tensors")
@@ -83,6 +101,16 @@ def entries_are_apart_from_callers(subject: Subject) -> None:
         value = cache.get("key")
         expect_equal(len(value), 1)
         subject.expect_tensor(value[0], _ONES)
+    for bare in (True, False):
+        subject.given(
+            f"a tensor{'' if bare else ' in a tuple'}, whose original, and then whose first hit, is changed in place"
+        )
+        tensor = subject.tensor(_ONES)
+        cache.put("key", tensor if bare else (tensor,))
+        for _ in range(2 if subject.kit.mutable else 0):
+            subject.kit.overwrite(tensor, _ONES + 10)
+            tensor = cache.get("key") if bare else cache.get("key")[0]
+            subject.expect_tensor(tensor, _ONES)
 
 
 @rule("CACHE-005", "tensors")

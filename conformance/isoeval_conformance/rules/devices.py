@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 
 import isoeval
@@ -25,10 +26,8 @@ def one_spelling(subject: Subject) -> None:
 def moving_keeps_bits(subject: Subject) -> None:
     """A tensor arrives on the device and back on the CPU with its bits, and the original stays where it was."""
     devices, device = subject.backend.devices, subject.backend.device(subject.device)
-    for dtype in subject.dtypes:
-        array = array_of(dtype, (2, 3))
-        subject.given(f"{shown(array)} to {device} and back")
-        original = subject.kit.tensor(array.copy())
+    for original, array in dataclasses.replace(subject, device="cpu").all_tensors():
+        subject.given(f"{shown(array)}, in one of its layouts, to {device} and back")
         there = devices.move(original, device)
         back = devices.move(there, "cpu")
         expect_equal([devices.device_of(tensor) for tensor in (original, there, back)], ["cpu", device, "cpu"])

@@ -47,9 +47,12 @@ def _chunks(subject: Subject, tensor: Any) -> list[bytes]:
 
 @rule("HASH-001", "tensors")
 def feeds_canonical_bytes(subject: Subject) -> None:
-    """hash_into feeds a tensor's elements in C order, and nothing else."""
+    """hash_into feeds a tensor's elements in C order, a bool as 0 or 1, and nothing else."""
     for tensor, array in subject.plain_tensors():
         expect_equal(b"".join(_chunks(subject, tensor)), array.tobytes())
+    if "bool" in subject.dtypes:
+        subject.given("a bool tensor whose bytes are 2 and 0")
+        expect_equal(b"".join(_chunks(subject, subject.tensor(np.array([2, 0], "uint8").view(bool)))), b"\1\0")
 
 
 @rule("HASH-002", "tensors")

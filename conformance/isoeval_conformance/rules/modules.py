@@ -54,6 +54,7 @@ def recognises_modules(subject: Subject) -> None:
     """The backend recognises its modules and nothing else, and gives the function that they run."""
     model, modules = new_model(subject), subject.backend.modules
     expect_equal((modules.is_module(model), isoeval.backend_of(model).name), (True, subject.name))
+    expect(modules.unwrap(model) is model, "unwrap gives another module", "a plain module itself")
     expect_equal(len(isoeval.load_model(model).inputs), 1)
     for other in (subject.tensor(model_inputs()), len, type(model), None):
         subject.given(f"is_module of a {type(other).__qualname__}")
@@ -70,11 +71,15 @@ def inference_is_evaluation(subject: Subject) -> None:
 
 @rule("MODULE-003", *NEEDS)
 def inference_has_no_gradients(subject: Subject) -> None:
-    """Gradients are off in inference, also without a module, and on again after it."""
+    """Gradients are off in inference, also without a module or after an inner block, and on again after it."""
     model, x = new_model(subject), subject.tensor(model_inputs())
+    if not subject.kit.needs_gradient(model(x)):
+        raise NotApplicable("its outputs never need gradients")
     for module in (model, None):
         subject.given(f"whether the output needs a gradient in inference({'model' if module else None}), and after it")
         with subject.backend.modules.inference(module):
+            with subject.backend.modules.inference(module):
+                pass
             within = subject.kit.needs_gradient(model(x))
         expect_equal((within, subject.kit.needs_gradient(model(x))), (False, True))
 
@@ -130,6 +135,8 @@ def weights_can_be_written(subject: Subject) -> None:
 @rule("MODULE-007", *NEEDS)
 def weights_are_read_afresh(subject: Subject) -> None:
     """Every way of changing a weight shows when the weights are next read."""
+    if not subject.kit.weight_updates():
+        raise NotApplicable("its kit knows no way to change a weight")
     for way, double in subject.kit.weight_updates().items():
         model, weights = new_model(subject), model_weights()
         _expect_weights(subject, model, weights, "as it was built")
@@ -142,6 +149,8 @@ def numeric_state_shows_settings(subject: Subject) -> None:
     """The numeric state is JSON, and changes with each setting that can change a result and with the threads."""
     modules = subject.backend.modules
     usual = json.dumps(modules.numeric_state())
+    with suppress(InterruptedError), modules.threads(5):
+        raise InterruptedError
     with modules.threads(1):
         one = json.dumps(modules.numeric_state())
         with modules.threads(3):
@@ -162,9 +171,11 @@ def copies_are_apart(subject: Subject) -> None:
     subject.given(f"the kit's model, copied to {device}")
     copied = subject.backend.modules.copy_to(model, device)
     expect_outputs(subject, copied, model_weights())
-    homes = [subject.backend.devices.device_of(weights_in(subject, m)["fc.weight"].tensor) for m in (model, copied)]
-    expect_equal(homes, ["cpu", device])
-    weights_in(subject, copied)["fc.weight"].write(np.zeros((8, 8), "float32"))
+    for name, weight in weights_in(subject, copied).items():
+        subject.given(f"the devices of {name} in the kit's model and in its copy")
+        homes = [subject.backend.devices.device_of(w.tensor) for w in (weights_in(subject, model)[name], weight)]
+        expect_equal(homes, ["cpu", device])
+        weight.write(np.zeros(weight.shape, "float32"))
     _expect_weights(subject, model, model_weights(), "after its copy was changed")
 
 

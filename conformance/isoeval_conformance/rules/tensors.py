@@ -38,6 +38,14 @@ def dtype_crosses_both_ways(subject: Subject, dtype: str) -> None:
     if dtype not in subject.tensors.dtypes:
         subject.given(f"from_host of {shown(array_of(dtype, (2,)))}, a dtype that is not declared")
         expect_refusal(UnsupportedError, subject.tensors.from_host, array_of(dtype, (2,)))
+        try:
+            tensor = subject.kit.tensor(array_of(dtype, (2,)))
+        except Exception:  # The framework has no such tensor to refuse.
+            raise NotApplicable(f"it has no {dtype}") from None
+        for name, read in _readers(subject).items():
+            subject.given(f"{name} of a {dtype} tensor, a dtype that is not declared")
+            if subject.kit.values(tensor).dtype.name == dtype:
+                expect_refusal(UnsupportedError, read, tensor)
         raise NotApplicable(f"it has no {dtype}")
     for tensor, array in subject.plain_tensors([dtype]):
         expect_bits(subject.tensors.to_host(tensor), array)
@@ -128,9 +136,12 @@ def read_only_stays_unchanged(subject: Subject) -> None:
 
 @rule("TENSOR-009", "tensors")
 def clones_are_equal(subject: Subject) -> None:
-    """A clone has the tensor's dtype, shape and bits."""
+    """A clone has the tensor's dtype, shape, bits and device."""
     for tensor, array in subject.all_tensors():
-        subject.expect_tensor(subject.tensors.clone(tensor), array)
+        clone = subject.tensors.clone(tensor)
+        subject.expect_tensor(clone, array)
+        if "devices" in subject.backend.capabilities and array.size:
+            expect_equal(subject.backend.devices.device_of(clone), subject.backend.devices.device_of(tensor))
 
 
 @rule("TENSOR-010", "tensors")
@@ -145,7 +156,10 @@ def clones_are_apart(subject: Subject) -> None:
         if subject.kit.mutable:
             subject.kit.overwrite(tensor, ones * 2)
         subject.expect_tensor(clone, ones[index])
-        expect(subject.kit.address(clone) != subject.kit.address(view), "the same address", "memory of its own")
+    for tensor, array in subject.all_tensors():
+        clone = subject.tensors.clone(tensor)
+        apart = not array.size or subject.kit.address(clone) != subject.kit.address(tensor)
+        expect(apart, "a clone at the same address", "memory of its own")
 
 
 @rule("TENSOR-011", "tensors")
@@ -195,3 +209,17 @@ def round_trips_can_be_freed(subject: Subject) -> None:
         tensor = subject.tensors.from_host(subject.tensors.to_host(tensor)[1:])
     subject.expect_tensor(tensor, array[3:])
     del tensor
+
+
+@rule("TENSOR-015", "tensors")
+def functions_can_be_evaluated(subject: Subject) -> None:
+    """evaluate takes the backend's tensors as data, gives them to a function, and stores those that it returns."""
+    array = array_of("float32", (5, 2))
+    subject.given(f"a function that returns its input, on {shown(array)} in batches of 2")
+
+    def identity(x: Any) -> Any:
+        expect_equal(isoeval.backend_of(x).name, subject.name)
+        return x
+
+    run = isoeval.evaluate(identity, subject.tensor(array), backend=subject.name, batch_size=2, device=subject.device)
+    expect_bits(run.read("outputs/output"), array)

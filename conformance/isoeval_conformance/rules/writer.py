@@ -71,13 +71,15 @@ def batches_are_copied(subject: Subject) -> None:
     """A buffer that the caller reuses after write does not change what is stored."""
     subject.require_mutable()
     subject.given("one buffer for the indices and one for the rows, refilled for each batch")
-    index, buffer = np.array([0, 1]), subject.tensor(_ROWS[:2])
+    index, buffer, uneven = np.array([0, 1]), subject.tensor(_ROWS[:2]), [np.zeros(1), np.zeros(2)]
     with subject.make_writer(folder := subject.folder()) as writer:
-        writer.write(index=index, outputs={"x": buffer})
+        writer.write(index=index, outputs={"x": buffer, "uneven": uneven})
         index += 2
         subject.kit.overwrite(buffer, _ROWS[2:])
-        writer.write(index=index, outputs={"x": buffer})
+        writer.write(index=index, outputs={"x": buffer, "uneven": uneven})
         subject.kit.overwrite(buffer, _ROWS[2:] * 0)
+        uneven[1] += 9
+    expect_bits(subject.read(folder)["outputs/uneven"][1], np.zeros(2))
     _expect_stored(subject.read(folder), _ROWS, complete=True)
 
 
@@ -88,6 +90,7 @@ def bad_batches_change_nothing(subject: Subject) -> None:
     bad: dict[str, dict[str, Any]] = {
         "an object": {"n": [object(), object()]},
         "3 rows beside 2": {"n": [2, 3, 4]},
+        "1 row beside 2": {"n": [2]},
         "floats after integers": {"n": [2.5, 3.5]},
     }
     with subject.make_writer(folder := subject.folder()) as writer:
@@ -95,7 +98,7 @@ def bad_batches_change_nothing(subject: Subject) -> None:
         for text, fields in bad.items():
             subject.given(f"a batch with {text}")
             expect_refusal(Exception, writer.write, outputs={**good, **fields})
-        subject.given("a good batch, three refused ones, and another good one, all without an index")
+        subject.given("a good batch, the refused ones, and another good one, all without an index")
         writer.write(outputs=good)
     _expect_stored(subject.read(folder), _ROWS, complete=True)
 
@@ -120,14 +123,15 @@ def flush_stores_and_close_completes(subject: Subject) -> None:
 @rule("WRITE-007", "tensors")
 def exceptions_keep_rows(subject: Subject) -> None:
     """If the with block ends in an exception, that is raised, and the rows are kept but not marked complete."""
-    subject.given("one batch, then an exception in the with block")
-    folder = subject.folder()
-    with suppress(InterruptedError):
-        with subject.make_writer(folder) as writer:
-            writer.write(outputs={"x": subject.tensor(_ROWS)})
-            raise InterruptedError
-        raise Violation("the exception was swallowed", "it reaches the caller")
-    _expect_stored(subject.read(folder), _ROWS, complete=False)
+    for kind in (InterruptedError, KeyboardInterrupt):
+        subject.given(f"one batch, then {kind.__name__} in the with block")
+        folder = subject.folder()
+        with suppress(kind):
+            with subject.make_writer(folder) as writer:
+                writer.write(outputs={"x": subject.tensor(_ROWS)})
+                raise kind
+            raise Violation("the exception was swallowed", "it reaches the caller")
+        _expect_stored(subject.read(folder), _ROWS, complete=False)
 
 
 @rule("WRITE-008", "tensors")
@@ -138,3 +142,14 @@ def results_are_not_overwritten(subject: Subject) -> None:
         writer.write(outputs={"x": subject.tensor(_ROWS)})
     expect_refusal(Exception, subject.make_writer, folder)
     _expect_stored(subject.read(folder), _ROWS, complete=True)
+
+
+@rule("WRITE-009", "tensors")
+def repeats_keep_the_first(subject: Subject) -> None:
+    """Of a repeated index the first copy is read back, and a field with fewer rows than the index is refused."""
+    subject.given("the indices 0 and 1 with one row, then with two; then 1 and 0 with other rows")
+    with subject.make_writer(folder := subject.folder()) as writer:
+        expect_refusal(Exception, writer.write, index=[0, 1], outputs={"x": subject.tensor(_ROWS[3:])})
+        writer.write(index=[0, 1], outputs={"x": subject.tensor(_ROWS[:2])})
+        writer.write(index=[1, 0], outputs={"x": subject.tensor(_ROWS[2:])})
+    _expect_stored(subject.read(folder), _ROWS[:2], complete=True)

@@ -14,6 +14,7 @@ from isoeval.accumulate.metrics import Metric, fields_for
 from isoeval.accumulate.results import ResultsAccumulator
 from isoeval.errors import MetricError
 from isoeval.host import Array
+from isoeval.ranks.group import Group
 from isoeval.tensors.columns import TEXT_DTYPES, Column, Rows
 from isoeval.tensors.leaves import host_array
 from isoeval.text import summary_of
@@ -26,10 +27,10 @@ class MeanMetrics:
     rounded only once, does not depend on how the samples were batched or in what order they were merged.
     """
 
-    def __init__(self, metrics: Mapping[str, Metric]) -> None:
+    def __init__(self, metrics: Mapping[str, Metric], group: Group) -> None:
         self._metrics = metrics
         self._built_in = {name: metric for name, metric in metrics.items() if isinstance(metric.fn, str)}
-        self._tallies = ResultsAccumulator(allow_gaps=True)
+        self._tallies = ResultsAccumulator(group=group, allow_gaps=True)
 
     def update(self, index: Array, outputs: Mapping[str, Column], labels: Mapping[str, Column]) -> None:
         """Take one batch. The fields of the other metrics are checked too, so that they fail early."""
@@ -47,7 +48,7 @@ class MeanMetrics:
         """Return each built-in metric's value."""
         if not self._built_in:
             return {}
-        tallies = self._tallies.accumulate()["tallies"]
+        tallies = (self._tallies.accumulate() or {})["tallies"]
         return {name: _mean(*tallies[:, place].T) for place, name in enumerate(self._built_in)}
 
     def reset(self) -> None:

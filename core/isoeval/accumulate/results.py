@@ -2,36 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from isoeval.accumulate.merging import Merge, plan_merge
+from isoeval.accumulate.placed import LARGE_BYTES, PlacedRows
+from isoeval.accumulate.store import RowStore
 from isoeval.errors import DataError
 from isoeval.host import Array
-from isoeval.plugins.backend import Backend
-from isoeval.sizes import whole_number
+from isoeval.ranks.finding import find_group, prepare_group
+from isoeval.ranks.group import TIMEOUT, Group, checked_timeout, same_on_all
+from isoeval.ranks.schemas import agree_on_fields
+from isoeval.sizes import Size, parse_size, whole_number
 from isoeval.tensors.batches import extend_schema, framework_of, to_columns, to_index
-from isoeval.tensors.blocks import Block, BlockList, indices_of
-from isoeval.tensors.columns import Column, Field, Rows, assemble
-from isoeval.tensors.indices import (
-    LABEL_KEYS,
-    check_range,
-    check_repeats,
-    describe_gaps,
-    first_copies,
-    later_copies,
-)
+from isoeval.tensors.blocks import Block
+from isoeval.tensors.codec import in_framework
+from isoeval.tensors.columns import Field, Rows, empty_rows, place_rows
+from isoeval.tensors.indices import check_range
 
 
 class ResultsAccumulator:
-    """Collects batches, and returns every sample's rows once, by ascending index.
+    """Collects batches on any number of ranks, and returns every sample's rows once, by ascending index.
 
-    A repeated index counts once: its first copy is kept, and its labels must be the same both times.
+    A repeated index counts once: the lowest rank's first copy is kept, and its labels must be the same each time.
 
     Args:
-        size: The number of samples. With it, exactly the indices ``0..size-1`` must come.
+        size: The number of samples on all ranks together. With it, exactly the indices ``0..size-1`` must come.
+        group: A process group. None finds the one that the program has initialised, and False means none.
         allow_gaps: Whether indices may be missing.
+        max_bytes: The memory for this rank's rows. Past it they go to a temporary file.
+        timeout: The seconds to wait for another rank.
 
     >>> accumulator = ResultsAccumulator(size=3)
     >>> accumulator.update(index=[2, 0], preds=[0.9, 0.1], name=["c", "a"])
@@ -40,68 +43,151 @@ class ResultsAccumulator:
     {'index': array([0, 1, 2]), 'preds': array([0.1, 0.5, 0.9]), 'name': ['a', 'b', 'c']}
     """
 
-    def __init__(self, size: int | None = None, *, allow_gaps: bool = False) -> None:
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        group: Any = None,
+        allow_gaps: bool = False,
+        max_bytes: Size | None = None,
+        timeout: float = TIMEOUT,
+    ) -> None:
         self._size = None if size is None else whole_number(size, "size", least=0)
-        self._allow_gaps = allow_gaps
+        self._group = group
+        self._allow_gaps = bool(allow_gaps)
+        self._max_bytes = None if max_bytes is None else parse_size(max_bytes, "max_bytes")
+        self._timeout = checked_timeout(timeout)
+        self._ranks = prepare_group(group)
         self.reset()
 
     def reset(self) -> None:
         """Forget every batch."""
-        self._rows = BlockList()
-        self._schema: dict[str, Field] = {}
-        self._frameworks: dict[str, Backend | None] = {}
-        self._accumulated = False
+        self._store = RowStore(self._max_bytes)
+        self._placed = PlacedRows()
+        self._fields: dict[str, Field] = {}
+        self._frameworks: dict[str, str] = {}
+        self._merge: Merge | None = None
+        self._results: dict[int | None, dict[str, Rows] | None] = {}
 
     def update(self, /, index: Any, **fields: Any) -> None:
-        """Keep a copy of one batch, on the host. A batch that is refused changes nothing."""
-        if self._accumulated:
+        """Keep a copy of one batch, on the host. A batch that is refused changes nothing. No rank waits here."""
+        if self._merge is not None:
             raise DataError("update() was called after accumulate(). Call reset() to start another evaluation.")
         indices = to_index(index)
         check_range(indices, self._size)
         columns = to_columns(fields, len(indices))
         if not len(indices):
             return
-        self._schema = extend_schema(self._schema, columns)
-        if not self._frameworks:
-            self._frameworks = {name: framework_of(value) for name, value in {"index": index, **fields}.items()}
-        self._rows.append(Block(indices, columns).copy())
+        if not columns:
+            raise DataError("update() was given no field. Give one, such as preds=logits.")
+        schema = extend_schema(self._fields, columns)
+        if not self._fields:
+            owners = {name: framework_of(value) for name, value in {"index": index, **fields}.items()}
+            self._frameworks = {name: owner.name for name, owner in owners.items() if owner is not None}
+            # On more ranks than two, a whole array on each would be far more than its own rows.
+            if self._size and self._max_bytes is None and not self._allow_gaps and self._ranks <= 2:
+                self._placed = PlacedRows(self._size, schema)
+        self._placed.release_uneven(schema, self._store.recent.blocks)
+        self._store.append(self._placed.take_from(Block(indices, columns)).copy())
+        self._fields = schema
 
-    def accumulate(self, dst: int | None = None) -> dict[str, Any]:
-        """Return ``index`` and each field, on the host, in the framework that it came in."""
-        blocks = self._rows.blocks
-        index = indices_of(blocks)
-        distinct, firsts = first_copies(index)
-        if not self._allow_gaps and (gaps := describe_gaps(distinct, self._size)):
-            raise DataError(f"{gaps}. Look for drop_last=True or a skipped batch, or pass allow_gaps=True.")
-        later, originals = later_copies(index, distinct, firsts)
-        result: dict[str, Rows] = {"index": distinct}
-        for name, field in self._schema.items():
-            result[name] = _select(name, field, blocks, firsts)
-            if name in LABEL_KEYS and len(later):
-                kept = [result[name][place] for place in np.searchsorted(distinct, index[originals])]
-                check_repeats(name, index[later], kept, _select(name, field, blocks, later))
-        self._accumulated = True
-        return {name: _in_framework(rows, self._frameworks.get(name)) for name, rows in result.items()}
+    def accumulate(self, dst: int | None = None) -> dict[str, Any] | None:
+        """Return ``index`` and each field, on the host, in the framework that it came in. Call it on every rank.
 
+        Calling it again needs no other rank, and gives the same; fields of 16 MiB or more in the same memory.
 
-def _select(name: str, field: Field, blocks: Sequence[Block], positions: Array) -> Rows:
-    places = np.full(sum(len(block.indices) for block in blocks), -1)
-    places[positions] = np.arange(len(positions))
+        Args:
+            dst: The rank within the group that gets the result. The others get None.
+        """
+        if not (isinstance(dst, (int, type(None))) and dst in self._results):
+            group = find_group(self._group, self._timeout)
+            with group.guard():
+                dst = group.checked_dst(dst)
+                merge = self._plan(group, f"accumulate(dst={dst})")
+                self._results[dst] = self._collect(group, merge, dst)
+                group.share("the end of accumulate()")
+        result = self._results[dst]
+        return None if result is None else self._as_given({name: _own_copy(rows) for name, rows in result.items()})
 
-    def pieces() -> Iterator[tuple[Array, Column]]:
-        start = 0
+    def batches(self, batch_size: int, dst: int | None = None) -> Iterator[dict[str, Any]]:
+        """Like ``accumulate``, but return the rows in batches, within ``max_bytes``. Call it on every rank.
+
+        The ranks are done with each other when this returns. Off ``dst`` there are no batches.
+        """
+        group = find_group(self._group, self._timeout)
+        with group.guard():
+            batch_size, dst = whole_number(batch_size, "batch_size"), group.checked_dst(dst)
+            merge = self._plan(group, f"batches(dst={dst})")
+            received = RowStore(None if self._max_bytes is None else 0)
+            for _, block in group.pass_blocks("batches(): the rows", self._own_blocks(merge.own), dst):
+                received.append(block)
+            group.share("the end of batches()")
+        return self._batches(merge, received, batch_size) if dst in (None, group.rank) else iter(())
+
+    def _plan(self, group: Group, step: str) -> Merge:
+        shared = group.share(step, [self._size, self._allow_gaps, self._frameworks])
+        for place, option in enumerate(("size", "allow_gaps")):
+            same_on_all(
+                [values[place] for values in shared], option, "Give every rank the value for the whole data set."
+            )
+        fields = agree_on_fields(group, "accumulate(): the fields", self._fields)
+        self._placed.release_uneven(fields, self._store.recent.blocks)
+        merge = plan_merge(group, self._store, fields, self._size, self._allow_gaps)
+        self._fields, self._merge = fields, merge
+        self._frameworks = self._frameworks or next((values[2] for values in shared if values[2]), {})
+        return merge
+
+    def _own_blocks(self, positions: Array) -> Iterator[Block]:
+        return (self._placed.restored(block, self._fields) for _, block in self._store.rows_at(positions))
+
+    def _collect(self, group: Group, merge: Merge, dst: int | None) -> dict[str, Rows] | None:
+        theirs = (block for _, block in group.pass_blocks("accumulate(): the rows", self._own_blocks(merge.own), dst))
+        if dst not in (None, group.rank):
+            list(theirs)
+            return None
+        own = (block for _, block in self._store.rows_at(merge.own))
+        return self._assembled(merge.distinct, itertools.chain(own, theirs), self._placed.arrays)
+
+    def _assembled(self, index: Array, blocks: Iterable[Block], begun: dict[str, Array]) -> dict[str, Rows]:
+        rows = {name: begun[name] if name in begun else empty_rows(f, len(index)) for name, f in self._fields.items()}
         for block in blocks:
-            own = places[start : start + len(block.indices)]
-            start += len(own)
-            if len(wanted := np.flatnonzero(own >= 0)):
-                yield own[wanted], block.columns[name].take(wanted)
+            places = np.searchsorted(index, block.indices)
+            for name, column in block.columns.items():
+                place_rows(rows[name], places, column)
+        return {"index": index, **rows}
 
-    return assemble(field, len(positions), pieces())
+    def _batches(self, merge: Merge, received: RowStore, batch_size: int) -> Iterator[dict[str, Any]]:
+        store, placed = self._store, self._placed
+        # For each sample, its position among this rank's rows or among those received; -1 in the other.
+        own, theirs = np.full((2, len(merge.distinct)), -1)
+        own[np.searchsorted(merge.distinct, store.indices()[merge.own])] = merge.own
+        theirs[np.searchsorted(merge.distinct, received.indices())] = np.arange(len(received.indices()))
+        row_bytes = max(store.row_bytes, received.row_bytes, sum(a[:1].nbytes for a in placed.arrays.values()), 1)
+        step = max(min(self._max_bytes or LARGE_BYTES, LARGE_BYTES) // 4 // row_bytes // batch_size, 1) * batch_size
+        for first in range(0, len(merge.distinct), step):
+            if self._store is not store:
+                raise DataError("The accumulator was reset while its batches were being read.")
+            here, there = own[first : first + step], theirs[first : first + step]
+            blocks = itertools.chain(
+                self._own_blocks(here[here >= 0]), (b for _, b in received.rows_at(there[there >= 0]))
+            )
+            window = self._assembled(merge.distinct[first : first + step].copy(), blocks, {})
+            for start in range(0, len(here), batch_size):
+                yield self._as_given({name: rows[start : start + batch_size] for name, rows in window.items()})
+
+    def _as_given(self, result: dict[str, Rows]) -> dict[str, Any]:
+        given: dict[str, Any] = dict(result)
+        for name, backend in self._frameworks.items():
+            rows = result[name]
+            given[name] = (
+                [in_framework(row, backend) for row in rows] if isinstance(rows, list) else in_framework(rows, backend)
+            )
+        return given
 
 
-def _in_framework(rows: Rows, backend: Backend | None) -> Any:
-    if backend is None:
-        return rows
-    if isinstance(rows, list):
-        return [backend.tensors.from_host(row) for row in rows]
-    return backend.tensors.from_host(rows)
+def _own_copy(rows: Rows) -> Rows:
+    """Return rows that the caller may change, unless they are too large to copy."""
+    if isinstance(rows, np.ndarray):
+        return rows.copy() if rows.nbytes < LARGE_BYTES else rows
+    small = sum(getattr(row, "nbytes", 0) for row in rows) < LARGE_BYTES
+    return [row.copy() if small and isinstance(row, np.ndarray) else row for row in rows]

@@ -8,7 +8,7 @@ import typer
 
 import isoeval
 from isoeval.cli import summaries
-from isoeval.cli.shell import DIFFERENT, as_json, guarded, print_result
+from isoeval.cli.shell import DIFFERENT, as_json, guarded, print_result, unwind_on_sigterm
 
 app = typer.Typer(
     name="isoeval",
@@ -84,6 +84,10 @@ def run(
     batch_size: BatchSize = None,
     backend: Annotated[str | None, _option("--backend", "NAME", "Whose tensors a plain function takes.")] = None,
     device: Device = None,
+    threads: Annotated[int | None, _option("--threads", "N", "Threads for the model, on each rank.")] = None,
+    nproc: Annotated[int | None, _option("--nproc", "N", "Start this many ranks on this machine.")] = None,
+    engine: Annotated[str | None, _option("--engine", "NAME", "The backend whose collectives join the ranks.")] = None,
+    timeout: Annotated[float, typer.Option("--timeout", metavar="S", help="Seconds to wait for another rank.")] = 1800,
     inputs: Inputs = None,
     labels: Labels = None,
     no_labels: NoLabels = False,
@@ -94,21 +98,41 @@ def run(
     json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Evaluate a model on data, into a run folder."""
+    """Evaluate a model on data, into a run folder. It also runs under torchrun, Paddle's launcher and mpiexec."""
+    code, text = 0, ""
     with guarded(debug or context.obj):
-        result = isoeval.evaluate(
-            model,
-            data,
-            out=out,
-            metrics=metric or (),
-            batch_size=batch_size,
-            backend=backend,
-            device=device,
-            allow_gaps=allow_gaps,
-            progress=not quiet,
-            **_columns(inputs, labels, no_labels, keep, outputs),
-        )
-    print_result(as_json(summaries.run_json(result)) if json else summaries.run_text(result, out, origin=False))
+        from isoeval.cli import ranks
+
+        if nproc is not None and ranks.must_launch(nproc):
+            code, text = ranks.launch(nproc, engine, backend)
+        else:
+            group = ranks.join(engine, timeout)
+            with group.guard():
+                columns = _columns(inputs, labels, no_labels, keep, outputs)
+                loaded = (
+                    model
+                    if threads is None
+                    else isoeval.load_model(model, backend=backend, device=device, threads=threads)
+                )
+            result = isoeval.evaluate(
+                loaded,
+                data,
+                out=out,
+                metrics=metric or (),
+                batch_size=batch_size,
+                backend=backend,
+                device=device,
+                group=group,
+                allow_gaps=allow_gaps,
+                progress=not quiet,
+                **columns,
+            )
+            if group.rank == 0:
+                text = as_json(summaries.run_json(result)) if json else summaries.run_text(result, out, origin=False)
+                text = "" if ranks.hand_to_parent(text) else text
+    if text:
+        print_result(text)
+    raise typer.Exit(code)
 
 
 @app.command()
@@ -198,4 +222,5 @@ def main() -> None:
     # path, so that a folder called torch or paddle does not hide the framework.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    unwind_on_sigterm()
     app(prog_name="isoeval")

@@ -6,20 +6,39 @@ import dataclasses
 import json
 import math
 import os
+import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from isoeval.errors import IsoevalError, IsoevalWarning
+from isoeval.errors import IsoevalError, IsoevalWarning, RankError
 from isoeval.text import printable, summary_of
 
-DIFFERENT, FAILED, INTERRUPTED = 1, 2, 130
+DIFFERENT, FAILED, INTERRUPTED, TERMINATED = 1, 2, 130, 143
 
 _CORE = Path(__file__).parent.parent
+
+
+# Takes an error's text, whether it only passes on another rank's error, and the exit code.
+Reporter = Callable[[str, bool, int], None]
+
+_reporters: list[Reporter] = [lambda text, secondhand, code: say(text)]
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which unwinds a command as Ctrl-C does."""
+
+    def __str__(self) -> str:
+        return "the process was told to stop"
+
+
+def divert_errors(reporter: Reporter) -> None:
+    """Have the error that ends this command reported in another way."""
+    _reporters.append(reporter)
 
 
 @contextmanager
@@ -29,19 +48,28 @@ def guarded(debug: bool) -> Iterator[None]:
         with warnings.catch_warnings(), _stdout_to_stderr():
             _show_warnings_briefly()
             yield
-    except KeyboardInterrupt:
-        _say("Interrupted.")
-        raise SystemExit(INTERRUPTED) from None
-    except (
-        Exception,
-        SystemExit,
-    ) as error:  # The user's sys.exit(0) or sys.exit(1) must not pass for a verdict.
-        if debug:
-            traceback.print_exception(error)
-        elif foreign := _foreign_error(error):
-            _print_foreign_frames(foreign)
-        _say(f"Error: {error if isinstance(error, IsoevalError) else summary_of(error)}")
+    except KeyboardInterrupt as interrupt:
+        code = TERMINATED if isinstance(interrupt, Terminated) else INTERRUPTED
+        _reporters[-1]("Interrupted.", False, code)
+        raise SystemExit(code) from None
+    except (Exception, SystemExit) as error:  # The user's sys.exit(0) or sys.exit(1) must not pass for a verdict.
+        trace = "".join(traceback.format_exception(error)) if debug else _foreign_frames(error)
+        message = f"Error: {error if isinstance(error, IsoevalError) else summary_of(error)}"
+        _reporters[-1](trace + message, isinstance(error, RankError), FAILED)
         raise SystemExit(FAILED) from None
+
+
+def unwind_on_sigterm() -> None:
+    """Make SIGTERM raise, so that what is done is saved and no process is left."""
+    own = os.getpid()
+
+    def handle(number: int, frame: object) -> None:
+        if os.getpid() != own:  # A loader's worker, which has inherited this handler.
+            os._exit(0)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not break off the saving.
+        raise Terminated
+
+    signal.signal(signal.SIGTERM, handle)
 
 
 def print_result(text: object) -> None:
@@ -88,7 +116,7 @@ def _show_warnings_briefly() -> None:
 
     def show(message: Any, category: type[Warning], *rest: Any, **named: Any) -> None:
         if issubclass(category, IsoevalWarning):
-            _say(f"Warning: {message}")
+            say(f"Warning: {message}")
         else:
             usual(message, category, *rest, **named)
 
@@ -96,7 +124,8 @@ def _show_warnings_briefly() -> None:
     warnings.filterwarnings("default", category=IsoevalWarning)
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
+    """Print to standard error."""
     print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
 
 
@@ -113,11 +142,14 @@ def _passes_user_code(error: BaseException) -> bool:
     return any(module.partition(".")[0] not in ("isoeval", *sys.stdlib_module_names) for module in modules)
 
 
-def _print_foreign_frames(error: BaseException) -> None:
+def _foreign_frames(outer: BaseException) -> str:
+    error = None if isinstance(outer, RankError) else _foreign_error(outer)
+    if error is None:
+        return ""
     shown = traceback.TracebackException.from_exception(error)
     foreign = [
         f for f in shown.stack if not (Path(f.filename).is_relative_to(_CORE) or f.filename.endswith("contextlib.py"))
     ]
     if foreign or isinstance(error, SyntaxError):
         shown.stack[:] = foreign
-    _say("".join(shown.format()).rstrip())
+    return "".join(shown.format())

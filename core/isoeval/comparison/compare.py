@@ -83,7 +83,9 @@ def compare(
     with ExitStack() as stack:
         for role, own_data in zip(models, copies, strict=True):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="isoeval-")))
-            sides[role] = Side(title_of(given[role], role), evaluate(given[role], own_data, out=folder, **options))
+            sides[role] = Side(
+                title_of(given[role], role), evaluate(given[role], own_data, out=folder, group=False, **options)
+            )
         return judge(sides["reference"], sides["candidate"], limits, fields, equal_nan, check_inputs)
 
 

@@ -17,7 +17,7 @@ from isoeval.host import Array, dtype_name, is_float, raw_bytes
 from isoeval.runs.run import OWN_SECTION
 from isoeval.tensors.batches import to_column
 from isoeval.tensors.columns import TEXT_DTYPES
-from isoeval.tensors.leaves import host_array
+from isoeval.tensors.leaves import host_array, shape_of
 from isoeval.tensors.trees import items_of, kind_of
 
 FIELD = "input"
@@ -73,7 +73,7 @@ def _columns(inputs: Iterable[Any], rows: int) -> Iterable[Any]:
 def _holds_rows(values: Any, rows: int) -> bool:
     if len(values) != rows or isinstance(values[0], Mapping):
         return False
-    return rows == 1 or not all(tuple(getattr(value, "shape", ()))[:1] == (rows,) for value in values)
+    return rows == 1 or not all((shape_of(value) or ())[:1] == (rows,) for value in values)
 
 
 def _sample_leaves(values: Iterable[Any]) -> Iterable[Any]:

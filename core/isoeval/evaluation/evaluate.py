@@ -5,24 +5,30 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from isoeval.accumulate.means import MeanMetrics, call_metric
 from isoeval.accumulate.metrics import Metric, Metrics, fields_for, resolve_metrics
-from isoeval.errors import DataError, IsoevalWarning
+from isoeval.errors import DataError, IsoevalWarning, MetricError
 from isoeval.evaluation import digests
+from isoeval.evaluation.dealing import deal
 from isoeval.evaluation.outputs import Choice, OutputNamer
 from isoeval.evaluation.progress import progress_of
 from isoeval.evaluation.roles import Key, Keys, Roles
-from isoeval.evaluation.sources import Source, open_source
+from isoeval.evaluation.sources import Indexed, Stream, open_source
 from isoeval.evaluation.steps import Sections, Stepper
 from isoeval.host import Array
 from isoeval.models.loading import load_model
 from isoeval.models.model import Model
 from isoeval.plugins.backend import Backend
 from isoeval.protocols import Writer
+from isoeval.ranks.finding import find_group
+from isoeval.ranks.group import TIMEOUT, Group, same_on_all
+from isoeval.ranks.link import marked
+from isoeval.ranks.watch import Watch
 from isoeval.runs.manifest import check_free
 from isoeval.runs.reader import PathLike, as_path
 from isoeval.runs.run import OWN_SECTION, Run
@@ -46,6 +52,8 @@ def evaluate(
     postprocess: Callable[[Any, Any], Any] | None = None,
     backend: str | Backend | None = None,
     device: object = None,
+    group: Any = None,
+    timeout: float = TIMEOUT,
     writer: Writer | None = None,
     allow_gaps: bool = False,
     progress: bool | None = None,
@@ -66,6 +74,9 @@ def evaluate(
         postprocess: ``postprocess(outputs, batch)`` returns what to store, for example without padding.
         backend: The framework whose tensors a plain function takes.
         device: Where to run. The user's module is not moved.
+        group: A process group. None finds the one that the program has initialised, and False means none.
+            Every rank makes the same call, evaluates its share of the batches, and gets the whole run.
+        timeout: The seconds to wait for another rank.
         writer: A ``Writer`` that also gets every batch. It is flushed at the end, and left open.
         allow_gaps: Whether an ``index`` column in the data may skip numbers.
         progress: Whether to show progress on standard error. By default only on a terminal.
@@ -76,57 +87,78 @@ def evaluate(
     >>> run.metrics, list(run.fields)
     ({'accuracy': 0.5}, ['outputs/output', 'labels/labels'])
     """
-    folder = None if out is None else as_path(out, "out")
-    if folder is not None:
-        check_free(folder)
-    if writer is not None and not callable(getattr(writer, "write", None)):
-        raise DataError(
-            f"writer= takes a Writer, not a value of type {type(writer).__qualname__}. For a folder, use out=."
+    ranks = find_group(group, timeout)
+    with ranks.guard():
+        folder = None if out is None else as_path(out, "out")
+        if folder is not None and ranks.rank == 0:
+            check_free(folder)
+        if writer is not None and not callable(getattr(writer, "write", None)):
+            raise DataError(f"writer= takes a Writer, not a {type(writer).__qualname__}. For a folder, use out=.")
+        batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
+        chosen = resolve_metrics(metrics)
+        loaded = load_model(model, backend=backend, device=device)
+        roles = Roles.of(inputs, labels, keep, loaded._signature)
+        source = open_source(data, batch_size, roles)
+        stepper = Stepper(loaded, roles, OutputNamer(outputs, postprocess is not None), postprocess)
+        means = MeanMetrics(chosen, ranks)
+        hand = deal(source, ranks, stepper)
+
+        with loaded._session() as call:
+            provenance = {**_provenance(loaded, data, source), "ranks": ranks.size}
+            _check_ranks_agree(ranks, list(chosen), folder, provenance)
+            sink = (
+                MemorySink(ranks)
+                if folder is None
+                else FolderSink(folder, provenance, ranks, compress=False, sync=True)
+            )
+            store, watch = RunWriter(sink), Watch(ranks)
+            try:
+                with progress_of(hand.total, progress if ranks.rank == 0 else False) as show, watch.running(show):
+                    for step in filter(None, map(stepper.prepare, hand.batches)):
+                        sections = stepper.compute(step, call)
+                        means.update(step.indices, sections["outputs"], sections.get("labels", {}))
+                        store._write_columns(step.indices, sections, len(step.indices))
+                        if writer is not None:
+                            _hand_over(writer, step.indices, sections)
+                        watch.advance(len(step.indices))
+                run = store._finish()
+                _check_samples(run, any(ranks.share("evaluate(): the index", stepper.carries_index)) and not allow_gaps)
+            except BaseException:
+                store._abandon()
+                if not watch.total:
+                    sink.discard_if_empty()
+                raise
+        if writer is not None:
+            writer.flush()
+
+        run.provenance = ranks.on_first(
+            "evaluate(): the provenance", lambda: {**provenance, **run.provenance, "casts": {**loaded._casts}}
         )
-    batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
-    chosen = resolve_metrics(metrics)
-    loaded = load_model(model, backend=backend, device=device)
-    roles = Roles.of(inputs, labels, keep, loaded._signature)
-    source = open_source(data, batch_size, roles)
-    stepper = Stepper(loaded, roles, OutputNamer(outputs, postprocess is not None), postprocess)
-    means = MeanMetrics(chosen)
-
-    with loaded._session() as call:
-        provenance = _provenance(loaded, data, source)
-        sink = MemorySink() if folder is None else FolderSink(folder, provenance, compress=False, sync=True)
-        store = RunWriter(sink)
-        try:
-            with progress_of(source.size, progress) as advance:
-                for step in filter(None, map(stepper.prepare, source.batches())):
-                    sections = stepper.compute(step, call)
-                    means.update(step.indices, sections["outputs"], sections.get("labels", {}))
-                    store._write_columns(step.indices, sections, len(step.indices))
-                    if writer is not None:
-                        _hand_over(writer, step.indices, sections)
-                    advance(len(step.indices))
-            run = store._finish()
-            _check_samples(run, stepper.carries_index is True and not allow_gaps)
-        except BaseException:
-            store._abandon()
-            sink.discard_if_empty()
-            raise
-    if writer is not None:
-        writer.flush()
-
-    run.provenance = {**provenance, "casts": dict(loaded._casts)}
-    run.metrics = means.accumulate()
-    try:
-        _add_function_metrics(run, chosen)
-    finally:  # A metric that fails must not cost the outputs.
-        store._complete(run)
+        run.metrics = means.accumulate()
+        failure = _add_function_metrics(run, chosen, ranks)
+        store._complete(run)  # A metric that fails must not cost the outputs.
+    if failure is not None:
+        raise marked(failure)
     return run
 
 
-def _provenance(model: Model, data: Any, source: Source) -> dict[str, Any]:
+def _provenance(model: Model, data: Any, source: Indexed | Stream) -> dict[str, Any]:
     provenance = {**base_provenance(), **model._provenance()}
     provenance["versions"].update(model.backend.versions)
     provenance["data"] = os.fsdecode(data) if isinstance(data, (str, os.PathLike)) else type(data).__qualname__
     return {**provenance, "batch_size": source.batch_size, "input_stage": source.stage}
+
+
+def _check_ranks_agree(ranks: Group, metrics: list[str], folder: Path | None, provenance: dict[str, Any]) -> None:
+    shared = ranks.share("evaluate(): the options", [metrics, "a folder" if folder else None, provenance["weights"]])
+    for place, option in enumerate(("metrics", "out")):
+        same_on_all([values[place] for values in shared], option, "Give every rank the same.")
+    if ranks.rank == 0 and (others := [rank for rank, values in enumerate(shared) if values[2] != shared[0][2]]):
+        message = (
+            f"The model's weights differ between rank 0 and rank {others[0]}, so the result depends on the number of "
+            "ranks. Load the same weights and buffers on every rank, or seed their initialisation."
+        )
+        warnings.warn(message, IsoevalWarning, stacklevel=3)
 
 
 def _hand_over(writer: Writer, indices: Array, sections: Sections) -> None:
@@ -153,10 +185,19 @@ def _check_samples(run: Run, no_gaps: bool) -> None:
             break
 
 
-def _add_function_metrics(run: Run, metrics: Mapping[str, Metric]) -> None:
+def _add_function_metrics(run: Run, metrics: Mapping[str, Metric], ranks: Group) -> MetricError | None:
+    """Compute on rank 0 the metrics that need all rows. Return the error of the first that fails."""
     outputs, labels = ([n.removeprefix(p) for n in run.fields if n.startswith(p)] for p in ("outputs/", "labels/"))
-    for name, metric in metrics.items():
+    failures: list[MetricError] = []
+    for name, metric in metrics.items() if ranks.rank == 0 else ():
         if callable(metric.fn):
             output, label = fields_for(name, metric, outputs, labels)
-            run.metrics[name] = call_metric(name, metric, run.read(f"outputs/{output}"), run.read(f"labels/{label}"))
-    run.metrics = {name: run.metrics[name] for name in metrics}
+            try:
+                run.metrics[name] = call_metric(
+                    name, metric, run.read(f"outputs/{output}"), run.read(f"labels/{label}")
+                )
+            except MetricError as error:
+                failures.append(error)
+    values, messages = ranks.share("evaluate(): the metrics", [run.metrics, [str(error) for error in failures]])[0]
+    run.metrics = {name: values[name] for name in metrics if name in values}
+    return next(iter(failures or map(MetricError, messages)), None)

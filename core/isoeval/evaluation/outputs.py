@@ -9,7 +9,7 @@ from isoeval.errors import DataError, ModelError
 from isoeval.evaluation.roles import is_rows
 from isoeval.tensors.batches import to_column
 from isoeval.tensors.columns import Column
-from isoeval.tensors.leaves import tensor_backend
+from isoeval.tensors.leaves import shape_of
 from isoeval.tensors.trees import MAX_DEPTH, items_of, kind_of
 from isoeval.text import counted, quoted
 
@@ -71,7 +71,7 @@ class OutputNamer:
     def _are_rows(self, values: Any, rows: int) -> bool:
         if len(values) != rows or not (isinstance(values, list) or is_rows(values)):
             return False
-        batched = all(tensor_backend(value) and tuple(value.shape)[:1] == (rows,) for value in values)
+        batched = all((shape_of(value) or ())[:1] == (rows,) for value in values)
         return self._postprocessed or not batched or rows > _MOST_OUTPUTS
 
 
@@ -104,7 +104,7 @@ def _chosen(fields: dict[str, Any], choice: Mapping[str, str | int]) -> dict[str
 
 def _column(name: str, value: Any, rows: int, several: bool) -> Column:
     leave_out = " Or leave it out, by naming the others with outputs= or --output." if several else ""
-    shape = tuple(value.shape) if tensor_backend(value) else () if isinstance(value, (int, float)) else None
+    shape = () if isinstance(value, (int, float)) else shape_of(value)
     if shape is not None and shape[:1] != (rows,):
         raise ModelError(
             f"The output {name!r} has shape {shape} for a batch of {counted(rows, 'sample')}, so it has no batch "

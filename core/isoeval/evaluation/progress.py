@@ -13,7 +13,7 @@ _LOG_SECONDS = 10.0
 
 @contextmanager
 def progress_of(total: int | None, show: bool | None) -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts samples done. With ``show=None`` it is shown on a terminal only."""
+    """Yield a function that takes the number of samples done. With ``show=None`` it is shown on a terminal only."""
     terminal = sys.stderr is not None and sys.stderr.isatty()
     if not (terminal if show is None else show):
         yield lambda samples: None
@@ -48,7 +48,7 @@ def _bar(meter: _Meter) -> Iterator[Callable[[int], None]]:
         task = bar.add_task("", total=meter.total, meter=meter)
 
         def advance(samples: int) -> None:
-            meter.done += samples
+            meter.done = samples
             bar.update(task, completed=meter.done)
 
         yield advance
@@ -60,7 +60,7 @@ def _log(meter: _Meter) -> Iterator[Callable[[int], None]]:
 
     def advance(samples: int) -> None:
         nonlocal due
-        meter.done += samples
+        meter.done = samples
         if time.monotonic() >= due:
             due = time.monotonic() + _LOG_SECONDS
             print(meter, file=sys.stderr, flush=True)

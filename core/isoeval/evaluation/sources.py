@@ -1,8 +1,4 @@
-"""Every kind of data, as a source of batches.
-
-Where the data can be indexed, batch k is always its samples kB..(k+1)B-1, so a sample meets the same
-neighbours in every evaluation.
-"""
+"""Every kind of data, as a source of batches."""
 
 from __future__ import annotations
 
@@ -25,7 +21,7 @@ from isoeval.plugin_api import LoaderParts, Loaders
 from isoeval.plugins.registry import owner_of
 from isoeval.references import is_factory, is_reference, referenced
 from isoeval.tensors.batches import as_column, to_index
-from isoeval.tensors.leaves import is_listlike_array, tensor_backend
+from isoeval.tensors.leaves import host_array, is_listlike_array, tensor_backend
 from isoeval.tensors.trees import flatten
 from isoeval.text import counted
 
@@ -40,17 +36,25 @@ class Batch(NamedTuple):
     digests: Array | None = None
 
 
-class Source(Protocol):
-    """``size`` and ``batch_size`` are None where only iterating would tell. ``stage`` is the digests'."""
+class Indexed(Protocol):
+    """Data of which any batch can be loaded.
 
-    size: int | None
-    batch_size: int | None
+    Attributes:
+        length: The number of samples in the data set.
+        positions: Those of them to evaluate, ascending.
+        stage: What the samples' digests are taken of.
+    """
+
+    length: int
+    positions: Sequence[int]
+    batch_size: int
     stage: str
 
-    def batches(self) -> Iterator[Batch]: ...
+    def load(self, plan: Sequence[Sequence[int]]) -> Iterator[Batch]:
+        """Yield a batch for each list of positions."""
 
 
-def open_source(data: Any, batch_size: int | None, roles: Roles) -> Source:
+def open_source(data: Any, batch_size: int | None, roles: Roles) -> Indexed | Stream:
     """Return the source for any kind of data."""
     if isinstance(data, (str, os.PathLike)):
         data = _load(os.fsdecode(data))
@@ -61,7 +65,7 @@ def open_source(data: Any, batch_size: int | None, roles: Roles) -> Source:
         if parts := backend.loaders.take_apart(data):
             return _LoaderSource(backend.loaders, data, parts, batch_size, roles)
         if backend.loaders.is_stream(data):
-            return _StreamSource(data, batch_size)
+            return Stream(data, batch_size)
     if hasattr(data, "keys") and hasattr(data, "__getitem__") and not isinstance(data, dict):
         data = {key: data[key] for key in list(data.keys())}
     if isinstance(data, dict):
@@ -71,11 +75,11 @@ def open_source(data: Any, batch_size: int | None, roles: Roles) -> Source:
     if tensor_backend(data) or is_listlike_array(data) or isinstance(data, dict) or _is_tuple_of_columns(data):
         return _ArraySource(data, batch_size or BATCH_SIZE)
     if isinstance(data, (list, tuple)) and not (data and is_sample(data[0])):
-        return _StreamSource(data, batch_size)
+        return Stream(data, batch_size)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__"):
         return _DatasetSource(data, batch_size or BATCH_SIZE)
     if isinstance(data, Iterable):
-        return _StreamSource(data, batch_size)
+        return Stream(data, batch_size)
     raise DataError(
         f"A value of type {type(data).__qualname__} is not data that isoeval knows. Give arrays, a dict of them, "
         "an .npz file, a data set, a loader, or an iterable of batches."
@@ -97,24 +101,11 @@ def _is_tuple_of_columns(data: Any) -> bool:
     """Tell ``(inputs, labels)`` from a tuple of batches, such as ``tensor.split()`` gives."""
     if not isinstance(data, tuple) or not data:
         return False
-    if all(tensor_backend(part) for part in data):
-        alike = len({(tuple(part.shape[1:]), str(part.dtype)) for part in data}) == 1
+    infos = [backend.tensors.describe(part) for part in data if (backend := tensor_backend(part))]
+    if len(infos) == len(data):
+        alike = len({(info.shape[1:], info.dtype) for info in infos}) == 1
         return not alike or (len(data) == 2 and length_of(data[0]) == length_of(data[1]))
     return len({flatten(part)[1] if isinstance(part, (Mapping, tuple)) else id(part) for part in data}) > 1
-
-
-class _Plan(Sequence[Sequence[int]]):
-    """The positions of each batch, made as they are asked for."""
-
-    def __init__(self, positions: Sequence[int], batch_size: int) -> None:
-        self._positions = positions
-        self._starts = range(0, len(positions), batch_size)
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def __getitem__(self, number: Any) -> Any:
-        return self._positions[self._starts[number] : self._starts[number] + self._starts.step]
 
 
 class _ArraySource:
@@ -126,13 +117,12 @@ class _ArraySource:
             listed = ", ".join(f"{name!r} has {counted(length, 'row')}" for name, length in lengths.items())
             raise DataError(f"The data's arrays differ in length: {listed}. Give each one row for each sample.")
         self._columns = columns
-        self._size = next(iter(lengths.values()), 0)
-        self._plan = _Plan(range(self._size), batch_size)
-        self.size: int | None = self._size
-        self.batch_size: int | None = batch_size
+        self.length = next(iter(lengths.values()), 0)
+        self.positions: Sequence[int] = range(self.length)
+        self.batch_size = batch_size
 
-    def batches(self) -> Iterator[Batch]:
-        for span in self._plan:
+    def load(self, plan: Sequence[Sequence[int]]) -> Iterator[Batch]:
+        for span in plan:
             yield Batch(_slice(self._columns, span[0], span[-1] + 1), np.arange(span[0], span[-1] + 1))
 
 
@@ -155,7 +145,7 @@ def _slice(columns: Any, start: int, stop: int) -> Any:
         return {key: _slice(value, start, stop) for key, value in columns.items()}
     if isinstance(columns, tuple):
         return tuple(_slice(value, start, stop) for value in columns)
-    rows = columns[start:stop]
+    rows = (columns if hasattr(columns, "__getitem__") else host_array(columns))[start:stop]  # type: ignore[index]
     if isinstance(rows, (list, range)) or is_listlike_array(rows):
         rows = rows.tolist() if is_listlike_array(rows) else list(rows)
         return rows if isinstance(rows[0], (Mapping, tuple)) else stack_samples(rows)
@@ -167,12 +157,12 @@ class _DatasetSource:
 
     def __init__(self, dataset: Any, batch_size: int) -> None:
         self._dataset = dataset
-        self._plan = _Plan(range(len(dataset)), batch_size)
-        self.size: int | None = len(dataset)
-        self.batch_size: int | None = batch_size
+        self.length = len(dataset)
+        self.positions: Sequence[int] = range(self.length)
+        self.batch_size = batch_size
 
-    def batches(self) -> Iterator[Batch]:
-        for span in self._plan:
+    def load(self, plan: Sequence[Sequence[int]]) -> Iterator[Batch]:
+        for span in plan:
             yield Batch(stack_samples([self._dataset[position] for position in span]), to_index(span))
 
 
@@ -200,21 +190,19 @@ class _Collate:
 
 class _LoaderSource:
     def __init__(self, loaders: Loaders, loader: Any, parts: LoaderParts, batch_size: int | None, roles: Roles) -> None:
-        positions: Sequence[int] = range(len(parts.dataset))
+        self.length = len(parts.dataset)
+        self.positions: Sequence[int] = range(self.length)
         largest = None
         if parts.picks is not None:
-            positions, largest = _subset(parts.picks)
+            self.positions, largest = _subset(parts.picks)
         self._loaders = loaders
         self._loader = loader
         self._collate = _Collate(parts.collate, None if parts.stacks else roles)
-        self._plan = _Plan(positions, batch_size or parts.batch_size or largest or BATCH_SIZE)
-        self.size: int | None = len(positions)
-        self.batch_size: int | None = batch_size or parts.batch_size or largest
+        self.batch_size = batch_size or parts.batch_size or largest or BATCH_SIZE
         self.stage = digests.SAMPLE if parts.stacks else digests.RAW
 
-    def batches(self) -> Iterator[Batch]:
-        loaded = self._loaders.load(self._loader, self._plan, self._collate)
-        for span, (data, taken) in zip(self._plan, loaded, strict=True):
+    def load(self, plan: Sequence[Sequence[int]]) -> Iterator[Batch]:
+        for span, (data, taken) in zip(plan, self._loaders.load(self._loader, plan, self._collate), strict=True):
             backend = tensor_backend(taken)
             assert backend is not None
             yield Batch(data, to_index(span), backend.tensors.to_host(taken) if self.stage == digests.RAW else None)
@@ -232,10 +220,11 @@ def _subset(picks: Callable[[], Iterable[Iterable[int]]]) -> tuple[list[int], in
     return np.unique(first).tolist(), max(map(len, passes[0]), default=0)
 
 
-class _StreamSource:
+class Stream:
+    """Data that can only be iterated."""
+
     def __init__(self, items: Iterable[Any], batch_size: int | None) -> None:
         self._items = items
-        self.size: int | None = None
         self.batch_size = batch_size
         self.stage = digests.BATCH
 

@@ -46,6 +46,7 @@ class Stepper:
         self._numbered = 0
         self._checked = False
         self.carries_index: bool | None = None
+        self.needs_index = False
 
     def prepare(self, batch: Batch) -> Step | None:
         """Split a batch and number its samples. An empty batch gives None."""
@@ -95,6 +96,11 @@ class Stepper:
             return to_index(parts.indices)
         if batch.positions is not None:
             return batch.positions
+        if self.needs_index:
+            raise DataError(
+                "On several ranks, the batches of an iterable need an 'index' with each sample's place in the whole "
+                "data set. Add it to each batch's dict, or give a data set or loader, which evaluate deals out itself."
+            )
         # Tensors first, then labels: a list among the inputs may hold rows, or several tensors.
         columns = [
             *filter(tensor_backend, parts.inputs.values()),

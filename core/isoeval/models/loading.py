@@ -10,6 +10,7 @@ from isoeval.errors import ModelError
 from isoeval.models.model import Model
 from isoeval.models.weights import devices_of, module_backend
 from isoeval.plugins.backend import Backend
+from isoeval.ranks.finding import launch_here
 from isoeval.references import is_factory, is_reference, referenced
 from isoeval.sizes import whole_number
 from isoeval.tensors.convert import as_backend
@@ -42,7 +43,7 @@ def load_model(
     chosen = None if backend is None else as_backend(backend)
     threads = None if threads is None else whole_number(threads, "threads")
     if chosen is not None and device is not None:
-        chosen.device(device)
+        _own_device(chosen, device)
     name = None
     if isinstance(source, (str, os.PathLike)):
         name = os.fsdecode(source)
@@ -89,17 +90,24 @@ def _wrap(
         backend = chosen or as_backend("numpy")
         if threads is not None and "modules" not in backend.capabilities:
             raise ModelError(f"The {backend.name} backend cannot set the number of threads. Leave threads= out.")
-        place = backend.device("cpu" if device is None else device)
+        place = _own_device(backend, "cpu" if device is None else device)
         return Model(function, None, name=shown, backend=backend, device=place, threads=threads, cast=cast)
     _check_backend(shown, backend, chosen)
+    if function is module:
+        function = module = backend.modules.unwrap(module)
     homes = devices_of(backend, module)
     if any(home.startswith("meta") for home in homes):
         raise ModelError(f"{shown!r} has weights on the meta device, with no values. Load its weights first.")
-    place = next(iter(homes), "cpu") if device is None else backend.device(device)
+    place = next(iter(homes), "cpu") if device is None else _own_device(backend, device)
     if device is not None and (homes or ["cpu"]) != [place]:
         moved = backend.modules.copy_to(module, place)
         function, module = moved if function is module else getattr(moved, function.__name__), moved
     return Model(function, module, name=shown, backend=backend, device=place, threads=threads, cast=cast)
+
+
+def _own_device(backend: Backend, device: object) -> str:
+    launch = launch_here()
+    return backend.device(device, 0 if launch is None else launch[1].local_rank)
 
 
 def _check_backend(name: str, own: Backend, chosen: Backend | None) -> None:

@@ -10,12 +10,13 @@ from functools import cached_property
 from typing import Any, cast
 
 from isoeval.errors import BackendError, DeviceError, IsoevalError, UnsupportedError
-from isoeval.plugin_api import BackendSpec, Devices, Loaders, Modules, Tensors
+from isoeval.plugin_api import BackendSpec, Collectives, Devices, Loaders, Modules, Tensors
 from isoeval.text import summary_of
 
 CAPABILITIES: dict[str, type] = {
     "tensors": Tensors,
     "devices": Devices,
+    "collectives": Collectives,
     "modules": Modules,
     "loaders": Loaders,
 }
@@ -59,6 +60,11 @@ class Backend:
         return cast(Devices, self._capability("devices"))
 
     @property
+    def collectives(self) -> Collectives:
+        """Its process groups."""
+        return cast(Collectives, self._capability("collectives"))
+
+    @property
     def modules(self) -> Modules:
         """Its models."""
         return cast(Modules, self._capability("modules"))
@@ -68,12 +74,14 @@ class Backend:
         """Its data loaders."""
         return cast(Loaders, self._capability("loaders"))
 
-    def device(self, device: object) -> str:
-        """Return a device in its one spelling, having checked that it is there."""
+    def device(self, device: object, local_rank: int = 0) -> str:
+        """Return a device in its one spelling, having checked that it is there. A bare ``cuda`` is the rank's own."""
         match = re.fullmatch(r"([a-z_]+)(?::(\d{1,6}))?", str(device).strip().lower())
         there = self.devices.available() if "devices" in self.capabilities else ["cpu"]
         if match:
             kind, number = "cuda" if match[1] == "gpu" else match[1], int(match[2] or 0)
+            if match[2] is None and (count := sum(name.startswith(f"{kind}:") for name in there)):
+                number = local_rank % count
             name = "cpu" if (kind, number) == ("cpu", 0) else f"{kind}:{number}"
             if name in there:
                 return name

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from isoeval.errors import BackendError
+from isoeval.plugin_api import BackendSpec
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.discovery import Plugin, discover
 from isoeval.text import quoted
@@ -42,6 +43,16 @@ def list_backends() -> list[BackendInfo]:
     return infos
 
 
+def available_backends() -> list[Backend]:
+    """Return the backends whose plugins loaded and whose frameworks are installed."""
+    return [plugin.backend for plugin in _registered().values() if plugin.backend and not _reason(plugin)]
+
+
+def registered_specs() -> list[BackendSpec]:
+    """Return what each plugin says of itself, whether or not its framework is installed."""
+    return [plugin.spec for plugin in _registered().values()]
+
+
 def get_backend(name: str) -> Backend:
     """Return a backend by name.
 
@@ -69,7 +80,8 @@ def backend_of(tensor_or_model: object) -> Backend:
     if not isinstance(backend, Backend):
         raise BackendError(
             f"No backend knows the type {type(tensor_or_model).__qualname__}. "
-            f"Give a tensor or module of one of: {quoted(_registered())}."
+            f"Give a tensor or module of one of: {quoted(_registered())}. A backend that should know it must list "
+            f"{type(tensor_or_model).__module__.partition('.')[0]!r} in its 'owns'."
         )
     return backend
 

@@ -55,7 +55,11 @@ def append_commit(path: Path, entries: Sequence[ShardEntry], sync: bool) -> None
 
 def record_files(folder: Path, manifest: Manifest) -> dict[str, tuple[int, int]]:
     """Return the attempt and rank of each of a run's record files, in that order."""
-    names = manifest.commits if manifest.complete else [p.name for p in folder.iterdir() if _NAME.fullmatch(p.name)]
+    names = (
+        manifest.commits
+        if manifest.complete or manifest.commits
+        else [p.name for p in folder.iterdir() if _NAME.fullmatch(p.name)]
+    )
     found = {}
     for name in names:
         if not (match := _NAME.fullmatch(name)):

@@ -8,6 +8,7 @@ import numpy as np
 
 from isoeval.host import Array
 from isoeval.runs.shards import Shard
+from isoeval.tensors.blocks import locate
 from isoeval.tensors.columns import Column, Rows, assemble, widened
 from isoeval.tensors.indices import LABEL_KEYS, check_repeats, first_copies, later_copies
 
@@ -56,9 +57,5 @@ class Section:
         return assemble(self.fields[field], len(positions), self._pieces(field, positions))
 
     def _pieces(self, field: str, positions: Array) -> Iterator[tuple[Array, Column]]:
-        order = np.argsort(positions, kind="stable")
-        ascending = positions[order]
-        bounds = np.searchsorted(ascending, self._starts)
-        for number in np.flatnonzero(np.diff(bounds)).tolist():
-            part = slice(bounds[number], bounds[number + 1])
-            yield order[part], self.shards[number].load(field).take(ascending[part] - self._starts[number])
+        for number, places, within in locate(self._starts, positions):
+            yield places, self.shards[number].load(field).take(within)

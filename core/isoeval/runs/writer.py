@@ -16,6 +16,9 @@ import numpy as np
 
 from isoeval.errors import DataError, IsoevalWarning, RunError
 from isoeval.host import Array
+from isoeval.ranks.finding import find_group
+from isoeval.ranks.group import TIMEOUT
+from isoeval.ranks.schemas import agree_on_fields
 from isoeval.runs.reader import PathLike, as_path
 from isoeval.runs.run import Run
 from isoeval.runs.sinks import FolderSink, Sink
@@ -94,7 +97,7 @@ class RunWriter:
         """Commit every row, check that the sections have the same samples, and mark the run complete."""
         if not self._closed:
             run = self._finish()
-            if not self._allow_gaps and (gaps := describe_gaps(run.index, None)):
+            if self._sink.group.rank == 0 and not self._allow_gaps and (gaps := describe_gaps(run.index, None)):
                 warnings.warn(f"{gaps}. Pass allow_gaps=True if that is meant.", IsoevalWarning, stacklevel=2)
             self._complete(run)
 
@@ -106,8 +109,9 @@ class RunWriter:
     ) -> None:
         if kind is None:
             self.close()
-        else:
+        elif not self._closed:
             self._abandon()
+            self._sink.group.announce(error or kind())
 
     def _write_columns(self, indices: Array | None, batch: Mapping[str, dict[str, Column]], rows: int) -> None:
         with self._lock:
@@ -115,6 +119,8 @@ class RunWriter:
                 raise RunError("write() was called after the writer was closed. Open a writer on a new folder.")
             if not rows:
                 return
+            if indices is None and self._sink.group.size > 1:
+                raise DataError("On several ranks, write() needs index=: each sample's place in the whole data set.")
             if self._indexed not in (None, indices is not None):
                 raise DataError("Some batches have an index and others have none. Give it every time, or never.")
             schemas = {name: extend_schema(self._schemas.get(name, {}), batch[name], f"{name}/") for name in batch}
@@ -134,16 +140,24 @@ class RunWriter:
 
     def _finish(self) -> Run:
         """Commit every row, and return the checked rows as a run that is not yet complete."""
-        with self._lock:
+        group = self._sink.group
+        with self._lock, group.guard():
             self._closed = True
             try:
                 self._spool.flush()
             finally:
                 self._spool.stop()
-        run = self._sink.read_back()
-        _check_sections(run)
-        if self._size is not None and not self._allow_gaps and (gaps := describe_gaps(run.index, self._size)):
-            raise DataError(f"{gaps}. The rows are kept, but the run is not complete.")
+            # Section by section, since a rank may have written only some of them.
+            for section in dict.fromkeys(
+                name for names in group.share("close()", list(self._schemas)) for name in names
+            ):
+                own = {f"{section}/{name}": field for name, field in self._schemas.get(section, {}).items()}
+                agree_on_fields(group, "close(): the fields", own)
+            run = self._sink.read_back()
+            _check_sections(run)
+            if self._size is not None and not self._allow_gaps and (gaps := describe_gaps(run.index, self._size)):
+                raise DataError(f"{gaps}. The rows are kept, but the run is not complete.")
+            group.share("the end of close()")
         return run
 
     def _complete(self, run: Run) -> None:
@@ -168,6 +182,9 @@ class NpzWriter(RunWriter):
         compress: Whether to deflate the shards.
         shard_bytes: The size at which shards are cut. The writer holds twice this at most.
         sync: Whether each commit waits for the disk, so that it survives a loss of power.
+        group: A process group. None finds the one that the program has initialised, and False means none.
+            On several ranks, every rank opens and closes the writer, and writes its own shards.
+        timeout: The seconds to wait for another rank.
         size: The number of samples. With it, closing fails unless exactly ``0..size-1`` were written.
         allow_gaps: Whether indices may be missing. Otherwise a gap is a warning, or with ``size`` an error.
 
@@ -186,12 +203,16 @@ class NpzWriter(RunWriter):
         compress: bool = False,
         shard_bytes: Size = SHARD_BYTES,
         sync: bool = True,
+        group: Any = None,
+        timeout: float = TIMEOUT,
         size: int | None = None,
         allow_gaps: bool = False,
     ) -> None:
-        limit = whole_number(parse_size(shard_bytes, "shard_bytes"), "shard_bytes")
-        size = None if size is None else whole_number(size, "size", least=0)
-        sink = FolderSink(as_path(path, "path"), base_provenance(), compress=compress, sync=sync)
+        ranks = find_group(group, timeout)
+        with ranks.guard():
+            limit = whole_number(parse_size(shard_bytes, "shard_bytes"), "shard_bytes")
+            size = None if size is None else whole_number(size, "size", least=0)
+            sink = FolderSink(as_path(path, "path"), base_provenance(), ranks, compress=compress, sync=sync)
         super().__init__(sink, limit, size, allow_gaps)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +45,19 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
 def indices_of(blocks: Sequence[Block]) -> Array:
     """Return the indices of all the blocks' rows."""
     return np.concatenate([block.indices for block in blocks]) if blocks else np.empty(0, np.int64)
+
+
+def locate(starts: Array, positions: Array) -> Iterator[tuple[int, Array, Array]]:
+    """Yield each part that holds some of the positions: its number, their places, and their positions within it.
+
+    ``starts`` has the position of each part's first row, and then the number of all rows.
+    """
+    order = np.argsort(positions, kind="stable")
+    ascending = positions[order]
+    bounds = np.searchsorted(ascending, starts)
+    for number in np.flatnonzero(np.diff(bounds)).tolist():
+        part = slice(bounds[number], bounds[number + 1])
+        yield number, order[part], ascending[part] - starts[number]
 
 
 class BlockList:

@@ -150,30 +150,44 @@ def is_run(numbers: Array) -> bool:
     return bool(numbers[-1] - numbers[0] == len(numbers) - 1 and (numbers[1:] > numbers[:-1]).all())
 
 
+def have_one_shape(columns: Sequence[Column]) -> bool:
+    """Say whether columns are dense, with rows of the same shape."""
+    return all(c.shapes is None and c.values.shape[1:] == columns[0].values.shape[1:] for c in columns)
+
+
 def join(columns: Sequence[Column]) -> Column:
     """Return the rows of one or more columns of one field as one column."""
     first = columns[0]
     if len(columns) == 1:
         return first
-    if all(c.shapes is None and c.values.shape[1:] == first.values.shape[1:] for c in columns):
+    if have_one_shape(columns):
         return Column(first.dtype, np.concatenate([column.values for column in columns]))
     values = np.concatenate([column.values.reshape(-1) for column in columns])
     return Column(first.dtype, values, np.concatenate([column.row_shapes() for column in columns]))
 
 
+def empty_rows(field: Field, count: int) -> Rows:
+    """Return room for rows, for ``place_rows`` to fill."""
+    if is_dense(field):
+        return np.empty((count, *(length or 0 for length in field.shape)), host_dtype(field.dtype))
+    return [None] * count
+
+
+def place_rows(rows: Rows, places: Array, column: Column) -> None:
+    """Copy a column's rows to their places."""
+    if isinstance(rows, np.ndarray):
+        where = slice(places[0], places[-1] + 1) if is_run(places) else places
+        rows[where] = column.values.reshape(len(places), *rows.shape[1:])
+        return
+    for place, row in zip(places.tolist(), column.rows(), strict=True):
+        rows[place] = row if column.dtype in TEXT_DTYPES else row.copy()
+
+
 def assemble(field: Field, count: int, pieces: Iterable[tuple[Array, Column]]) -> Rows:
     """Return ``count`` new rows, from pieces that each say where their rows go and together fill them."""
-    if is_dense(field):
-        shape = (count, *(length or 0 for length in field.shape))
-        array = np.empty(shape, host_dtype(field.dtype))
-        for places, column in pieces:
-            where = slice(places[0], places[-1] + 1) if is_run(places) else places
-            array[where] = column.values.reshape(len(places), *shape[1:])
-        return array
-    rows: list[Any] = [None] * count
+    rows = empty_rows(field, count)
     for places, column in pieces:
-        for place, row in zip(places.tolist(), column.rows(), strict=True):
-            rows[place] = row if field.dtype in TEXT_DTYPES else row.copy()
+        place_rows(rows, places, column)
     return rows
 
 

@@ -28,3 +28,9 @@ def host_array(value: Any) -> Array | None:
     """Return a tensor's values on the host, perhaps as a view, and None for any other value."""
     backend = tensor_backend(value)
     return None if backend is None else backend.tensors.to_host(value)
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    """Return a tensor's shape, and None for any other value."""
+    backend = tensor_backend(value)
+    return None if backend is None else backend.tensors.describe(value).shape

@@ -37,11 +37,12 @@ MIRROR = "<item>"
 def kind_of(value: Any) -> str | None:
     """Return the kind of container that a value is, or None for a leaf."""
     cls: Any = type(value)
-    return _kind_of_type(cls)
+    return kind_of_type(cls)
 
 
 @lru_cache(maxsize=1024)
-def _kind_of_type(cls: type) -> str | None:
+def kind_of_type(cls: type) -> str | None:
+    """Return the kind of container that a type's instances are."""
     if issubclass(cls, Mapping):
         return "dict"
     if issubclass(cls, tuple):

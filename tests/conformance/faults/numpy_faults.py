@@ -4,6 +4,7 @@ import time
 import numpy as np
 
 from isoeval.plugin_api import TensorInfo
+from isoeval_numpy.collectives import MpiChannel, NumpyCollectives
 from isoeval_numpy.devices import NumpyDevices
 from isoeval_numpy.tensors import NumpyTensors
 
@@ -73,6 +74,56 @@ class CrashesInClone(NumpyTensors):
 class HangsInClone(NumpyTensors):
     def clone(self, tensor):
         time.sleep(600)
+
+
+class ClonesOnlyFloat32(NumpyTensors):
+    def clone(self, tensor):
+        return tensor.copy() if tensor.dtype == "float32" else tensor
+
+
+class HashesMinusZeroAsZero(NumpyTensors):
+    def hash_into(self, tensor, update):
+        super().hash_into(np.where(tensor == 0, np.float32(0), tensor) if tensor.dtype == "f4" else tensor, update)
+
+
+class FaultyCollectives(NumpyCollectives):
+    def wrap(self, group):
+        if (channel := super().wrap(group)) is not None:
+            channel.__class__ = self.channel
+        return channel
+
+
+class SwapsRanks(FaultyCollectives):
+    class channel(MpiChannel):
+        def exchange(self, sends, receives, timeout):
+            super().exchange(sends, receives, timeout)
+            buffers = list(receives.values())
+            if len(buffers) == 2:
+                length = min(map(len, buffers))
+                buffers[0][:length], buffers[1][:length] = buffers[1][:length].copy(), buffers[0][:length].copy()
+
+
+class DropsAnEmptyRank(FaultyCollectives):
+    """Gives nothing to a rank that has nothing to send."""
+
+    class channel(MpiChannel):
+        def exchange(self, sends, receives, timeout):
+            super().exchange(sends, receives, timeout)
+            for buffer in () if sends else receives.values():
+                buffer[:] = 0
+
+
+class NumbersRanksBackwards(FaultyCollectives):
+    def wrap(self, group):
+        if (channel := NumpyCollectives.wrap(self, group)) is not None:
+            channel.rank = group.size - 1 - group.rank
+        return channel
+
+
+class GivesUpAtOnce(FaultyCollectives):
+    class channel(MpiChannel):
+        def exchange(self, sends, receives, timeout):
+            super().exchange(sends, receives, timeout if sends else 0.01)
 
 
 class SpellsGpu(NumpyDevices):

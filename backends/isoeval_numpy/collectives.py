@@ -1,0 +1,102 @@
+"""MPI, through mpi4py, as NumPy's engine. Importing mpi4py.MPI initialises MPI, so that is left until it is needed."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from isoeval.plugin_api import Array, BackendError, Launch, RankError, RanksLostError
+
+_TAG = 0x150E
+_INSTALL = 'For MPI: pip install "isoeval[mpi]" mpich, or the same without mpich beside an MPI of your own.'
+
+
+class NumpyCollectives:
+    def __init__(self) -> None:
+        self._channels: list[MpiChannel] = []
+
+    def missing(self) -> str | None:
+        return None if importlib.util.find_spec("mpi4py") else _INSTALL
+
+    def current(self) -> MpiChannel | None:
+        mpi = _initialised()
+        # Imported outside mpiexec, MPI makes a world of one, which is not a group that the program chose.
+        return None if mpi is None or mpi.COMM_WORLD.size == 1 else self.wrap(mpi.COMM_WORLD)
+
+    def wrap(self, group: Any) -> MpiChannel | None:
+        mpi = _initialised()
+        if mpi is None or not isinstance(group, mpi.Intracomm) or group == mpi.COMM_NULL:
+            return None
+        if not any(channel.communicator is group for channel in self._channels):
+            self._channels.append(MpiChannel(mpi, group))
+        return next(channel for channel in self._channels if channel.communicator is group)
+
+    def join(self, launch: Launch, timeout: float) -> MpiChannel:
+        importlib.import_module("mpi4py.MPI")
+        channel = self.current()
+        if channel is None or channel.size != launch.size:
+            raise RankError(
+                f"{launch.launcher} started {launch.size} ranks, but MPI does not see them. Use its own mpiexec."
+            )
+        return channel
+
+    def commands(self, command: Sequence[str], count: int, scratch: Path) -> list[tuple[list[str], dict[str, str]]]:
+        program = shutil.which(
+            "mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+        )
+        if program is None:
+            raise BackendError(f"There is no mpiexec to start the ranks with. {_INSTALL}")
+        hydra = "HYDRA" in subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+        options = (
+            ["-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", "127.0.0.1"] if hydra else ["--oversubscribe"]
+        )
+        local = {
+            "UCX_TLS": "self,sm",
+            "FI_TCP_IFACE": "lo",
+            "FI_SOCKETS_IFACE": "lo",
+            "OMPI_MCA_btl_tcp_if_include": "lo",
+        }
+        return [([program, *options, "-n", str(count), *command], local)]
+
+
+def _initialised() -> Any:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
+class MpiChannel:
+    def __init__(self, mpi: Any, communicator: Any) -> None:
+        if mpi.Query_thread() < mpi.THREAD_SERIALIZED:
+            raise RankError("isoeval calls MPI from a thread. Leave mpi4py.rc.threads and thread_level as they are.")
+        self._mpi = mpi
+        self._unfinished: list[Any] = []
+        self.communicator = communicator
+        self.rank: int = communicator.rank
+        self.size: int = communicator.size
+
+    def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array], timeout: float) -> None:
+        pending = [
+            (peer, post([buffer, self._mpi.BYTE], peer, _TAG))
+            for post, buffers in ((self.communicator.Irecv, receives), (self.communicator.Isend, sends))
+            for peer, buffer in buffers.items()
+        ]
+        started = time.monotonic()
+        while pending := [(peer, request) for peer, request in pending if not request.Test()]:
+            waited = time.monotonic() - started
+            if waited > timeout:
+                self._unfinished.append((pending, sends, receives))  # MPI may still use the buffers.
+                raise RanksLostError(sorted({peer for peer, _ in pending}), timed_out=True)
+            # MPI moves data only while it is polled, so sleep little at first, and more when a rank is late.
+            time.sleep(0 if waited < 0.02 else min(waited / 100, 0.005))
+
+    def abandon(self, code: int) -> None:
+        # At exit, mpi4py then aborts the job, where it would otherwise wait in MPI_Finalize for every rank.
+        importlib.import_module("mpi4py.run").set_abort_status(code)

@@ -1,0 +1,54 @@
+"""Deciding, on every rank alike, which copy of each sample counts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from isoeval.accumulate.store import RowStore
+from isoeval.errors import DataError
+from isoeval.host import Array
+from isoeval.ranks.group import Group, alike_on_all_ranks
+from isoeval.tensors.blocks import Block
+from isoeval.tensors.columns import Field, assemble
+from isoeval.tensors.indices import LABEL_KEYS, check_repeats, describe_gaps, first_copies, later_copies
+
+
+class Merge(NamedTuple):
+    """All ranks' distinct indices, ascending, and the positions of this rank's rows that count."""
+
+    distinct: Array
+    own: Array
+
+
+def plan_merge(group: Group, store: RowStore, fields: Mapping[str, Field], size: int | None, allow_gaps: bool) -> Merge:
+    """Share the indices, check them for gaps and for repeats with other labels, and keep the lowest rank's first."""
+    parts = group.share_array("accumulate(): the indices", store.indices())
+    index = np.concatenate(parts)
+    start = sum(map(len, parts[: group.rank]))
+    distinct, firsts = first_copies(index)
+    with alike_on_all_ranks():
+        if not allow_gaps and (gaps := describe_gaps(distinct, size)):
+            raise DataError(f"{gaps}. Look for drop_last=True or a skipped batch, or pass allow_gaps=True.")
+
+    def own_among(positions: Array) -> Array:
+        return np.sort(positions[(positions >= start) & (positions < start + len(parts[group.rank]))] - start)
+
+    later, originals = later_copies(index, distinct, firsts)
+    if len(later) and (labels := [name for name in fields if name in LABEL_KEYS]):
+        involved = np.union1d(later, originals)
+        positions = own_among(involved)
+        # These blocks are numbered by their place among the rows involved, not by sample.
+        numbers = np.searchsorted(involved, positions + start)
+        blocks = [
+            Block(numbers[places], {n: b.columns[n] for n in labels}).copy() for places, b in store.rows_at(positions)
+        ]
+        blocks += [block for _, block in group.pass_blocks("accumulate(): repeated labels", list(blocks))]
+        with alike_on_all_ranks():
+            for name in labels:
+                rows = assemble(fields[name], len(involved), ((b.indices, b.columns[name]) for b in blocks))
+                first, second = ([rows[n] for n in np.searchsorted(involved, p)] for p in (originals, later))
+                check_repeats(name, index[later], first, second)
+    return Merge(distinct, own_among(firsts))

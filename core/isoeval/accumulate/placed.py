@@ -1,0 +1,55 @@
+"""Rows that go straight to their place in the result, which saves copying a large field twice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from isoeval.host import Array, host_dtype
+from isoeval.tensors.blocks import Block
+from isoeval.tensors.columns import Column, Field, is_dense, place_rows
+from isoeval.tensors.indices import LABEL_KEYS
+
+LARGE_BYTES = 16 * 1024**2
+
+
+class PlacedRows:
+    """A whole array for each large field whose rows have one shape. It holds each sample's first copy."""
+
+    def __init__(self, size: int = 0, fields: Mapping[str, Field] | None = None) -> None:
+        self.arrays: dict[str, Array] = {}
+        # Labels are left out, because their later copies have to be checked.
+        for name, field in (fields or {}).items():
+            if is_dense(field) and name not in LABEL_KEYS:
+                shape, dtype = (size, *(length or 0 for length in field.shape)), host_dtype(field.dtype)
+                if math.prod(shape) * dtype.itemsize >= LARGE_BYTES:
+                    self.arrays[name] = np.empty(shape, dtype)
+        self._seen = np.zeros(size if self.arrays else 0, bool)
+
+    def take_from(self, block: Block) -> Block:
+        """Copy in the fields that are placed, and return the block without them."""
+        if not self.arrays:
+            return block
+        fresh = block
+        if self._seen[block.indices].any() or len(set(block.indices.tolist())) < len(block.indices):
+            firsts = np.sort(np.unique(block.indices, return_index=True)[1])
+            firsts = firsts[~self._seen[block.indices[firsts]]]
+            fresh = block.take(firsts) if len(firsts) else block.part(0, 0)
+        for name, array in self.arrays.items() if len(fresh.indices) else ():
+            place_rows(array, fresh.indices, fresh.columns[name])
+        self._seen[fresh.indices] = True
+        return Block(block.indices, {name: c for name, c in block.columns.items() if name not in self.arrays})
+
+    def restored(self, block: Block, fields: Mapping[str, Field]) -> Block:
+        """Return a block with the placed fields in it again, in the order of ``fields``."""
+        placed = {n: Column(fields[n].dtype, array).take(block.indices) for n, array in self.arrays.items()}
+        return Block(block.indices, {name: (placed | block.columns)[name] for name in fields})
+
+    def release_uneven(self, fields: Mapping[str, Field], blocks: Sequence[Block]) -> None:
+        """Move the fields whose rows have turned out to differ in shape back into the blocks."""
+        for name in [name for name in self.arrays if not is_dense(fields[name])]:
+            array = self.arrays.pop(name)
+            for block in blocks:
+                block.columns[name] = Column(fields[name].dtype, array[block.indices])

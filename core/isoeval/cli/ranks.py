@@ -1,0 +1,101 @@
+"""``isoeval run`` on several ranks: starting them, joining them, and reporting one cause when they fail."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from isoeval.cli.shell import FAILED, divert_errors, say
+from isoeval.errors import DataError
+from isoeval.plugins.registry import get_backend
+from isoeval.ranks.finding import choose_engine, engines, join_launch, launch_here
+from isoeval.ranks.group import Group, checked_timeout
+from isoeval.ranks.launching import ENGINE, MAX_RANKS, PARENT, SCRATCH, end_with_parent, run_ranks
+
+
+def must_launch(nproc: int | None) -> bool:
+    """Say whether this process is to start the ranks, and not to be one."""
+    if nproc is None or PARENT in os.environ:
+        return False
+    if not 1 <= nproc <= MAX_RANKS:
+        raise DataError(f"--nproc must be from 1 to {MAX_RANKS}, not {nproc}.")
+    if found := launch_here():
+        raise DataError(f"{found[1].launcher} has started the ranks already. Leave --nproc out.")
+    return nproc > 1
+
+
+def launch(nproc: int, engine: str | None, backend: str | None) -> tuple[int, str]:
+    """Run this same command on ranks of this machine. Return the exit code, and what rank 0 printed."""
+    own = next((found for found in engines() if found.name == backend and not found.collectives.missing()), None)
+    chosen = choose_engine(own if engine is None else get_backend(engine))
+    with tempfile.TemporaryDirectory(prefix="isoeval-") as folder:
+        scratch = Path(folder)
+        codes = run_ranks(chosen, [sys.executable, "-m", "isoeval", *sys.argv[1:]], nproc, scratch)
+        if all(code == 0 for code in codes):
+            return 0, (scratch / "result").read_text("utf-8", "surrogatepass")
+        say(_cause(scratch, codes, nproc))
+    return FAILED, ""
+
+
+def join(engine: str | None, timeout: float) -> Group:
+    """Join the other ranks, if a launcher has started this process among several."""
+    timeout, found = checked_timeout(timeout), launch_here()
+    if found is not None:
+        rank = found[1].rank
+        divert_errors(lambda text, secondhand, code: _report(rank, text, secondhand, code))
+    if PARENT in os.environ:
+        end_with_parent()
+        engine = os.environ[ENGINE]
+    return join_launch(timeout, None if engine is None else get_backend(engine))
+
+
+def hand_to_parent(result: str) -> bool:
+    """Leave rank 0's result for the launching process, if there is one."""
+    if PARENT in os.environ:
+        (Path(os.environ[SCRATCH]) / "result").write_text(result, "utf-8", "surrogatepass")
+    return PARENT in os.environ
+
+
+def _report(rank: int, text: str, secondhand: bool, code: int) -> None:
+    """End this rank. Exiting in the usual way could wait for other ranks, or for a thread that is stuck with them."""
+    if not secondhand:
+        start = text.rfind("\nError: ") + 1
+        text = text[:start] + text[start:].replace("Error: ", f"Error on rank {rank}: ", 1)
+    if PARENT in os.environ:
+        with suppress(OSError):
+            (Path(os.environ[SCRATCH]) / f"error-{rank}").write_text(
+                json.dumps([secondhand, code != FAILED, rank, text])
+            )
+    else:
+        say(text)
+    sys.stdout.flush()
+    os._exit(code)
+
+
+def _cause(scratch: Path, codes: list[int | None], nproc: int) -> str:
+    reports = []
+    for path in scratch.glob("error-*"):
+        with suppress(ValueError):  # The rank was killed as it wrote.
+            reports.append(json.loads(path.read_text()))
+    reports.sort()
+    if reports and reports[0][:2] == [False, False]:
+        return str(reports[0][3])
+    reported = {report[2] for report in reports}
+    for rank, code in enumerate(codes if len(codes) == nproc else []):
+        if code and rank not in reported:
+            how = (
+                f"was killed by {signal.Signals(-code).name}"
+                if -code in set(signal.Signals)
+                else f"ended with exit code {code}"
+            )
+            return f"Error: Rank {rank} {how}.{' It may have run out of memory.' * (code == -9)}"
+    return (
+        str(reports[0][3])
+        if reports
+        else "Error: A rank ended before its work was done. See the launcher's output above."
+    )

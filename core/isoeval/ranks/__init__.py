@@ -1,0 +1,1 @@
+"""Process groups: finding one, exchanging bytes in it, and starting one."""
