@@ -35,6 +35,7 @@ class PaddleChannel:
         self._host = _host_number()
         self.rank: int = group.rank
         self.size: int = group.nranks
+        _hurry_store()
         self._store.add(self._key("process", self.rank), self._host << 32 | os.getpid())
 
     def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array], timeout: float) -> None:
@@ -111,6 +112,21 @@ class PaddleChannel:
             task.wait()
         for peer, tensor in incoming.items():
             np.copyto(receives[peer], tensor.numpy())
+
+
+def _hurry_store() -> None:
+    """Turn Nagle's algorithm off on the store's connection, where it makes each request take 44 ms."""
+    addresses = [os.environ.get(name, "") for name in ("MASTER_PORT", "PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS")]
+    ports = {address.split(",")[0].rpartition(":")[2] for address in addresses}
+    for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
+        with suppress(OSError):
+            blocking, connection = os.get_blocking(int(name)), socket.socket(fileno=int(name))
+            try:
+                os.set_blocking(int(name), blocking)  # Wrapping it has applied Python's default timeout.
+                if connection.family in (socket.AF_INET, socket.AF_INET6) and str(connection.getpeername()[1]) in ports:
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            finally:
+                connection.detach()
 
 
 def _host_number() -> int:

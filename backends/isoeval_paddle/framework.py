@@ -54,3 +54,6 @@ if "paddle" in sys.modules:
 else:
     with _signals_kept(), _settings_kept():
         import paddle
+
+# The thread that imports Paddle holds what keeps it in dynamic mode. If that thread ended, so would the mode.
+_dynamic_mode = paddle.base.framework.global_var._functional_dygraph_context_manager

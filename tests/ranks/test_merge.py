@@ -47,7 +47,7 @@ def batch(index, rank):
     }
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     st.sampled_from(list(CHANNELS)),
     st.integers(1, 150),

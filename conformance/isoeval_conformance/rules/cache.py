@@ -82,7 +82,7 @@ def keys_are_apart(subject: Subject) -> None:
         expect_equal((cache.get(key), cache.get(key, "default")), (None, "default"))
         cache.put(key, number or None)
     expect_equal([cache.get(key, "default") for key in keys], [None, *range(1, len(keys))])
-    for value in (0, "", [], False):
+    for value in (0, "", (), False):
         subject.given(f"a stored {value!r}")
         cache.put("empty", value)
         expect_equal(repr(cache.get("empty", "default")), repr(value))

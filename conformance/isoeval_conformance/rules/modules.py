@@ -10,7 +10,7 @@ import numpy as np
 
 import isoeval
 from isoeval.plugin_api import Array, Weight
-from isoeval_conformance.expectations import expect, expect_bits, expect_close, expect_equal
+from isoeval_conformance.expectations import NotApplicable, expect, expect_bits, expect_close, expect_equal
 from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
 from isoeval_conformance.rule import rule
 from isoeval_conformance.subject import Subject

@@ -22,7 +22,7 @@ from isoeval.tensors.leaves import is_listlike_array, tensor_backend
 from isoeval.tensors.trees import Node, Structure, flatten, kind_of_type, rebuild
 
 _ALIGNMENT = 64
-_FACTORIES = {cls.__name__: cls for cls in (list, dict, set, tuple, int, float, str)}
+_FACTORIES = {"list": list, "dict": dict, "set": set, "tuple": tuple, "int": int, "float": float, "str": str}
 
 
 def pack(description: Any, arrays: Sequence[Array | list[Array]] = ()) -> Array:
