@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PINS = $(shell $(PYTHON) -c "import sys; print('-c requirements/pins.txt' * (sys.version_info >= (3, 11)))")
 INSTALL = $(BIN)/python -m pip install --quiet $(PINS)
 
-.PHONY: demo test lint test-install test-pretrained
+.PHONY: demo test lint test-hosts test-install test-pretrained bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -19,11 +19,17 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+test-hosts: $(VENV)/.test
+	$(BIN)/python -m pytest -m hosts
+
 test-install: $(VENV)/.test
 	$(BIN)/python -m pytest -m install
 
 test-pretrained: $(VENV)/.test
 	$(BIN)/python -m pytest -m pretrained
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/run.py
 
 $(VENV)/.demo: pyproject.toml requirements/demo.txt requirements/pins.txt
 	$(PYTHON) -m venv $(VENV)
@@ -32,4 +38,8 @@ $(VENV)/.demo: pyproject.toml requirements/demo.txt requirements/pins.txt
 
 $(VENV)/.test: $(VENV)/.demo requirements/test.txt examples/jax_backend/pyproject.toml
 	$(INSTALL) -r requirements/test.txt -e examples/jax_backend
+	@touch $@
+
+$(VENV)/.bench: $(VENV)/.test requirements/bench.txt
+	$(INSTALL) -r requirements/bench.txt
 	@touch $@

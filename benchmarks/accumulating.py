@@ -117,9 +117,10 @@ def two_ranks() -> Iterator[Figure]:
         )
 
 
+def figures() -> Iterator[Figure]:
+    yield from one_process()
+    yield from two_ranks()
+
+
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        on_a_rank(*sys.argv[1:])
-    else:
-        for figure in (*one_process(), *two_ranks()):
-            print(figure)
+    on_a_rank(*sys.argv[1:])

@@ -35,7 +35,9 @@ class TorchTensors:
     def to_host(self, tensor: torch.Tensor) -> Array:
         name = _checked_dtype(tensor)
         # A conjugate or negative view keeps its sign in a flag, which the memory does not show.
-        plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+        plain = tensor
+        if tensor.requires_grad or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+            plain = tensor.detach().cpu().resolve_conj().resolve_neg()
         if name in CARRIERS:
             return _shared(plain.view(getattr(torch, CARRIERS[name]))).view(host_dtype(name))
         return _shared(plain)

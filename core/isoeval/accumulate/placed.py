@@ -9,7 +9,7 @@ import numpy as np
 
 from isoeval.host import Array, host_dtype
 from isoeval.tensors.blocks import Block
-from isoeval.tensors.columns import Column, Field, is_dense, place_rows
+from isoeval.tensors.columns import Column, Field, is_dense
 from isoeval.tensors.indices import LABEL_KEYS
 
 LARGE_BYTES = 16 * 1024**2
@@ -28,19 +28,23 @@ class PlacedRows:
                     self.arrays[name] = np.empty(shape, dtype)
         self._seen = np.zeros(size if self.arrays else 0, bool)
 
-    def take_from(self, block: Block) -> Block:
-        """Copy in the fields that are placed, and return the block without them."""
+    @property
+    def row_bytes(self) -> int:
+        return sum(array[:1].nbytes for array in self.arrays.values())
+
+    def take_from(self, block: Block) -> dict[str, Column]:
+        """Copy in the fields that are placed, and return the others."""
         if not self.arrays:
-            return block
-        fresh = block
-        if self._seen[block.indices].any() or len(set(block.indices.tolist())) < len(block.indices):
-            firsts = np.sort(np.unique(block.indices, return_index=True)[1])
-            firsts = firsts[~self._seen[block.indices[firsts]]]
+            return block.columns
+        fresh, indices = block, block.indices
+        if b"\1" in self._seen[indices].tobytes() or len(set(indices.tolist())) < len(indices):
+            firsts = np.sort(np.unique(indices, return_index=True)[1])
+            firsts = firsts[~self._seen[indices[firsts]]]
             fresh = block.take(firsts) if len(firsts) else block.part(0, 0)
-        for name, array in self.arrays.items() if len(fresh.indices) else ():
-            place_rows(array, fresh.indices, fresh.columns[name])
-        self._seen[fresh.indices] = True
-        return Block(block.indices, {name: c for name, c in block.columns.items() if name not in self.arrays})
+        for name, array in self.arrays.items():
+            array[fresh.indices] = fresh.columns[name].values
+        self._seen[indices] = True
+        return {name: column for name, column in block.columns.items() if name not in self.arrays}
 
     def restored(self, block: Block, fields: Mapping[str, Field]) -> Block:
         """Return a block with the placed fields in it again, in the order of ``fields``."""

@@ -14,14 +14,14 @@ from isoeval.accumulate.store import RowStore
 from isoeval.errors import DataError
 from isoeval.host import Array
 from isoeval.ranks.finding import find_group, prepare_group
-from isoeval.ranks.group import TIMEOUT, Group, checked_timeout, same_on_all
+from isoeval.ranks.group import CHUNK_BYTES, TIMEOUT, Group, checked_timeout, same_on_all
 from isoeval.ranks.schemas import agree_on_fields
 from isoeval.sizes import Size, parse_size, whole_number
 from isoeval.tensors.batches import extend_schema, framework_of, to_columns, to_index
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.codec import in_framework
-from isoeval.tensors.columns import Field, Rows, empty_rows, place_rows
-from isoeval.tensors.indices import check_range
+from isoeval.tensors.columns import Column, Field, Rows, empty_rows, place_rows
+from isoeval.tensors.slabs import Slabs
 
 
 class ResultsAccumulator:
@@ -64,6 +64,7 @@ class ResultsAccumulator:
         """Forget every batch."""
         self._store = RowStore(self._max_bytes)
         self._placed = PlacedRows()
+        self._copy = Slabs().copy if self._max_bytes is None else Column.copy
         self._fields: dict[str, Field] = {}
         self._frameworks: dict[str, str] = {}
         self._merge: Merge | None = None
@@ -73,8 +74,7 @@ class ResultsAccumulator:
         """Keep a copy of one batch, on the host. A batch that is refused changes nothing. No rank waits here."""
         if self._merge is not None:
             raise DataError("update() was called after accumulate(). Call reset() to start another evaluation.")
-        indices = to_index(index)
-        check_range(indices, self._size)
+        indices = to_index(index, self._size)
         columns = to_columns(fields, len(indices))
         if not len(indices):
             return
@@ -87,8 +87,10 @@ class ResultsAccumulator:
             # On more ranks than two, a whole array on each would be far more than its own rows.
             if self._size and self._max_bytes is None and not self._allow_gaps and self._ranks <= 2:
                 self._placed = PlacedRows(self._size, schema)
-        self._placed.release_uneven(schema, self._store.recent.blocks)
-        self._store.append(self._placed.take_from(Block(indices, columns)).copy())
+        elif schema is not self._fields:
+            self._placed.release_uneven(schema, self._store.recent.blocks)
+        rest = self._placed.take_from(Block(indices, columns))
+        self._store.append(Block(indices, {name: self._copy(column) for name, column in rest.items()}))
         self._fields = schema
 
     def accumulate(self, dst: int | None = None) -> dict[str, Any] | None:
@@ -119,7 +121,9 @@ class ResultsAccumulator:
             batch_size, dst = whole_number(batch_size, "batch_size"), group.checked_dst(dst)
             merge = self._plan(group, f"batches(dst={dst})")
             received = RowStore(None if self._max_bytes is None else 0)
-            for _, block in group.pass_blocks("batches(): the rows", self._own_blocks(merge.own), dst):
+            for _, block in group.pass_blocks(
+                "batches(): the rows", self._own_blocks(merge.own), dst, CHUNK_BYTES // 4
+            ):
                 received.append(block)
             group.share("the end of batches()")
         return self._batches(merge, received, batch_size) if dst in (None, group.rank) else iter(())
@@ -138,7 +142,11 @@ class ResultsAccumulator:
         return merge
 
     def _own_blocks(self, positions: Array) -> Iterator[Block]:
-        return (self._placed.restored(block, self._fields) for _, block in self._store.rows_at(positions))
+        # A chunk at a time, so that the placed rows are still in the processor's cache when they are sent.
+        step = max(CHUNK_BYTES // max(self._placed.row_bytes, 1), 1)
+        for start in range(0, len(positions), step):
+            for _, block in self._store.rows_at(positions[start : start + step]):
+                yield self._placed.restored(block, self._fields)
 
     def _collect(self, group: Group, merge: Merge, dst: int | None) -> dict[str, Rows] | None:
         theirs = (block for _, block in group.pass_blocks("accumulate(): the rows", self._own_blocks(merge.own), dst))
@@ -162,7 +170,7 @@ class ResultsAccumulator:
         own, theirs = np.full((2, len(merge.distinct)), -1)
         own[np.searchsorted(merge.distinct, store.indices()[merge.own])] = merge.own
         theirs[np.searchsorted(merge.distinct, received.indices())] = np.arange(len(received.indices()))
-        row_bytes = max(store.row_bytes, received.row_bytes, sum(a[:1].nbytes for a in placed.arrays.values()), 1)
+        row_bytes = max(store.row_bytes, received.row_bytes, placed.row_bytes, 1)
         step = max(min(self._max_bytes or LARGE_BYTES, LARGE_BYTES) // 4 // row_bytes // batch_size, 1) * batch_size
         for first in range(0, len(merge.distinct), step):
             if self._store is not store:

@@ -29,9 +29,10 @@ class RowStore:
 
     def append(self, block: Block) -> None:
         """Keep a block, which is the store's from now on. If the disk fails, nothing has changed."""
-        self.row_bytes = max(self.row_bytes, block.nbytes // len(block.indices))
-        if self._max_bytes is None or self.recent.nbytes + block.nbytes <= self._max_bytes:
-            self.recent.append(block)
+        size = block.nbytes
+        self.row_bytes = max(self.row_bytes, size // len(block.indices))
+        if self._max_bytes is None or self.recent.nbytes + size <= self._max_bytes:
+            self.recent.append(block, size)
             return
         self._spilled += [self._spill(held) for held in (*self.recent.blocks, block)]
         self.recent = BlockList()

@@ -84,6 +84,7 @@ def _same_data(source: Indexed, group: Group, stepper: Stepper) -> bool:
     raise marked(
         DataError(
             f"The data differs between rank 0 ({seen[0][0]:,} samples) and rank {rank} ({seen[rank][0]:,} samples). "
-            "Give every rank the whole data set, in one order, and evaluate will deal it out; or give each sample an 'index'."
+            "Give every rank the whole data set, in one order, and evaluate will deal it out; "
+            "or give each sample an 'index'."
         )
     )

@@ -17,7 +17,7 @@ from isoeval.tensors.codec import decode_block, encode_blocks, pack, unpack
 
 TIMEOUT = 1800.0
 
-_CHUNK_BYTES = 4 * 1024**2
+CHUNK_BYTES = 8 * 1024**2
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -38,7 +38,7 @@ class Group:
         self.size = 1 if link is None else link.channel.size
 
     def share_bytes(self, step: str, message: Array, dst: int | None = None) -> list[Array]:
-        """Return each rank's bytes; off ``dst`` the others' are empty."""
+        """Return each rank's bytes; off ``dst`` the others' only show whether they are empty."""
         return [message] if self._link is None else self._link.share(step, message, dst, self.timeout)
 
     def share(self, step: str, values: Any = None) -> list[Any]:
@@ -53,16 +53,18 @@ class Group:
             return [array]
         return [unpack(message)[1][0] for message in self.share_bytes(step, pack(None, [array]))]
 
-    def pass_blocks(self, step: str, blocks: Iterable[Block], dst: int | None = None) -> Iterator[tuple[int, Block]]:
+    def pass_blocks(
+        self, step: str, blocks: Iterable[Block], dst: int | None = None, chunk_bytes: int = CHUNK_BYTES
+    ) -> Iterator[tuple[int, Block]]:
         """Send blocks to the other ranks, or to ``dst``, a few megabytes at a time, and yield theirs by rank."""
         if self._link is None:
             return
-        outgoing = iter(()) if dst == self.rank else _chunks(blocks, max(_CHUNK_BYTES // (self.size - 1), 256 * 1024))
+        outgoing = iter(()) if dst == self.rank else _chunks(blocks, max(chunk_bytes // (self.size - 1), 256 * 1024))
         while True:
-            chunk = next(outgoing, None)
-            if not any(self.share(step, chunk is not None)):
+            messages = self.share_bytes(step, next(outgoing, _NOTHING), dst)
+            if not any(map(len, messages)):
                 return
-            for rank, message in enumerate(self.share_bytes(step, _NOTHING if chunk is None else chunk, dst)):
+            for rank, message in enumerate(messages if dst in (None, self.rank) else ()):
                 if rank != self.rank and len(message):
                     yield rank, decode_block(message)
 

@@ -47,7 +47,7 @@ class Link:
         atexit.register(self._say_farewell)
 
     def share(self, step: str, message: Array, dst: int | None, timeout: float) -> list[Array]:
-        """Return each rank's message; off ``dst``, only this rank's own is filled in."""
+        """Return each rank's message; off ``dst``, the others' only show whether they are empty."""
         if self.broken is not None:
             raise RankError(f"The process group cannot be used any more. {self.broken}")
         seen = self._exchanges
@@ -99,10 +99,8 @@ class Link:
             piece = slice(start, start + _PIECE_BYTES)
             sends = {peer: message[piece] for peer in targets if start < len(message)}
             self._exchange(step, sends, {peer: b[piece] for peer, b in bodies.items() if start < len(b)}, timeout)
-        got = {peer: bodies[peer] if peer in bodies else inline[peer].copy() for peer in wanted}
-        return [
-            message if rank == self.channel.rank else got.get(rank, message[:0]) for rank in range(self.channel.size)
-        ]
+        got = {peer: bodies[peer] if peer in bodies else inline[peer].copy() for peer in self._peers}
+        return [message if rank == self.channel.rank else got[rank] for rank in range(self.channel.size)]
 
     def _headers(self, step: str, message: Array, failed: bool, timeout: float) -> dict[int, Array]:
         header = np.zeros(_HEADER_BYTES, np.uint8)

@@ -49,8 +49,8 @@ class Spool:
                     name: (b if step == rows else b.part(start, start + step)).copy() for name, b in sections.items()
                 }
                 for name, part in parts.items():
-                    self._sections.setdefault(name, BlockList()).append(part)
-                    self._waiting += part.nbytes
+                    self._sections.setdefault(name, BlockList()).append(part, part_size := part.nbytes)
+                    self._waiting += part_size
                 if start + step < rows or self._waiting >= self._shard_bytes:
                     self._cut()
             if self._waiting and self._timer is None:

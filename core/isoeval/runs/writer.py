@@ -27,7 +27,7 @@ from isoeval.sizes import Size, parse_size, whole_number
 from isoeval.tensors.batches import extend_schema, to_columns, to_index
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.columns import Column, Field
-from isoeval.tensors.indices import check_range, describe_gaps
+from isoeval.tensors.indices import describe_gaps
 from isoeval.text import first_few
 from isoeval.version import __version__
 
@@ -72,7 +72,7 @@ class RunWriter:
             index: The samples' indices. Without it, each section's rows are numbered as they come.
             **sections: For each section, its fields by name, each with one row a sample.
         """
-        indices = None if index is None else to_index(index)
+        indices = None if index is None else to_index(index, self._size)
         rows = None if indices is None else len(indices)
         batch = {}
         for section, fields in sections.items():
@@ -127,11 +127,11 @@ class RunWriter:
             if not schemas.keys() <= self._schemas.keys():
                 _check_names({**self._schemas, **schemas})
             blocks = {
-                name: Block(np.arange(rows) + self._rows[name] if indices is None else indices, columns)
+                name: Block(
+                    to_index(np.arange(rows) + self._rows[name], self._size) if indices is None else indices, columns
+                )
                 for name, columns in batch.items()
             }
-            for block in blocks.values():
-                check_range(block.indices, self._size)
             self._spool.add(blocks, rows)
             self._indexed = indices is not None
             self._schemas.update(schemas)

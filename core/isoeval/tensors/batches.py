@@ -28,9 +28,8 @@ def as_column(value: Any) -> Any:
 def to_column(name: str, value: Any) -> Column:
     """Return a field's rows, given a tensor or a list of rows. It may be a view of the caller's memory."""
     try:
-        value = as_column(value)
         array = host_array(value)
-        if array is None:
+        if array is None and (array := host_array(value := as_column(value))) is None:
             return _column_of_rows(name, _as_list(name, value))
     except UnsupportedError as error:
         raise UnsupportedError(f"Field {name!r}: {error}") from None
@@ -57,7 +56,7 @@ def to_columns(fields: Mapping[str, Any], count: int | None, prefix: str = "") -
     return columns
 
 
-def extend_schema(known: Mapping[str, Field], columns: Mapping[str, Column], prefix: str = "") -> dict[str, Field]:
+def extend_schema(known: dict[str, Field], columns: Mapping[str, Column], prefix: str = "") -> dict[str, Field]:
     """Return the types of the fields after one more batch, which must have the same fields as the others."""
     if not known:
         return {name: column.field for name, column in columns.items()}
@@ -66,6 +65,8 @@ def extend_schema(known: Mapping[str, Field], columns: Mapping[str, Column], pre
             f"This batch has the fields {quoted(prefix + name for name in columns)}, but earlier ones had "
             f"{quoted(prefix + name for name in known)}. Give the same fields every time."
         )
+    if all(columns[name].fits(field) for name, field in known.items()):
+        return known
     return {name: widened(prefix + name, field, columns[name].field) for name, field in known.items()}
 
 
@@ -74,8 +75,8 @@ def framework_of(value: Any) -> Backend | None:
     return tensor_backend(value[0] if isinstance(value, (list, tuple)) and value else value)
 
 
-def to_index(value: Any) -> Array:
-    """Return sample indices as a new int64 array."""
+def to_index(value: Any, size: int | None = None) -> Array:
+    """Return sample indices, which must be below ``size`` if it is given, as a new int64 array."""
     if isinstance(value, range):
         value = np.arange(value.start, value.stop, value.step)
     column = to_column("index", value)
@@ -88,9 +89,13 @@ def to_index(value: Any) -> Array:
             "Number the samples, and put other identifiers in a field of their own."
         )
     signed = index.reshape(-1).astype(np.int64)
+    # Seen as unsigned, a negative index is the largest, so one pass checks both ends.
+    unsigned = signed.view(np.uint64)
+    if int(unsigned[unsigned.argmax()]) < (2**63 if size is None else size):
+        return signed
     if signed.min() < 0:
         raise DataError(f"Sample indices run from 0 to 2**63 - 1, but 'index' holds {index[signed.argmin()]}.")
-    return signed
+    raise DataError(f"Index {signed.max()} is out of range for size={size}. Indices run from 0 to size - 1.")
 
 
 def _as_list(name: str, value: Any) -> list[Any]:

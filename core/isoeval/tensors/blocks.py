@@ -22,7 +22,7 @@ class Block(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.indices.nbytes + sum(column.nbytes for column in self.columns.values())
+        return sum([column.nbytes for column in self.columns.values()], self.indices.nbytes)
 
     def part(self, start: int, stop: int) -> Block:
         """Return a view of consecutive rows."""
@@ -68,8 +68,8 @@ class BlockList:
         self.nbytes = 0
         self._small = 0
 
-    def append(self, block: Block) -> None:
-        size = block.nbytes
+    def append(self, block: Block, size: int) -> None:
+        """Add a block, given with its ``nbytes``."""
         self.blocks.append(block)
         self.nbytes += size
         self._small = self._small + 1 if size < _SMALL_BYTES else 0

@@ -191,7 +191,8 @@ def _classes_named(module: str, name: str) -> list[type]:
     seen: dict[int, type] = {}
     pending: list[type] = [object]
     while pending:
-        fresh = [cls for cls in type.__subclasses__(pending.pop()) if id(cls) not in seen]
+        subclasses: list[type] = type.__subclasses__(pending.pop())
+        fresh = [cls for cls in subclasses if id(cls) not in seen]
         seen.update((id(cls), cls) for cls in fresh)
         pending += fresh
     return [cls for cls in seen.values() if cls.__qualname__ == name and cls.__module__ == module]

@@ -107,6 +107,10 @@ class Column:
             self._offsets = np.concatenate([[0], np.cumsum(self.row_shapes().prod(axis=1))])
         return self._offsets
 
+    def fits(self, field: Field) -> bool:
+        """Say, quickly, whether this is a dense column of just that type."""
+        return self.shapes is None and self.dtype == field.dtype and self.values.shape[1:] == field.shape
+
     def row_shapes(self) -> Array:
         """Return the shape of each row, also for a dense column."""
         if self.shapes is not None:

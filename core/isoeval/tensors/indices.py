@@ -41,12 +41,6 @@ def check_repeats(name: str, index: Array, first: Rows, later: Rows) -> None:
             )
 
 
-def check_range(index: Array, size: int | None) -> None:
-    """Raise if an index lies past a stated number of samples."""
-    if size is not None and len(index) and index.max() >= size:
-        raise DataError(f"Index {index.max()} is out of range for size={size}. Indices run from 0 to size - 1.")
-
-
 def describe_gaps(distinct: Array, size: int | None) -> str | None:
     """Say which samples are missing from ascending indices, if any are."""
     if size is None and not len(distinct):

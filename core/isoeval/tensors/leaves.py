@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.host import Array
+from isoeval.host import NUMPY_DTYPES, Array
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
+
+_PLAIN = frozenset(map(np.dtype, NUMPY_DTYPES))
 
 
 def tensor_backend(value: object) -> Backend | None:
@@ -26,6 +28,8 @@ def is_listlike_array(value: object) -> bool:
 
 def host_array(value: Any) -> Array | None:
     """Return a tensor's values on the host, perhaps as a view, and None for any other value."""
+    if type(value) is np.ndarray and value.dtype in _PLAIN:  # The commonest case, in every batch.
+        return value
     backend = tensor_backend(value)
     return None if backend is None else backend.tensors.to_host(value)
 
