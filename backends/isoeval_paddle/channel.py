@@ -18,6 +18,7 @@ import numpy as np
 import xxhash
 
 from isoeval.plugin_api import Array, RanksLostError, is_running
+from isoeval_paddle import stores
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.tensors import PaddleTensors
 
@@ -27,7 +28,7 @@ _tensors = PaddleTensors()
 class PaddleChannel:
     def __init__(self, group: Any) -> None:
         self._group = group
-        self._store = paddle.base.core.create_or_get_global_tcp_store()
+        self._store, self._address = stores.connect_to_job()
         self._place = paddle.framework._current_expected_place()
         self._on_host = group.backend.lower() == "gloo"
         self._pairs: dict[int, Any] = {}
@@ -35,7 +36,6 @@ class PaddleChannel:
         self._host = _host_number()
         self.rank: int = group.rank
         self.size: int = group.nranks
-        _hurry_store()
         self._store.add(self._key("process", self.rank), self._host << 32 | os.getpid())
 
     def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array], timeout: float) -> None:
@@ -54,11 +54,7 @@ class PaddleChannel:
         # Every rank takes its peers in ascending order, so that these blocking calls cannot wait in a circle.
         for peer in peers:
             if peer not in self._pairs:
-                low, high = sorted((self.rank, peer))
-                number = 2**30 + xxhash.xxh32_intdigest(self._key("pair", low, high).encode()) % 2**30
-                self._pairs[peer] = paddle.base.core.ProcessGroupGloo.create(
-                    self._store, int(self.rank == high), 2, number
-                )
+                self._pairs[peer] = self._pair_with(peer)
         lost = []
         for peer in peers:
             pair, other = self._pairs[peer], int(peer > self.rank)
@@ -77,6 +73,19 @@ class PaddleChannel:
 
     def _key(self, *parts: object) -> str:
         return "/".join(map(str, ("isoeval", self._group.id, *parts)))
+
+    def _pair_with(self, peer: int) -> Any:
+        # A new gloo group puts its addresses under the keys "0" and "1", whatever its id. In a store that an earlier
+        # group has used, a rank can read the old ones and dial them. So each pair meets in a store of its own.
+        key = self._key("pair", *sorted((self.rank, peer)))
+        if self.rank > peer:  # The higher rank serves, since rank 0 may know its own host only as loopback.
+            store, port = stores.serve(self._address)
+            self._store.set(key, f"{self._address} {port}")
+        else:
+            host, port = self._store.get(key).decode().split()
+            store = stores.connect(host, int(port))
+        number = 2**30 + xxhash.xxh32_intdigest(key.encode()) % 2**30
+        return paddle.base.core.ProcessGroupGloo.create(store, int(self.rank > peer), 2, number)
 
     def _meet(self, peers: list[int], timeout: float) -> None:
         for peer in peers:
@@ -112,21 +121,6 @@ class PaddleChannel:
             task.wait()
         for peer, tensor in incoming.items():
             np.copyto(receives[peer], tensor.numpy())
-
-
-def _hurry_store() -> None:
-    """Turn Nagle's algorithm off on the store's connection, where it makes each request take 44 ms."""
-    addresses = [os.environ.get(name, "") for name in ("MASTER_PORT", "PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS")]
-    ports = {address.split(",")[0].rpartition(":")[2] for address in addresses}
-    for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
-        with suppress(OSError):
-            blocking, connection = os.get_blocking(int(name)), socket.socket(fileno=int(name))
-            try:
-                os.set_blocking(int(name), blocking)  # Wrapping it has applied Python's default timeout.
-                if connection.family in (socket.AF_INET, socket.AF_INET6) and str(connection.getpeername()[1]) in ports:
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            finally:
-                connection.detach()
 
 
 def _host_number() -> int:

@@ -181,6 +181,16 @@ def endless(fault):
     evaluate(model, np.zeros((24_000 * SIZE, 1)), batch_size=2, out=FOLDER / "run")
 
 
+def pairing():
+    """Paddle's gloo meets under the keys "0" and "1". Groups that share them dial each other's stale addresses."""
+    store = __import__("paddle").base.core.create_or_get_global_tcp_store()
+    before = [store.get(key) for key in "01"]
+    time.sleep(0.2 * RANK)
+    assert isoeval.gather(RANK, timeout=60) == list(range(SIZE))
+    assert [store.get(key) for key in "01"] == before
+    isoeval.gather(None, timeout=60)
+
+
 def failing_model():
     endless(lambda: 1 / 0)
 
