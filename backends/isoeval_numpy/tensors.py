@@ -36,6 +36,9 @@ class NumpyTensors:
         self.describe(tensor)
         return int(tensor.nbytes)
 
+    def strides(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(stride // tensor.itemsize for stride in tensor.strides)
+
     def hash_into(self, tensor: Any, update: Update) -> None:
         self.describe(tensor)
         feed_array(np.asarray(tensor), update)

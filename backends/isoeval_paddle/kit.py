@@ -97,7 +97,7 @@ class PaddleKit:
         return {path: layer.training for path, layer in model.named_sublayers(include_self=True)}
 
     def freeze(self, model: Any, path: str) -> None:
-        getattr(model, path).eval()
+        (getattr(model, path) if path else model).eval()
 
     def needs_gradient(self, tensor: Any) -> bool:
         return not tensor.stop_gradient
@@ -127,6 +127,18 @@ class PaddleKit:
         }
         # On the CPU, auto_cast does nothing.
         return switches if paddle.get_device() == "cpu" else {**switches, "auto_cast": paddle.amp.auto_cast}
+
+    def hook(self, model: Any, path: str, function: Callable[[], None]) -> None:
+        getattr(model, path).register_forward_post_hook(lambda *_: function())
+
+    def draw(self) -> None:
+        paddle.rand([1])
+
+    def tracers(self) -> dict[str, Callable[[Any, Any], Any]]:
+        return {
+            "paddle.jit.to_static, whole": lambda model, x: paddle.jit.to_static(model, full_graph=True, backend=None),
+            "paddle.jit.to_static": lambda model, x: paddle.jit.to_static(model, full_graph=False, backend=None),
+        }
 
     def loader(self, samples: Sequence[Any], batch_size: int, sampler: str | Sequence[int], workers: int) -> Any:
         members = {"__len__": lambda _: len(samples), "__getitem__": lambda _, position: samples[position]}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from isoeval.plugin_api import Layer
@@ -12,7 +12,13 @@ from isoeval_paddle.devices import PaddleDevices, place_of
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.layers import describe_layer
 
-_FLAGS = ("FLAGS_use_onednn", "FLAGS_cudnn_deterministic", "FLAGS_gemm_use_half_precision_compute_type")
+_flags = paddle.base.core.globals()
+# A build without CUDA lacks CUDA's flags.
+_FLAGS = [
+    flag
+    for flag in ("FLAGS_use_onednn", "FLAGS_cudnn_deterministic", "FLAGS_gemm_use_half_precision_compute_type")
+    if flag in _flags
+]
 
 
 class PaddleModules:
@@ -67,9 +73,7 @@ class PaddleModules:
             "default_dtype": paddle.get_default_dtype(),
             "autocast": {f"level {level}": str(amp._amp_dtype)} if level else {},
         }
-        for flag in _FLAGS:
-            with suppress(ValueError):  # A build without CUDA lacks CUDA's flags.
-                state[flag.removeprefix("FLAGS_")] = paddle.get_flags(flag)[flag]
+        state.update({flag.removeprefix("FLAGS_"): _flags[flag] for flag in _FLAGS})
         if paddle.is_compiled_with_cuda():
             state["tf32"] = [paddle.base.core.get_cublas_switch(), paddle.base.core.get_cudnn_switch()]
         return state

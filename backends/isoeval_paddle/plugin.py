@@ -17,6 +17,7 @@ def isoeval_backend() -> BackendSpec:
             "collectives": "isoeval_paddle.collectives:PaddleCollectives",
             "modules": "isoeval_paddle.modules:PaddleModules",
             "loaders": "isoeval_paddle.loaders:PaddleLoaders",
+            "caching": "isoeval_paddle.caching:PaddleCaching",
         },
         launchers=(
             Launcher(

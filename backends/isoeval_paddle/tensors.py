@@ -74,6 +74,9 @@ class PaddleTensors:
         name, shape = self.describe(tensor)
         return math.prod(shape) * np.dtype(_CARRIERS.get(name, name)).itemsize
 
+    def strides(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(tensor.strides)
+
     def hash_into(self, tensor: Any, update: Update) -> None:
         whole = 0 in self.describe(tensor).shape or tensor.place.is_cpu_place()
         for chunk in (tensor,) if whole else chunks_of(tensor.detach(), tensor.element_size()):

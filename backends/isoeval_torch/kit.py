@@ -6,6 +6,7 @@ import ctypes
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from isoeval.plugin_api import Array, host_dtype
 from isoeval_torch.framework import torch
 
-nn, io = torch.nn, torch.utils.data
+nn, io, attention = torch.nn, torch.utils.data, import_module("torch.nn.attention")
 
 
 class TorchKit:
@@ -111,7 +112,23 @@ class TorchKit:
             "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
             "the default dtype": lambda: _switched(torch.set_default_dtype, torch.float64, torch.float32),
             "deterministic algorithms": lambda: _switched(torch.use_deterministic_algorithms, True, False),
+            "the kernel of attention": lambda: attention.sdpa_kernel(attention.SDPBackend.MATH),
             "the precision of matmul": lambda: _switched(torch.set_float32_matmul_precision, "medium", "highest"),
+        }
+
+    def hook(self, model: torch.nn.Module, path: str, function: Callable[[], None]) -> None:
+        model.get_submodule(path).register_forward_hook(lambda *_: function())
+
+    def draw(self) -> None:
+        torch.rand(1)
+
+    def tracers(self) -> dict[str, Callable[[Any, Any], Any]]:
+        return {
+            "torch.jit.trace": lambda model, x: torch.jit.trace(model, x),  # type: ignore[no-untyped-call]
+            "torch.jit.script": lambda model, x: torch.jit.script(model),
+            "torch.fx": lambda model, x: torch.fx.symbolic_trace(model),
+            "torch.export": lambda model, x: torch.export.export(model, (x,)).module(),
+            "torch.compile": lambda model, x: torch.compile(model, backend="eager", fullgraph=True),
         }
 
     def loader(self, samples: Sequence[Any], batch_size: int, sampler: str | Sequence[int], workers: int) -> Any:

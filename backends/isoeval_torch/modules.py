@@ -11,6 +11,25 @@ from isoeval.plugin_api import Layer
 from isoeval_torch.framework import torch
 from isoeval_torch.layers import describe_layer, walk
 
+_PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul"), ("mkldnn", "conv"))
+_SWITCHES = {
+    "onednn": "_get_mkldnn_enabled",
+    "cudnn": "_get_cudnn_enabled",
+    "cudnn_benchmark": "_get_cudnn_benchmark",
+    "cudnn_deterministic": "_get_cudnn_deterministic",
+    "flash_attention": "_get_flash_sdp_enabled",
+    "efficient_attention": "_get_mem_efficient_sdp_enabled",
+    "math_attention": "_get_math_sdp_enabled",
+    "cudnn_attention": "_get_cudnn_sdp_enabled",
+    "fp16_accumulation": "_get_cublas_allow_fp16_accumulation",
+}
+_KERNELS: dict[str, Callable[[], Any]] = {
+    **{name: getattr(torch._C, getter) for name, getter in _SWITCHES.items() if hasattr(torch._C, getter)},
+    "attention_fastpath": torch.backends.mha.get_fastpath_enabled,
+    "fp16_reduction": lambda: torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+    "bf16_reduction": lambda: torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+}
+
 
 class TorchModules:
     def is_module(self, value: object) -> bool:
@@ -48,7 +67,8 @@ class TorchModules:
             torch.set_num_threads(before)
 
     def numeric_state(self) -> dict[str, Any]:
-        backends: Any = torch.backends
+        # Through torch._C, since each call of a cached module asks, and torch.backends takes ten times as long.
+        core: Any = torch._C
         return {
             "threads": torch.get_num_threads(),
             "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
@@ -57,10 +77,9 @@ class TorchModules:
                 for kind in ("cpu", "cuda")
                 if torch.is_autocast_enabled(kind)
             },
-            "deterministic": torch.are_deterministic_algorithms_enabled(),
-            "onednn": bool(backends.mkldnn.enabled),
-            "cudnn": bool(backends.cudnn.enabled),
-            "float32_precision": _float32_precision(backends),
+            "deterministic": core._get_deterministic_algorithms(),
+            "float32_precision": _float32_precision(core),
+            "kernels": [name for name, is_on in _KERNELS.items() if is_on()],
         }
 
     def layers(self, module: torch.nn.Module) -> list[Layer]:
@@ -79,9 +98,8 @@ def _set_mode(module: torch.nn.Module, training: bool) -> None:
     module.training = training
 
 
-def _float32_precision(backends: Any) -> list[str]:
+def _float32_precision(core: Any) -> list[str]:
     # Where torch has a setting for each operation, its older getters raise once one of those is set.
-    if not hasattr(backends, "fp32_precision"):
-        return [torch.get_float32_matmul_precision(), "tf32" if backends.cudnn.allow_tf32 else "ieee"]
-    settings = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
-    return [setting.fp32_precision.replace("none", "ieee") for setting in settings]
+    if not hasattr(core, "_get_fp32_precision_getter"):
+        return [torch.get_float32_matmul_precision(), "tf32" if core._get_cudnn_allow_tf32() else "ieee"]
+    return [core._get_fp32_precision_getter(*setting).replace("none", "ieee") for setting in _PRECISIONS]

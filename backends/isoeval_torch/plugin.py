@@ -17,6 +17,7 @@ def isoeval_backend() -> BackendSpec:
             "collectives": "isoeval_torch.collectives:TorchCollectives",
             "modules": "isoeval_torch.modules:TorchModules",
             "loaders": "isoeval_torch.loaders:TorchLoaders",
+            "caching": "isoeval_torch.caching:TorchCaching",
         },
         launchers=(Launcher("torchrun", rank="RANK", size="WORLD_SIZE", local_rank="LOCAL_RANK"),),
         engine_priority=30,

@@ -63,6 +63,9 @@ class TorchTensors:
         _checked_dtype(tensor)
         return tensor.numel() * tensor.element_size()
 
+    def strides(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        return tensor.stride()
+
     def hash_into(self, tensor: torch.Tensor, update: Update) -> None:
         _checked_dtype(tensor)
         for chunk in (tensor,) if tensor.is_cpu else chunks_of(tensor.detach(), tensor.element_size()):

@@ -1,6 +1,6 @@
 """The specification of an isoeval backend, cache, accumulator and writer, in executable form."""
 
-from isoeval_conformance.kit import Kit, LoadersKit, ModulesKit
+from isoeval_conformance.kit import CachingKit, Kit, LoadersKit, ModulesKit
 from isoeval_conformance.results import ConformanceError, Report, Result
 from isoeval_conformance.suites import (
     check_accumulator,
@@ -11,6 +11,7 @@ from isoeval_conformance.suites import (
 )
 
 __all__ = [
+    "CachingKit",
     "ConformanceError",
     "Kit",
     "LoadersKit",

@@ -66,7 +66,7 @@ class ModulesKit(Protocol):
         """Return whether each layer is in training mode, by its path."""
 
     def freeze(self, model: Any, path: str) -> None:
-        """Put one layer in evaluation mode."""
+        """Put one layer in evaluation mode; with an empty path, the whole model."""
 
     def needs_gradient(self, tensor: Any) -> bool:
         """Say whether gradients would flow back through a tensor."""
@@ -79,6 +79,19 @@ class ModulesKit(Protocol):
 
     def numeric_switches(self) -> Mapping[str, Callable[[], AbstractContextManager[Any]]]:
         """Return the settings that can change a result, each as a block in which it is changed."""
+
+
+class CachingKit(Protocol):
+    """For the capability ``caching``."""
+
+    def hook(self, model: Any, path: str, function: Callable[[], None]) -> None:
+        """Have a function called after each run of one layer."""
+
+    def draw(self) -> None:
+        """Draw a random number from the framework's default generator."""
+
+    def tracers(self) -> Mapping[str, Callable[[Any, Any], Callable[[Any], Any]]]:
+        """Return each compiler or exporter, as a function of a model and an input that returns the traced model."""
 
 
 class LoadersKit(Protocol):

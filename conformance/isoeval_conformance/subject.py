@@ -33,7 +33,7 @@ class Subject:
     make_accumulator: Callable[[int], Any] = isoeval.ResultsAccumulator
     make_writer: Callable[[Path], Any] = isoeval.NpzWriter
     read: Callable[[Path], Mapping[str, Any]] = read_run
-    make_cache: Callable[[], Any] | None = None
+    make_cache: Callable[[], Any] = isoeval.MemoryCache
     on_input: Callable[[str], None] = lambda text: None
     nproc: int = 2
     run_on_ranks: Callable[[Subject, str], None] | None = None

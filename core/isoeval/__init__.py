@@ -12,6 +12,11 @@ if _TYPE_CHECKING:
     from isoeval.accumulate.metrics import Metric as Metric
     from isoeval.accumulate.noop import NoOpAccumulator as NoOpAccumulator
     from isoeval.accumulate.results import ResultsAccumulator as ResultsAccumulator
+    from isoeval.cache.disk import DiskCache as DiskCache
+    from isoeval.cache.memoize import memoize as memoize
+    from isoeval.cache.memory import MemoryCache as MemoryCache
+    from isoeval.cache.modules import CacheHandle as CacheHandle
+    from isoeval.cache.modules import cache_module as cache_module
     from isoeval.comparison.compare import assert_same as assert_same
     from isoeval.comparison.compare import compare as compare
     from isoeval.comparison.results import Comparison as Comparison
@@ -55,6 +60,10 @@ _MODULES = {
     "accumulate.metrics": ("Metric",),
     "accumulate.noop": ("NoOpAccumulator",),
     "accumulate.results": ("ResultsAccumulator",),
+    "cache.disk": ("DiskCache",),
+    "cache.memoize": ("memoize",),
+    "cache.memory": ("MemoryCache",),
+    "cache.modules": ("CacheHandle", "cache_module"),
     "comparison.compare": ("assert_same", "compare"),
     "comparison.results": ("Comparison", "FieldComparison"),
     "comparison.weights": ("copy_weights",),

@@ -6,7 +6,7 @@ returns a ``BackendSpec``. The spec names one class for each capability that the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +27,7 @@ from isoeval.host import (
     host_dtype,
 )
 from isoeval.processes import is_running
+from isoeval.sampling import HostSamples, sample_positions
 
 __all__ = [
     "CARRIERS",
@@ -36,10 +37,12 @@ __all__ = [
     "Array",
     "BackendError",
     "BackendSpec",
+    "Caching",
     "Channel",
     "Collectives",
     "DeviceError",
     "Devices",
+    "HostSamples",
     "Launch",
     "Launcher",
     "Layer",
@@ -60,6 +63,7 @@ __all__ = [
     "hookimpl",
     "host_dtype",
     "is_running",
+    "sample_positions",
 ]
 
 PLUGIN_API_VERSION = 1
@@ -138,6 +142,9 @@ class Tensors(Protocol):
 
     def nbytes(self, tensor: Any) -> int:
         """Return the size of the tensor's own elements, whatever buffer it is a view of."""
+
+    def strides(self, tensor: Any) -> tuple[int, ...]:
+        """Return the step in memory along each axis, in elements."""
 
     def hash_into(self, tensor: Any, update: Update) -> None:
         """Pass the canonical bytes (see ``feed_array``) to ``update``, from a device in bounded chunks."""
@@ -272,6 +279,48 @@ class Modules(Protocol):
 
     def copy_to(self, module: Any, device: str) -> Any:
         """Return a copy of the module on a device. The given module stays where it is."""
+
+
+class Caching(Protocol):
+    """The capability ``caching``, beside ``modules``. A module keeps its state in ``__dict__`` and runs ``forward``."""
+
+    @property
+    def containers(self) -> tuple[str, ...]:
+        """The attributes that hold a module's weights and submodules, as dicts."""
+
+    @property
+    def replicators(self) -> tuple[str, ...]:
+        """The methods that return a shallow copy of a module without asking its ``__getstate__``."""
+
+    def settings_of(self, module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a module's attributes without the framework's bookkeeping, which no result depends on."""
+
+    def is_training(self, module: Any) -> bool:
+        """Say whether one module, apart from those within it, is in training mode."""
+
+    def hooks_of(self, module: Any) -> Sequence[Sized]:
+        """Return the very containers of the hooks that run before and after one module's ``forward``."""
+
+    def is_compiling(self) -> bool:
+        """Say whether a compiler is reading this code, in a way that the compiler takes for a constant."""
+
+    def obstacle(self) -> str | None:
+        """Return why calls in this thread have to be computed now, such as a tracer; else None."""
+
+    def needs_gradient(self, tensors: Sequence[Any]) -> bool:
+        """Say whether gradients are on, and one of the tensors needs one."""
+
+    def random_state(self) -> Any:
+        """Return a value that is unequal after the framework has drawn random numbers."""
+
+    def watch(self, tensors: Sequence[Any]) -> Callable[[], bool]:
+        """Return a quick check that the tensors are unchanged. It has to read some content, as ``HostSamples`` does."""
+
+    def take_rows(self, tensor: Any, rows: Sequence[int]) -> Any:
+        """Return some of a tensor's rows, on its device."""
+
+    def join_rows(self, tensors: Sequence[Any]) -> Any:
+        """Return a new tensor with the rows of several, on their device."""
 
 
 @dataclass(frozen=True)

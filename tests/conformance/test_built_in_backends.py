@@ -4,7 +4,7 @@ from isoeval_conformance import check_backend
 from tests.support import BACKENDS
 
 EXPECTED_GAPS = {
-    "numpy": ("MODULE", "LOADER", "CROSS-003"),
+    "numpy": ("MODULE", "LOADER", "GUARD", "CROSS-003"),
     "torch": (),
     "paddle": ("TENSOR-001[float8", "TENSOR-001[complex32"),
 }
@@ -13,7 +13,7 @@ EXPECTED_GAPS = {
 @pytest.mark.parametrize("name", BACKENDS)
 def test_every_rule_passes_or_is_for_something_that_the_backend_lacks(name):
     results = check_backend(name, nproc=3).results
-    gaps = ("CACHE", *EXPECTED_GAPS[name])
+    gaps = EXPECTED_GAPS[name]
     assert [result.id for result in results if result.status != "passed" and not result.id.startswith(gaps)] == []
     others = {*BACKENDS, "jax"} - {name}
     assert {f"CROSS-002[{other}]" for other in others} <= {result.id for result in results}

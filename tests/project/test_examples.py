@@ -43,3 +43,11 @@ def test_the_resnet_port_passes_after_softmax_on_one_logit_and_in_bfloat16():
         rounded = isoeval.evaluate(f"{RESNET}:torch_net", photos).read("output")
     isoeval.assert_same(one, rounded)
     assert 'tolerance="bfloat16"' in str(isoeval.compare(one, rounded.astype("float32")))
+
+
+@pytest.mark.pretrained
+def test_the_linear_probe_computes_each_image_once_and_reaches_the_same_loss():
+    output = demo("linear_probe")
+    plain, cached = map(float, re.findall(r"loss (\S+)", output))
+    assert cached == pytest.approx(plain, abs=0.002)
+    assert output.endswith("1024 rows hit, 256 computed\n")

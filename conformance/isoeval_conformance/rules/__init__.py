@@ -15,6 +15,7 @@ _MODULES = (
     "accumulator",
     "writer",
     "cache",
+    "caching",
     "collectives",
 )
 

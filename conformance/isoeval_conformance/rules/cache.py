@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import isoeval
-from isoeval_conformance.expectations import NotApplicable, expect, expect_equal, shown
+from isoeval_conformance.expectations import expect, expect_equal, shown
 from isoeval_conformance.inputs import array_of
 from isoeval_conformance.rule import rule
 from isoeval_conformance.subject import Subject
@@ -30,8 +30,6 @@ class Features:
 
 
 def _new_cache(subject: Subject, given: str) -> Any:
-    if subject.make_cache is None:
-        raise NotApplicable("no cache was given")
     subject.given(given)
     cache = subject.make_cache()
     expect(isinstance(cache, isoeval.Cache), shown(cache), "get, put, clear and stats")

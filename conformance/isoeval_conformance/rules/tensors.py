@@ -223,3 +223,14 @@ def functions_can_be_evaluated(subject: Subject) -> None:
 
     run = isoeval.evaluate(identity, subject.tensor(array), backend=subject.name, batch_size=2, device=subject.device)
     expect_bits(run.read("outputs/output"), array)
+
+
+@rule("TENSOR-016", "tensors")
+def strides_are_true(subject: Subject) -> None:
+    """strides gives the steps, in elements, of the memory that to_host shares."""
+    tensor = subject.kit.tensor(np.zeros((2, 3, 4), "float32"))
+    subject.given("float32 (2, 3, 4), and its transpose")
+    expect_equal(tuple(subject.tensors.strides(tensor)), (12, 4, 1))
+    transposed = subject.kit.transpose(tensor)
+    is_view = subject.kit.address(transposed) == subject.kit.address(tensor)
+    expect_equal(tuple(subject.tensors.strides(transposed)), (1, 4, 12) if is_view else (6, 2, 1))

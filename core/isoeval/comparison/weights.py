@@ -9,8 +9,9 @@ import numpy as np
 
 from isoeval.errors import ModelError, UnsupportedError
 from isoeval.host import Array, host_dtype, is_float
-from isoeval.models.weights import dotted, module_backend
+from isoeval.models.weights import dotted
 from isoeval.plugin_api import Weight
+from isoeval.plugins.registry import module_backend
 from isoeval.tensors.columns import same_row
 
 

@@ -23,6 +23,7 @@ from isoeval.evaluation.steps import Sections, Stepper
 from isoeval.host import Array
 from isoeval.models.loading import load_model
 from isoeval.models.model import Model
+from isoeval.paths import PathLike, as_path
 from isoeval.plugins.backend import Backend
 from isoeval.protocols import Writer
 from isoeval.ranks.finding import find_group
@@ -30,7 +31,6 @@ from isoeval.ranks.group import TIMEOUT, Group, same_on_all
 from isoeval.ranks.link import marked
 from isoeval.ranks.watch import Watch
 from isoeval.runs.manifest import check_free
-from isoeval.runs.reader import PathLike, as_path
 from isoeval.runs.run import OWN_SECTION, Run
 from isoeval.runs.sinks import FolderSink, MemorySink
 from isoeval.runs.writer import RunWriter, base_provenance

@@ -8,8 +8,9 @@ from typing import Any
 
 from isoeval.errors import ModelError
 from isoeval.models.model import Model
-from isoeval.models.weights import devices_of, module_backend
+from isoeval.models.weights import devices_of
 from isoeval.plugins.backend import Backend
+from isoeval.plugins.registry import module_backend
 from isoeval.ranks.finding import launch_here
 from isoeval.references import is_factory, is_reference, referenced
 from isoeval.sizes import whole_number

@@ -9,16 +9,7 @@ from isoeval.errors import UnsupportedError
 from isoeval.host import is_float
 from isoeval.plugin_api import Weight
 from isoeval.plugins.backend import Backend
-from isoeval.plugins.registry import owner_of
 from isoeval.tensors.fingerprint import feed_leaf, new_hasher
-
-
-def module_backend(value: object) -> Backend | None:
-    """Return the backend of a framework's module, and None for anything else."""
-    backend = owner_of(value)
-    if backend is not None and "modules" in backend.capabilities and backend.modules.is_module(value):
-        return backend
-    return None
 
 
 def dotted(path: str, name: str) -> str:

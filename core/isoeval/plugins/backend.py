@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from isoeval.errors import BackendError, DeviceError, IsoevalError, UnsupportedError
-from isoeval.plugin_api import BackendSpec, Collectives, Devices, Loaders, Modules, Tensors
+from isoeval.plugin_api import BackendSpec, Caching, Collectives, Devices, Loaders, Modules, Tensors
 from isoeval.text import summary_of
 
 CAPABILITIES: dict[str, type] = {
@@ -19,6 +19,7 @@ CAPABILITIES: dict[str, type] = {
     "collectives": Collectives,
     "modules": Modules,
     "loaders": Loaders,
+    "caching": Caching,
 }
 
 
@@ -54,7 +55,7 @@ class Backend:
         """Its tensors: to and from the host, cloning and hashing."""
         return cast(Tensors, self._capability("tensors"))
 
-    @property
+    @cached_property
     def devices(self) -> Devices:
         """Its devices."""
         return cast(Devices, self._capability("devices"))
@@ -64,7 +65,7 @@ class Backend:
         """Its process groups."""
         return cast(Collectives, self._capability("collectives"))
 
-    @property
+    @cached_property
     def modules(self) -> Modules:
         """Its models."""
         return cast(Modules, self._capability("modules"))
@@ -73,6 +74,15 @@ class Backend:
     def loaders(self) -> Loaders:
         """Its data loaders."""
         return cast(Loaders, self._capability("loaders"))
+
+    @cached_property
+    def caching(self) -> Caching:
+        """What a cache has to know of its modules."""
+        return cast(Caching, self._capability("caching"))
+
+    def device_of(self, tensor: Any) -> str:
+        """Return the device that holds one of its tensors."""
+        return self.devices.device_of(tensor) if "devices" in self.capabilities else "cpu"
 
     def device(self, device: object, local_rank: int = 0) -> str:
         """Return a device in its one spelling, having checked that it is there. A bare ``cuda`` is the rank's own."""

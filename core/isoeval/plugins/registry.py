@@ -92,6 +92,14 @@ def owner_of(value: object) -> Backend | None:
     return _owner_of_type(kind)
 
 
+def module_backend(value: object) -> Backend | None:
+    """Return the backend of a framework's module, and None for anything else."""
+    backend = owner_of(value)
+    if backend is not None and "modules" in backend.capabilities and backend.modules.is_module(value):
+        return backend
+    return None
+
+
 @lru_cache(maxsize=1024)
 def _owner_of_type(kind: type) -> Backend | None:
     for base in kind.__mro__:

@@ -6,21 +6,13 @@ import os
 from pathlib import Path
 
 from isoeval.errors import DataError, RunError
+from isoeval.paths import PathLike, as_path
 from isoeval.runs import manifest as manifests
 from isoeval.runs.files import damaged
 from isoeval.runs.manifest import Manifest
 from isoeval.runs.records import read_commits, record_files
 from isoeval.runs.run import Run
 from isoeval.runs.shards import NpzShard, Shard
-
-PathLike = str | os.PathLike[str]
-
-
-def as_path(path: object, what: str) -> Path:
-    """Return a path that the user gave, made absolute so that it survives a change of directory."""
-    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path) or "\0" in os.fsdecode(path):
-        raise RunError(f"{what} must be the path of a folder, not {path!r}.")
-    return Path(os.path.expanduser(os.fsdecode(path))).absolute()
 
 
 def open_run(path: PathLike) -> Run:

@@ -16,10 +16,10 @@ import numpy as np
 
 from isoeval.errors import DataError, IsoevalWarning, RunError
 from isoeval.host import Array
+from isoeval.paths import PathLike, as_path
 from isoeval.ranks.finding import find_group
 from isoeval.ranks.group import TIMEOUT
 from isoeval.ranks.schemas import agree_on_fields
-from isoeval.runs.reader import PathLike, as_path
 from isoeval.runs.run import Run
 from isoeval.runs.sinks import FolderSink, Sink
 from isoeval.runs.spool import Spool

@@ -1,5 +1,6 @@
 """JAX arrays to and from the host."""
 
+import math
 from typing import Any
 
 import jax
@@ -42,6 +43,9 @@ class JaxTensors:
     def nbytes(self, tensor: Any) -> int:
         self.describe(tensor)
         return int(tensor.nbytes)
+
+    def strides(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.ndim))
 
     def hash_into(self, tensor: Any, update: Update) -> None:
         self.describe(tensor)

@@ -1,0 +1,88 @@
+"""What a cache has to know of Paddle's layers and tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence, Sized
+from operator import attrgetter
+from typing import Any
+
+from isoeval.plugin_api import HostSamples, sample_positions
+from isoeval_paddle.framework import paddle
+from isoeval_paddle.tensors import PaddleTensors
+
+_tensors = PaddleTensors()
+_GETTERS = paddle.Tensor.data_ptr, paddle.Tensor.is_contiguous, attrgetter("inplace_version"), attrgetter("shape")
+# A layer's name and its weights' initialisers differ from one process to the next.
+_BOOKKEEPING = frozenset(
+    {
+        "_bias_attr",
+        "_built",
+        "_customized_attrs",
+        "_forward_post_hooks",
+        "_forward_post_hooks_always_called",
+        "_forward_post_hooks_with_kwargs_flag",
+        "_forward_pre_hooks",
+        "_forward_pre_hooks_with_kwargs_flag",
+        "_full_name",
+        "_helper",
+        "_loaddict_holder",
+        "_non_persistable_buffer_names_set",
+        "_op_recorder",
+        "_original_funcs",
+        "_param_attr",
+        "_state_dict_hooks",
+        "_weight_attr",
+    }
+)
+
+
+class PaddleCaching:
+    containers = ("_parameters", "_buffers", "_sub_layers")
+    replicators = ()
+
+    def settings_of(self, module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        settings = {name: value for name, value in attributes.items() if name not in _BOOKKEEPING}
+        if isinstance(module, paddle.nn.layer.norm._BatchNormBase):  # It respells this at its first call.
+            settings["_data_format"] = str(settings.get("_data_format")).startswith("NC")
+        return settings
+
+    def is_training(self, module: Any) -> bool:
+        return bool(module.training)
+
+    def hooks_of(self, module: Any) -> Sequence[Sized]:
+        return module._forward_pre_hooks, module._forward_post_hooks
+
+    def is_compiling(self) -> bool:
+        return bool(paddle.base.dygraph.base.in_sot_simulation_mode())
+
+    def obstacle(self) -> str | None:
+        return None if paddle.in_dynamic_mode() else "it is being traced"
+
+    def needs_gradient(self, tensors: Sequence[Any]) -> bool:
+        return paddle.is_grad_enabled() and not all(map(attrgetter("stop_gradient"), tensors))
+
+    def random_state(self) -> Any:
+        devices = dict.fromkeys(("cpu", paddle.get_device()))
+        return [state.__getstate__() for device in devices for state in paddle.get_rng_state(device)]
+
+    def watch(self, tensors: Sequence[Any]) -> Callable[[], bool]:
+        filled = [tensor for tensor in tensors if 0 not in tensor.shape]
+        on_host = HostSamples([_tensors.to_host(tensor) for tensor in filled if tensor.place.is_cpu_place()])
+        away = [tensor for tensor in filled if not tensor.place.is_cpu_place()]
+        positions = [paddle.to_tensor(sample_positions(t._numel()), place=t.place) for t in away]
+
+        def places() -> list[list[Any]]:
+            return [list(map(getter, tensors)) for getter in _GETTERS]
+
+        def on_devices() -> list[bytes]:
+            taken = (tensor.detach().flatten()[where] for tensor, where in zip(away, positions, strict=True))
+            return [_tensors.to_host(samples).tobytes() for samples in taken]
+
+        before = places(), on_host(), on_devices()
+        return lambda: places() == before[0] and on_host() == before[1] and on_devices() == before[2]
+
+    def take_rows(self, tensor: Any, rows: Sequence[int]) -> Any:
+        return self.join_rows([tensor[row : row + 1] for row in rows])
+
+    def join_rows(self, tensors: Sequence[Any]) -> Any:
+        return paddle.concat(list(tensors))

@@ -1,0 +1,88 @@
+"""What a cache has to know of PyTorch's modules and tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence, Sized
+from operator import attrgetter
+from typing import Any
+
+from isoeval.plugin_api import HostSamples, sample_positions
+from isoeval_torch.framework import torch
+from isoeval_torch.tensors import TorchTensors
+
+_tensors = TorchTensors()
+_hooks: Any = torch.nn.modules.module
+_CONTAINERS = ("_parameters", "_buffers", "_modules")
+_BOOKKEEPING = {*vars(torch.nn.Module()), "_compiled_call_impl"} - {*_CONTAINERS, "training"}
+_version = attrgetter("_version")
+
+
+class TorchCaching:
+    containers = _CONTAINERS
+    replicators = ("_replicate_for_data_parallel",)
+
+    def settings_of(self, module: torch.nn.Module, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in attributes.items() if name not in _BOOKKEEPING}
+
+    def is_training(self, module: torch.nn.Module) -> bool:
+        return module.training
+
+    def hooks_of(self, module: torch.nn.Module) -> Sequence[Sized]:
+        return module._forward_pre_hooks, module._forward_hooks
+
+    def is_compiling(self) -> bool:
+        return torch.compiler.is_dynamo_compiling()
+
+    def obstacle(self) -> str | None:
+        core: Any = torch._C
+        if torch.compiler.is_compiling() or core._get_tracing_state() or torch.fx._symbolic_trace._is_fx_tracing_flag:
+            return "it is being traced"
+        if core._len_torch_dispatch_stack() or core._are_functorch_transforms_active():
+            return "a dispatch mode or a transform of torch.func is watching it"
+        if torch.autograd.forward_ad._current_level >= 0:
+            return "forward-mode gradients are on"
+        if _hooks._global_forward_hooks or _hooks._global_forward_pre_hooks:
+            return "a forward hook is registered for all modules, and has to run"
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+            return "a CUDA graph is being captured"
+        return None
+
+    def needs_gradient(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors))
+
+    def random_state(self) -> Any:
+        on_gpu = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+        return [generator.get_state().numpy().tobytes() for generator in (torch.default_generator, *on_gpu)]
+
+    def watch(self, tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
+        counted = [tensor for tensor in tensors if not tensor.is_inference()]  # The others have no version.
+        on_host = HostSamples([_tensors.to_host(tensor) for tensor in tensors if tensor.is_cpu])
+        on_devices = _device_samples([tensor for tensor in tensors if not tensor.is_cpu])
+
+        def places() -> list[list[Any]]:
+            getters = torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.numel
+            return [list(map(_version, counted)), *(list(map(getter, tensors)) for getter in getters)]
+
+        before = places(), on_host(), on_devices()
+        # The places first: a storage that was resized has no memory where it had.
+        return lambda: places() == before[0] and on_host() == before[1] and on_devices() == before[2]
+
+    def take_rows(self, tensor: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+        return tensor[list(rows)]
+
+    def join_rows(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(list(tensors))
+
+
+def _device_samples(tensors: list[torch.Tensor]) -> Callable[[], list[bytes]]:
+    """Return a function that reads each device's samples with one kernel and one copy."""
+    groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel():
+            span = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            memory = tensor.detach().as_strided((span,), (1,))
+            # A kernel for each tensor would cost more than most hits save, and joining takes only contiguous runs.
+            starts = sample_positions(span)[::4].tolist() if span > 256 else [0]
+            runs = [memory[start : start + (8 if span > 256 else span)] for start in starts]
+            groups.setdefault((tensor.device, tensor.dtype), []).extend(runs)
+    return lambda: [_tensors.to_host(torch.cat(runs)).tobytes() for runs in groups.values()]

@@ -1,0 +1,180 @@
+"""What ``memoize`` and ``cache_module`` share: looking results up, computing them once, and counting."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from isoeval.cache import flights
+from isoeval.cache.copies import copy_tree
+from isoeval.cache.flights import ABSENT
+from isoeval.cache.guard import Guard, Snapshot
+from isoeval.cache.locks import LOCK
+from isoeval.cache.memory import MemoryCache
+from isoeval.errors import DataError, IsoevalWarning, UnsupportedError
+from isoeval.plugins.backend import Backend
+from isoeval.protocols import Cache, CacheStats
+from isoeval.tensors.fingerprint import new_hasher
+from isoeval.tensors.leaves import tensor_backend
+
+REFUSALS = (DataError, UnsupportedError)
+
+_log = logging.getLogger("isoeval")
+_BYPASSES_BEFORE_WARNING = 3
+
+# Given the places of the keys that are missing: their values, and why these must not be kept, if they must not.
+Compute = Callable[[list[int]], tuple[Sequence[Any], str | None]]
+
+
+def checked_store(cache: object) -> Cache:
+    """Return the store that a ``cache=`` argument means."""
+    if cache is None:
+        return MemoryCache()
+    if isinstance(cache, type) or not isinstance(cache, Cache):
+        raise DataError(f"cache= takes a Cache, not {cache!r}. Give MemoryCache(), DiskCache(path), or None.")
+    return cache
+
+
+def gradient_flows(leaves: Iterable[Any]) -> bool:
+    """Say whether gradients are on, and one of the leaves needs one."""
+    found = ((tensor_backend(leaf), leaf) for leaf in leaves)
+    return any(b and "caching" in b.capabilities and b.caching.needs_gradient([leaf]) for b, leaf in found)
+
+
+def obstacle_to(snapshot: Snapshot, leaves: Sequence[Any]) -> str | None:
+    """Return why a call with these arguments has to be computed, if it has to."""
+    if snapshot.obstacle:
+        return snapshot.obstacle
+    if gradient_flows(leaves):
+        return "gradients are on and an argument needs one. Turn gradients off, or detach it"
+    if snapshot.needs_gradient():
+        return "gradients are on and a weight needs one. Turn gradients off, or freeze the weights"
+    return None
+
+
+class Engine:
+    """The cached calls of one function or module. A key is its identity, a slash, and a digest of the call."""
+
+    def __init__(self, name: str, store: Cache, guard: Guard, algorithm: str, salt: str = "") -> None:
+        new_hasher(algorithm)
+        self.guard = guard
+        self.store = store
+        self._name = name
+        self._algorithm = algorithm
+        self._is_private = type(store) is MemoryCache
+        self._salt = salt if self._is_private else ""
+        self._copy: Callable[[Any], Any] = (lambda value: value) if getattr(store, "_weak", False) else copy_tree
+        self._owners: set[str] = set()
+        self._hits = self._misses = self._bypasses = 0
+        self._warned: set[str] = set()
+
+    @property
+    def stats(self) -> CacheStats:
+        held = self.store.stats
+        return CacheStats(self._hits, self._misses, self._bypasses, held.evictions, held.bytes)
+
+    def clear(self) -> None:
+        """Forget this one's entries, or all of them in a store that cannot tell them apart."""
+        forget = getattr(self.store, "_forget", None)
+        if forget is None:
+            self.store.clear()
+            return
+        snapshot = self.guard.snapshot()
+        forget({*self._owners, *(() if snapshot.outline.unreadable else [self._salt + snapshot.identity()])})
+
+    def hasher(self, backends: Iterable[Backend]) -> Any:
+        """Return a hash object that holds the frameworks' versions and numeric settings."""
+        hasher = new_hasher(self._algorithm)
+        for backend in backends:
+            hasher.update(repr((backend.name, backend.versions, backend.modules.numeric_state())).encode())
+        return hasher
+
+    def bypass(self, reason: str, quietly: bool = False) -> None:
+        """Count a call that the cache had no part in."""
+        with LOCK:
+            self._bypasses += 1
+        _log.debug("%s: bypass, because %s", self._name, reason)
+        if not (quietly or self._hits or self._misses) and self._bypasses >= _BYPASSES_BEFORE_WARNING:
+            self._warn_once("bypass", f"No call of {self._name} has been cached, because {reason.rstrip('.')}.")
+
+    def fetch(self, snapshot: Snapshot, calls: Sequence[str], compute: Compute) -> list[Any]:
+        """Return the value of each of some distinct calls: from the store, from another thread, or computed."""
+        owner = self._salt + snapshot.identity()
+        values = [ABSENT] * len(calls)
+        wanted = list(range(len(calls)))
+        while wanted:
+            led: dict[int, flights.Flight] = {}
+            followed: dict[int, flights.Flight] = {}
+            try:
+                for place in wanted:
+                    flight, leads = flights.claim((id(self.store), owner, calls[place]))
+                    (led if leads else followed)[place] = flight
+                self._lead(snapshot, owner, calls, led, values, compute)
+            finally:
+                for flight in led.values():
+                    flight.land()
+            # Only now, with no claim left, so that two batches that overlap cannot wait for each other.
+            for place, flight in followed.items():
+                if (value := flight.wait()) is not ABSENT:
+                    values[place] = self._copy(value)
+                    self.count(hits=1)
+            wanted = [place for place in followed if values[place] is ABSENT]
+        return values
+
+    def count(self, hits: int, misses: int = 0) -> None:
+        """Count calls, or rows."""
+        with LOCK:
+            self._hits += hits
+            self._misses += misses
+        if hits or misses:
+            _log.debug(
+                "%s: %s", self._name, f"{hits} hit, {misses} miss" if hits + misses > 1 else "hit" if hits else "miss"
+            )
+
+    def _lead(
+        self,
+        snapshot: Snapshot,
+        owner: str,
+        calls: Sequence[str],
+        led: dict[int, flights.Flight],
+        values: list[Any],
+        compute: Compute,
+    ) -> None:
+        for place in led:
+            values[place] = self.store.get(f"{owner}/{calls[place]}", ABSENT)
+        if missing := [place for place in led if values[place] is ABSENT]:
+            computed, problem = compute(missing)
+            for place, value in zip(missing, computed, strict=True):
+                values[place] = value
+            if problem := problem or self._keep(snapshot, owner, {calls[place]: values[place] for place in missing}):
+                self.bypass(problem)
+                return
+        self._owners.add(owner)
+        self.count(len(led) - len(missing), len(missing))
+        for place, flight in led.items():
+            if flight.close():
+                flight.value = self._copy(values[place])
+
+    def _keep(self, snapshot: Snapshot, owner: str, values: dict[str, Any]) -> str | None:
+        try:
+            if not self._is_private:
+                # A change that sampling has missed must not reach other processes under the old identity.
+                owner = snapshot.identity(afresh=True)
+                self._owners.add(owner)
+                if opaque := snapshot.outline.opaque:
+                    message = f"Other processes cannot use the entries of {self._name}: it depends on {opaque}"
+                    self._warn_once("opaque", f"{message}, whose state cannot be read.")
+            for call, value in values.items():
+                self.store.put(f"{owner}/{call}", value)
+        except REFUSALS as error:
+            return f"its result cannot be kept: {error}"
+        return None
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        with LOCK:
+            first = kind not in self._warned
+            self._warned.add(kind)
+        if first:
+            warnings.warn(message, IsoevalWarning, stacklevel=2)

@@ -1,0 +1,97 @@
+"""The arguments of a call, as part of a key. A key holds more than a fingerprint: whatever can change a bit."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from isoeval.cache.bytecode import qualified
+from isoeval.host import Update
+from isoeval.plugins.backend import Backend
+from isoeval.plugins.registry import owner_of
+from isoeval.tensors.fingerprint import feed_leaf, fingerprint
+from isoeval.tensors.leaves import tensor_backend
+from isoeval.tensors.trees import Structure, flatten
+
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+
+class Binder:
+    """Gives a call's arguments one form, whether they came by position, by keyword or by default."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            parameters = list(inspect.signature(function, follow_wrapped=True).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._skipped = sum(p.kind is p.POSITIONAL_ONLY for p in parameters)
+        self._defaults = {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+        """Return the arguments by name or else position, without those that are their defaults."""
+        named = dict(zip(self._positional, args[self._skipped :], strict=False))
+        others: dict[Any, Any] = {
+            place: arg for place, arg in enumerate(args) if not 0 <= place - self._skipped < len(named)
+        }
+        for name, value in kwargs.items():
+            if name in named:  # Given twice: it stays apart, so that the call is made and raises.
+                others[name,] = value
+            else:
+                (named if name in self._defaults else others)[name] = value
+        stated = (name for name, default in self._defaults.items() if name in named and not _same(named[name], default))
+        return {**{name: named[name] for name in stated}, **others}
+
+
+def feed_arguments(leaves: Sequence[Any], structure: Structure, update: Update) -> None:
+    """Pass a flattened tree to ``update``, with its order, its types, and each tensor's device and layout."""
+    feed_structure(structure, update)
+    for leaf in leaves:
+        feed_argument(leaf, update)
+
+
+def feed_structure(node: Structure, update: Update) -> None:
+    """Pass a tree's containers to ``update``."""
+    if node is None:
+        update(b".")
+        return
+    plain = node.cls in (dict, list, tuple)
+    keys = node.keys if all(type(key) in _PLAIN for key in node.keys) else fingerprint(node.keys)
+    update(ascii((node.kind if plain else qualified(node.cls), keys, len(node.children))).encode())
+    if node.state:
+        feed_arguments(*flatten([(name, _state_value(value)) for name, value in node.state]), update)
+    for child in node.children:
+        feed_structure(child, update)
+
+
+def feed_argument(leaf: Any, update: Update) -> None:
+    """Pass one leaf to ``update``. One that has no fingerprint raises."""
+    if backend := tensor_backend(leaf):
+        update(placement(backend, leaf))
+        backend.tensors.hash_into(leaf, update)
+        return
+    if type(leaf) not in _PLAIN:
+        update(qualified(type(leaf)).encode())
+        if isinstance(leaf, enum.Enum):
+            leaf = leaf.name or repr(leaf)
+        elif type(leaf).__name__ in ("dtype", "device") and owner_of(leaf) is not None:
+            leaf = repr(leaf)
+    feed_leaf(leaf, update)
+
+
+def placement(backend: Backend, tensor: Any, first_axis: int = 0) -> bytes:
+    """Return all about a tensor but its values."""
+    dtype, shape = backend.tensors.describe(tensor)
+    axes = list(zip(shape, backend.tensors.strides(tensor), strict=True))[first_axis:]
+    layout = [(length, stride) if length > 1 else length for length, stride in axes]
+    return f"{backend.name} {type(tensor).__name__} {backend.device_of(tensor)} {dtype} {layout}".encode()
+
+
+def _state_value(value: Any) -> Any:
+    return qualified(value) if isinstance(value, type) else value
+
+
+def _same(value: Any, default: Any) -> bool:
+    return type(value) in _PLAIN and type(value) is type(default) and repr(value) == repr(default)

@@ -1,0 +1,320 @@
+"""All that a function or module is made of, apart from the values of its tensors."""
+
+from __future__ import annotations
+
+import copyreg
+import enum
+import functools
+import io
+import sys
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from operator import getitem
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
+from typing import Any
+
+import numpy as np
+
+from isoeval.cache.bytecode import code_digest, is_library, names_in, qualified, tallies_in
+from isoeval.cache.intercepting import original_of, without_interception
+from isoeval.cache.watchlist import Watchlist
+from isoeval.errors import UnsupportedError
+from isoeval.plugins.backend import Backend
+from isoeval.plugins.registry import module_backend, owner_of
+from isoeval.tensors.leaves import tensor_backend
+
+MAX_VALUES = 2_000_000
+
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
+_NATIVE_CALLABLES = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, np.ufunc)
+_CLASS_NOISE = frozenset({"__doc__", "__module__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__"})
+# No result depends on the state of their objects: locks, queues, pools and loggers.
+_PLUMBING = frozenset({"_thread", "threading", "_queue", "queue", "concurrent", "multiprocessing", "logging", "tqdm"})
+_UNSET = SimpleNamespace()
+
+# For each object that cannot be looked into: the object, so that its id stays its own, and a name for it.
+Tokens = dict[int, tuple[Any, str]]
+
+
+class Outline:
+    """One walk from some roots, through attributes, containers, classes, closures and the globals of users' code.
+
+    Attributes:
+        words: What was found, in an order that is the same in every process.
+        tensors: The tensors that were found, by backend.
+        modules: The frameworks' modules, each with its path and backend.
+        watchlist: What has to stay as it is for this outline to hold.
+        unreadable: Why its tensors cannot all be seen, if they cannot.
+        opaque: The path of an object that is known only within this process, if there is one.
+    """
+
+    def __init__(self, roots: Iterable[Any], tokens: Tokens, ignored: frozenset[str] = frozenset()) -> None:
+        self.words: list[str] = []
+        self.tensors: dict[Backend, list[Any]] = {}
+        self.modules: list[tuple[str, Backend, Any]] = []
+        self.watchlist = Watchlist()
+        self.unreadable: str | None = None
+        self.opaque: str | None = None
+        self.settings: dict[str, Any] = {}
+        self._tokens = tokens
+        self._ignored = ignored
+        self._entries: set[CodeType] = set()
+        self._codes: set[CodeType] = set()
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._pending = deque(("", root) for root in roots)
+        self._entries.update(code for _, root in self._pending if (code := _code_of(root)))
+        while self._pending:
+            path, value = self._pending.popleft()
+            if len(self.words) + len(self._pending) > MAX_VALUES:
+                self.unreadable = f"it holds more than {MAX_VALUES:,} values, such as those in {path!r}"
+                return
+            self._visit(path, value)
+
+    def _visit(self, path: str, value: Any) -> None:
+        if type(value) in _PLAIN:
+            self.words.append(hex(value) if type(value) is int else ascii(value))
+        elif type(value) is tuple:
+            self._add("tuple", [(path, item) for item in value])
+        elif id(value) in self._seen:
+            self.words.append(f"#{self._seen[id(value)][0]}")
+        else:
+            self._seen[id(value)] = len(self._seen), value
+            self._visit_new(path, value)
+
+    def _visit_new(self, path: str, value: Any) -> None:
+        if backend := tensor_backend(value):
+            self._tensor(path, backend, value)
+        elif backend := module_backend(value):
+            self._module(path, backend, value)
+        elif isinstance(value, type):
+            self._class(path, value)
+        elif (original := original_of(value)) is not value:
+            self._add("cached", [(path, original)])
+        elif isinstance(value, FunctionType):
+            self._function(path, value)
+        elif isinstance(value, (dict, MappingProxyType, list, tuple, deque, set, frozenset)):
+            self._container(path, value)
+        elif isinstance(value, ModuleType):
+            self.words.append(qualified(SimpleNamespace(__module__=value.__name__)))
+        elif (parts := _parts_of(value)) is not None:
+            self._add(qualified(type(value)), [(path, part) for part in parts])
+        else:
+            self._object(path, value)
+
+    def _add(self, word: str, children: list[tuple[str, Any]]) -> None:
+        self.words.append(f"{word}({len(children)})")
+        self._pending.extend(children)
+
+    def _named(self, word: str, path: str, items: Mapping[str, Any], more: Iterable[Any] = ()) -> None:
+        names = sorted(items, key=str)
+        children = [(f"{path}.{name}" if path else str(name), items[name]) for name in names]
+        self.settings.update((place, value) for place, value in children)
+        self._add(f"{word} {names!a}", [*children, *((path, value) for value in more)])
+
+    def _tensor(self, path: str, backend: Backend, tensor: Any) -> None:
+        try:
+            backend.tensors.describe(tensor)
+        except UnsupportedError as error:
+            self.unreadable = f"{path!r} cannot be read: {error}".rstrip(".")
+        else:
+            self.words.append(f"{backend.name} tensor")
+            self.tensors.setdefault(backend, []).append(tensor)
+
+    def _module(self, path: str, backend: Backend, module: Any) -> None:
+        if "caching" not in backend.capabilities:
+            self.unreadable = f"the {backend.name} backend has no 'caching' capability"
+            return
+        self.modules.append((path, backend, module))
+        for hooks in backend.caching.hooks_of(module):
+            self.watchlist.length(hooks)
+        self._entries.update(filter(None, [_code_of(backend.modules.forward_of(module))]))
+        items = self._attributes(vars(module), partial(backend.caching.settings_of, module))
+        # What is in the framework's own containers has its place in the paths without their names.
+        inner = {name: items.pop(name) for name in backend.caching.containers if isinstance(items.get(name), dict)}
+        for container in inner.values():
+            self.watchlist.identity(container)
+        self.words.append(ascii([list(container) for container in inner.values()]))
+        members = {name: value for container in inner.values() for name, value in container.items()}
+        self._named("module", path, {**items, **members}, [type(module)])
+
+    def _attributes(self, attributes: dict[str, Any], choose: Callable[[Any], dict[str, Any]] = dict) -> dict[str, Any]:
+        """Watch an object's attributes, and return those that count."""
+        items = choose(without_interception(attributes))
+        items = {name: items[name] for name in items if f".{name}" not in self._ignored}
+        if any(f".{name}" in self._ignored for name in attributes):
+            self.watchlist.length(attributes)
+            for name in items:
+                self.watchlist.binding(partial(attributes.get, name))
+        else:
+            self._watch(attributes, items.values())
+        return items
+
+    def _watch(self, container: Any, values: Iterable[Any]) -> None:
+        if any(type(value) not in _PLAIN and owner_of(value) for value in values):
+            self.watchlist.identity(container)
+        else:
+            self.watchlist.equality(container)
+
+    def _container(self, path: str, container: Any) -> None:
+        is_mapping = isinstance(container, Mapping)
+        if not isinstance(container, (tuple, frozenset)):
+            self._watch(container, container.values() if is_mapping else container)
+        items = [part for pair in container.items() for part in pair] if is_mapping else list(container)
+        if isinstance(container, (set, frozenset)):
+            items.sort(key=repr)
+        if type(container).__module__ not in ("builtins", "collections"):
+            attributes = getattr(container, "__dict__", container)
+            items += [type(container), None if attributes is container else attributes]
+        self._add(type(container).__name__, [(path, item) for item in items])
+
+    def _class(self, path: str, cls: type) -> None:
+        library, members = is_library(cls.__module__), {}
+        for name, member in vars(cls).items():
+            functions = [part for part in _parts_of(member) or [member] if isinstance(part, FunctionType)]
+            self._codes.update(filter(None, map(_code_of, functions)))
+            if name in _CLASS_NOISE or f".{name}" in self._ignored:
+                continue
+            # Of a library's class only what a user may have patched counts.
+            own = [function for function in functions if not is_library(function.__globals__.get("__name__"))]
+            if own or (type(member) in _PLAIN if library else not name.startswith(("__", "_abc")) or functions):
+                members[name] = member
+        if cls.__module__.partition(".")[0] not in sys.stdlib_module_names:
+            if any(f".{name}" in self._ignored for name in vars(cls)):
+                for name in members:
+                    self.watchlist.binding(partial(getitem, vars(cls), name))
+            else:
+                self._watch(vars(cls), members.values())
+        self._named(qualified(cls), path, members, cls.__bases__)
+
+    def _function(self, path: str, function: FunctionType) -> None:
+        code, scope = function.__code__, function.__globals__
+        self._codes.add(code)
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        getters: dict[str, Callable[[], Any]] = {name: partial(_content_of, cell) for name, cell in cells}
+        if is_library(scope.get("__name__")):
+            captured = {name: getter() for name, getter in getters.items()}
+        else:
+            getters.update({name: partial(scope.get, name, _UNSET) for name in names_in(code)[0] if name in scope})
+            captured = {n: self.watchlist.binding(get) for n, get in getters.items() if n not in self._ignored}
+            self._members_of_modules(captured, names_in(code)[1])
+            self.watchlist.binding(partial(getattr, function, "__code__"))
+        defaults = function.__defaults__, function.__kwdefaults__
+        self._named(f"{qualified(function)} {code_digest(code)}", path, captured, defaults)
+
+    def _members_of_modules(self, captured: dict[str, Any], names: tuple[str, ...]) -> None:
+        """Add what code may reach as ``helpers.normalise``, where ``helpers`` is a module of the user's."""
+        pending, done = list(captured.items()), set()
+        while pending:
+            prefix, module = pending.pop()
+            if isinstance(module, ModuleType) and not is_library(module.__name__) and module not in done:
+                done.add(module)
+                for name in [name for name in names if name in vars(module) and f".{name}" not in self._ignored]:
+                    member = captured[f"{prefix}.{name}"] = self.watchlist.binding(partial(vars(module).get, name))
+                    pending.append((f"{prefix}.{name}", member))
+
+    def _object(self, path: str, value: Any) -> None:
+        cls = type(value)
+        package = cls.__module__.partition(".")[0]
+        if isinstance(value, Backend):
+            self.words.append(value.name)
+        elif package in _PLUMBING or cls.__module__.startswith("isoeval.cache.") or _only_writes(value):
+            self.words.append(qualified(cls))
+        elif _is_plain_object(value, package):
+            slots = [name for name in copyreg._slotnames(cls) if f".{name}" not in self._ignored]  # type: ignore[attr-defined]
+            items = {name: self.watchlist.binding(partial(getattr, value, name, _UNSET)) for name in slots}
+            self._named("object", path, {**items, **self._attributes(getattr(value, "__dict__", {}))}, [cls])
+        elif (state := _reduced(value)) is not None:
+            self._add("state", [(path, cls), (path, state)])
+        elif owner_of(value) is not None:
+            self.unreadable = f"{path!r} is a {cls.__qualname__}, whose weights cannot be seen"
+        else:
+            self.opaque = f"{path!r}, a {cls.__qualname__}"
+            self.words.append(self._tokens.setdefault(id(value), (value, uuid.uuid4().hex))[1])
+
+
+def outline_of(roots: Iterable[Any], tokens: Tokens) -> Outline:
+    """Return an outline that leaves out the counters and logs of calls."""
+    outline = Outline(roots, tokens)
+    ignored = tallies_in(outline._entries, outline._codes | outline._entries)
+    return Outline(roots, tokens, ignored) if ignored else outline
+
+
+def _code_of(function: Any) -> CodeType | None:
+    """Return the code within a function's decorators."""
+    code = None
+    for _ in range(20):
+        if not isinstance(function, (FunctionType, MethodType)):
+            break
+        code, function = getattr(function, "__code__", None), getattr(function, "__wrapped__", None)
+    return code
+
+
+def _parts_of(value: Any) -> list[Any] | None:
+    """Return what one of Python's own wrappers and constants stands for, and None for any other value."""
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, (staticmethod, classmethod)):
+        return [value.__func__]
+    if isinstance(value, (property, functools.cached_property)):
+        return [value.fget if isinstance(value, property) else value.func]
+    if isinstance(value, functools._lru_cache_wrapper):
+        return [value.__wrapped__]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if isinstance(value, enum.Enum):
+        return [value.name, value.value]
+    if isinstance(value, _NATIVE_CALLABLES):
+        owner = getattr(value, "__self__", None)
+        return [
+            qualified(value),
+            value.__name__,
+            None if isinstance(owner, ModuleType) or not _reduced(owner) else owner,
+        ]
+    return None
+
+
+def _is_plain_object(value: Any, package: str) -> bool:
+    """Say whether an object's attributes are all its state. The standard library's often cache things in theirs."""
+    if isinstance(value, SimpleNamespace) or package == "argparse":
+        return True
+    native = any(isinstance(vars(base).get("__new__"), BuiltinFunctionType) for base in type(value).__mro__[:-1])
+    return not native and package not in sys.stdlib_module_names
+
+
+def _reduced(value: Any) -> Any:
+    """Return the state that an object gives for copying it, or None if it gives none."""
+    try:
+        reducer = copyreg.dispatch_table.get(type(value))
+        state = reducer(value) if reducer else value.__reduce_ex__(4)
+    except Exception:
+        return None
+    if isinstance(state, str):
+        return state
+    return (*state[1:3], *(list(items or ()) for items in state[3:5]))
+
+
+def _only_writes(value: Any) -> bool:
+    return isinstance(value, io.IOBase) and (value.closed or not value.readable() or value in (sys.stdout, sys.stderr))
+
+
+def _content_of(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _UNSET

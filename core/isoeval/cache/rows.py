@@ -1,0 +1,90 @@
+"""``per_sample=True``: a call's arguments and results, row by row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from isoeval.cache.keys import feed_argument, feed_structure, placement
+from isoeval.errors import DataError
+from isoeval.host import feed_array
+from isoeval.plugins.backend import Backend
+from isoeval.tensors.leaves import is_listlike_array, shape_of, tensor_backend
+from isoeval.tensors.trees import flatten, items_of, kind_of, leaf_paths, map_leaves, rebuild
+
+
+class Rows:
+    """The arguments of one call. The first tensor among them says how many rows there are.
+
+    Attributes:
+        count: The number of rows, or 0 if it is not plain which arguments have them.
+    """
+
+    def __init__(self, backend: Backend, arguments: dict[Any, Any], shared: set[str]) -> None:
+        """``shared`` has the arguments that earlier calls have shown to be for the whole batch. It is added to."""
+        self._backend = backend
+        self._leaves, self._structure = flatten(arguments)
+        lengths = [_length_of(leaf) for leaf in self._leaves]
+        self.count = next((length for length in lengths if length is not None), 0)
+        paths = list(leaf_paths(self._structure))
+        shared.update(path for path, length in zip(paths, lengths, strict=True) if length not in (None, self.count))
+        self._batched = [place for place, length in enumerate(lengths) if length == self.count]
+        unclear = any(paths[p] in shared or tensor_backend(self._leaves[p]) is not backend for p in self._batched)
+        if unclear or _has_list(arguments, self.count):
+            self.count = 0
+
+    def digests(self, hasher: Any) -> list[str]:
+        """Return each row's digest, given a hash object with what all share."""
+        feed_structure(self._structure, hasher.update)
+        for place, leaf in enumerate(self._leaves):
+            if place in self._batched:
+                hasher.update(b"rows " + placement(self._backend, leaf, first_axis=1))
+            else:
+                feed_argument(leaf, hasher.update)
+        hashers = [hasher.copy() for _ in range(self.count)]
+        for place in self._batched:
+            array = self._backend.tensors.to_host(self._leaves[place])
+            for row, own in enumerate(hashers):
+                feed_array(array[row : row + 1], own.update)
+        return [own.hexdigest() for own in hashers]
+
+    def take(self, tree: Any, rows: list[int]) -> Any:
+        """Return the call's arguments with only some of the rows."""
+        batched = {id(self._leaves[place]): self._leaves[place] for place in self._batched}
+        taken = {number: self._backend.caching.take_rows(leaf, rows) for number, leaf in batched.items()}
+        return map_leaves(lambda leaf: taken.get(id(leaf), leaf), tree)
+
+
+def split_result(backend: Backend, result: Any, count: int) -> list[Any]:
+    """Return a tree for each row, with a first axis of length one."""
+    leaves, structure = flatten(result)
+    for leaf, path in zip(leaves, leaf_paths(structure), strict=True):
+        if leaf is not None and (tensor_backend(leaf) is not backend or _length_of(leaf) != count):
+            raise DataError(f"its result{path} is not a tensor with a row for each sample. Leave per_sample=True out")
+    rows = ([leaf if leaf is None else leaf[row : row + 1] for leaf in leaves] for row in range(count))
+    return [rebuild(structure, row) for row in rows]
+
+
+def join_results(backend: Backend, rows: Sequence[Any]) -> Any:
+    """Return the rows' trees as one."""
+    flat = [flatten(row) for row in rows]
+    if len({(*leaf_paths(structure), *map(shape_of, leaves)) for leaves, structure in flat}) > 1:
+        raise DataError("the shape of a row's result depends on its batch. Leave per_sample=True out")
+    columns = zip(*(leaves for leaves, _ in flat), strict=True)
+    return rebuild(flat[0][1], [None if parts[0] is None else backend.caching.join_rows(parts) for parts in columns])
+
+
+def _length_of(leaf: Any) -> int | None:
+    shape = leaf.shape if is_listlike_array(leaf) else shape_of(leaf)
+    return shape[0] if shape else None
+
+
+def _has_list(tree: Any, count: int) -> bool:
+    """Say whether a list is as long as the batch and is not of tensors that have its rows, so that it may be rows."""
+    kind = kind_of(tree)
+    if kind is None:
+        return False
+    values = items_of(tree, kind)[1]
+    if kind in ("list", "tuple") and len(values) == count and any(_length_of(value) != count for value in values):
+        return True
+    return any(_has_list(value, count) for value in values)
