@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import importlib.util
 import os
@@ -10,12 +11,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from isoeval.plugin_api import Array, BackendError, Launch, RankError, RanksLostError
 
-_TAG = 0x150E
+_TAG, _GOODBYE = 0x150E, 0x150F
+_NOTE_EXIT = 'trap : INT TERM; "$@"; code=$?; echo $code > "$0/exit-${PMI_RANK:-$OMPI_COMM_WORLD_RANK}"; exit $code'
 _INSTALL = 'For MPI: pip install "isoeval[mpi]" mpich, or the same without mpich beside an MPI of your own.'
 
 
@@ -64,7 +67,9 @@ class NumpyCollectives:
             "FI_SOCKETS_IFACE": "lo",
             "OMPI_MCA_btl_tcp_if_include": "lo",
         }
-        return [([program, *options, "-n", str(count), *command], local)]
+        # mpiexec does not say which rank it lost, so a shell around each notes its exit code.
+        noting = ["sh", "-c", _NOTE_EXIT, str(scratch)]
+        return [([program, *options, "-n", str(count), *noting, *command], local)]
 
 
 def _initialised() -> Any:
@@ -81,6 +86,7 @@ class MpiChannel:
         self.communicator = communicator
         self.rank: int = communicator.rank
         self.size: int = communicator.size
+        atexit.register(self._say_goodbye)
 
     def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array], timeout: float) -> None:
         pending = [
@@ -91,12 +97,23 @@ class MpiChannel:
         started = time.monotonic()
         while pending := [(peer, request) for peer, request in pending if not request.Test()]:
             waited = time.monotonic() - started
-            if waited > timeout:
+            late = {peer for peer, _ in pending}
+            gone = [peer for peer in late if self.communicator.Iprobe(peer, _GOODBYE)] if waited > 0.5 else []
+            # Tested once more, since a rank's last message may have come just before its goodbye.
+            gone = [peer for peer, request in pending if peer in gone and not request.Test()]
+            if gone or waited > timeout:
                 self._unfinished.append((pending, sends, receives))  # MPI may still use the buffers.
-                raise RanksLostError(sorted({peer for peer, _ in pending}), timed_out=True)
+                raise RanksLostError(sorted(set(gone) or late), timed_out=not gone)
             # MPI moves data only while it is polled, so sleep little at first, and more when a rank is late.
             time.sleep(0 if waited < 0.02 else min(waited / 100, 0.005))
 
     def abandon(self, code: int) -> None:
         # At exit, mpi4py then aborts the job, where it would otherwise wait in MPI_Finalize for every rank.
         importlib.import_module("mpi4py.run").set_abort_status(code)
+
+    def _say_goodbye(self) -> None:
+        """A rank that exits stays in MPI_Finalize until all do, so one that waits for it has to be told."""
+        if _initialised() and self.communicator != self._mpi.COMM_NULL:
+            peers = [peer for peer in range(self.size) if peer != self.rank]
+            with suppress(self._mpi.Exception):
+                self._unfinished += [self.communicator.Isend([b"", self._mpi.BYTE], peer, _GOODBYE) for peer in peers]

@@ -11,7 +11,6 @@ from isoeval_paddle.framework import paddle
 from isoeval_paddle.tensors import PaddleTensors
 
 _tensors = PaddleTensors()
-_GETTERS = paddle.Tensor.data_ptr, paddle.Tensor.is_contiguous, attrgetter("inplace_version"), attrgetter("shape")
 # A layer's name and its weights' initialisers differ from one process to the next.
 _BOOKKEEPING = frozenset(
     {
@@ -71,8 +70,14 @@ class PaddleCaching:
         away = [tensor for tensor in filled if not tensor.place.is_cpu_place()]
         positions = [paddle.to_tensor(sample_positions(t._numel()), place=t.place) for t in away]
 
-        def places() -> list[list[Any]]:
-            return [list(map(getter, tensors)) for getter in _GETTERS]
+        # An alias that shares a tensor's very implementation shows any assignment to .data, a view of it too.
+        aliases = [tensor.detach() for tensor in filled]
+        for tensor, alias in zip(filled, aliases, strict=True):
+            tensor._share_underline_tensor_to(alias)
+
+        def places() -> tuple[Any, ...]:
+            same = all(map(paddle.Tensor._is_shared_underline_tensor_with, filled, aliases))
+            return same, list(map(paddle.Tensor.data_ptr, filled)), list(map(paddle.Tensor._inplace_version, tensors))
 
         def on_devices() -> list[bytes]:
             taken = (tensor.detach().flatten()[where] for tensor, where in zip(away, positions, strict=True))

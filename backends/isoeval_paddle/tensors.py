@@ -49,7 +49,8 @@ class PaddleTensors:
             plain = plain.view(getattr(paddle, CARRIERS[name]))
         if not plain.place.is_cpu_place():
             plain = plain.cpu()
-        return np.from_dlpack(plain).view(host_dtype(name))
+        array = np.from_dlpack(plain)
+        return array.view(host_dtype(name)) if name in CARRIERS else array
 
     def from_host(self, array: Array) -> Any:
         name = dtype_name(array.dtype)
@@ -66,6 +67,8 @@ class PaddleTensors:
 
     def clone(self, tensor: Any) -> Any:
         name, shape = self.describe(tensor)
+        if name not in _CARRIERS and 0 not in shape and tensor.is_contiguous():
+            return tensor.detach()._copy_to(tensor.place, True)
         if tensor.place.is_cpu_place() or 0 in shape:
             return self.from_host(np.array(self.to_host(tensor), order="C"))
         return tensor.detach()._copy_to(tensor.place, True) if name in _WITHOUT_KERNELS else tensor.detach().clone()

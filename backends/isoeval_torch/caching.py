@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -48,7 +49,7 @@ class TorchCaching:
         return None
 
     def needs_gradient(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors))
+        return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
     def random_state(self) -> Any:
         on_gpu = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
@@ -59,19 +60,45 @@ class TorchCaching:
         on_host = HostSamples([_tensors.to_host(tensor) for tensor in tensors if tensor.is_cpu])
         on_devices = _device_samples([tensor for tensor in tensors if not tensor.is_cpu])
 
-        def places() -> list[list[Any]]:
-            getters = torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.numel
-            return [list(map(_version, counted)), *(list(map(getter, tensors)) for getter in getters)]
+        same_layouts = _layout_check(tensors)
+
+        def places() -> tuple[list[int], list[int]]:
+            return list(map(torch.Tensor.data_ptr, tensors)), list(map(_version, counted))
 
         before = places(), on_host(), on_devices()
         # The places first: a storage that was resized has no memory where it had.
-        return lambda: places() == before[0] and on_host() == before[1] and on_devices() == before[2]
+        return lambda: places() == before[0] and same_layouts() and on_host() == before[1] and on_devices() == before[2]
 
     def take_rows(self, tensor: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
         return tensor[list(rows)]
 
     def join_rows(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(list(tensors))
+
+
+def _layout_check(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
+    """Return a check of dtypes, shapes and strides. The compiler's own takes a tenth of the time of asking each."""
+
+    def layouts() -> list[Any]:
+        return [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
+
+    def quick_check() -> Callable[..., bool]:
+        with suppress(AttributeError, TypeError):
+            guards: Any = torch._C._dynamo.guards
+            return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+        return lambda *tensors: False
+
+    before, quick = layouts(), quick_check()
+
+    def holds() -> bool:
+        nonlocal quick
+        if not quick(*tensors):  # It also fails on a change of modes, such as entering inference mode.
+            if layouts() != before:
+                return False
+            quick = quick_check()
+        return True
+
+    return holds
 
 
 def _device_samples(tensors: list[torch.Tensor]) -> Callable[[], list[bytes]]:

@@ -36,7 +36,8 @@ class TorchModules:
         return isinstance(value, torch.nn.Module)
 
     def unwrap(self, module: torch.nn.Module) -> torch.nn.Module:
-        return module.module if isinstance(module, torch.nn.parallel.DistributedDataParallel) else module
+        inner = module._modules.get("_orig_mod", module)  # Of torch.compile.
+        return inner.module if isinstance(inner, torch.nn.parallel.DistributedDataParallel) else module
 
     def forward_of(self, module: torch.nn.Module) -> Callable[..., Any]:
         return module.forward

@@ -41,6 +41,8 @@ DTYPES = (*NUMPY_DTYPES, *CARRIERS)
 
 CHUNK_BYTES = 16 * 1024**2
 
+_LITTLE_ENDIAN = frozenset(np.dtype(name).newbyteorder("<") for name in NUMPY_DTYPES[1:])
+
 
 @lru_cache(maxsize=64)
 def host_dtype(name: str) -> np.dtype[Any]:
@@ -99,6 +101,9 @@ def chunks_of(tensor: Any, itemsize: int, limit: int = CHUNK_BYTES) -> Iterator[
 
 def feed_array(array: Array, update: Update) -> None:
     """Pass an array's canonical bytes to ``update``: C order, little-endian, and 0 or 1 for a bool."""
+    if array.dtype in _LITTLE_ENDIAN and array.flags.c_contiguous:  # The commonest case.
+        update(array.ravel().view(np.uint8))
+        return
     is_bool = array.dtype.kind == "b"
     little = array.dtype.newbyteorder("<") if array.dtype.kind in "iufc" and array.itemsize > 1 else None
     swapped = little is not None and little != array.dtype

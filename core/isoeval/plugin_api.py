@@ -214,7 +214,10 @@ class Collectives(Protocol):
         """Initialise the default group, in a process that a launcher or ``commands`` started."""
 
     def commands(self, command: Sequence[str], count: int, scratch: Path) -> list[tuple[list[str], dict[str, str]]]:
-        """Return the processes to start, as arguments and added variables, to run ``count`` ranks on loopback."""
+        """Return the processes to start, as arguments and added variables, to run ``count`` ranks on loopback.
+
+        If they are not one for each rank, a rank's exit code may be left in ``scratch`` as ``exit-<rank>``.
+        """
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Other processes on this machine."""
+"""Processes and cores on this machine."""
 
 from __future__ import annotations
 
@@ -20,3 +20,8 @@ def is_running(pid: int) -> bool:
             return file.read().rpartition(b")")[2].split()[:1] != [b"Z"]
     except OSError:
         return True
+
+
+def core_count() -> int:
+    """Return the number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
 import isoeval
 from isoeval_conformance import check_backend
-from tests.support import classifier, classifier_logits, samples
+from tests.cache.nets import frozen
+from tests.support import classifier, classifier_logits, run_python, samples
 
 pytestmark = pytest.mark.gpu
 
@@ -36,3 +38,28 @@ def test_evaluating_on_a_gpu_leaves_the_module_where_it_was(framework, gpu):
 
 def test_the_conformance_rules_hold_on_a_gpu(framework, gpu):
     assert check_backend(framework, device=gpu).passed
+
+
+def test_nccl_carries_bytes_through_the_device(tmp_path):
+    if not torch.cuda.is_available():
+        pytest.skip("torch sees no GPU")
+    # NCCL wants a GPU for each rank, so with one GPU a rank can only send to itself.
+    code = """
+        import sys, numpy as np, torch, isoeval
+        torch.distributed.init_process_group("nccl", f"file://{sys.argv[1]}", rank=0, world_size=1)
+        sent, got = np.arange(3_000_000).view(np.uint8), np.zeros(24_000_000, np.uint8)
+        isoeval.get_backend("torch").collectives.current().exchange({0: sent}, {0: got}, 60)
+        assert np.array_equal(sent, got)
+        torch.distributed.destroy_process_group()
+    """
+    run_python(code, tmp_path / "store")
+
+
+def test_a_cached_module_follows_its_weights_from_device_to_device(framework, gpu):
+    net, (x, _) = frozen(classifier(framework)), samples()
+    handle = isoeval.cache_module(net)
+    for device in ("cpu", "cuda:0", "cuda:0", "cpu"):
+        net.to(device)
+        result = net(isoeval.convert(x, framework, device=device))
+        assert isoeval.backend_of(result).device_of(result) == device
+    assert (handle.stats.hits, handle.stats.misses) == (2, 2)

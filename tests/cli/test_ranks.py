@@ -128,8 +128,9 @@ def test_the_same_command_runs_under_a_launcher(launcher, folder):
     ("model", "message"),
     [("boom", "Error on rank 1: ZeroDivisionError"), ("killed", "Error: Rank 1 was killed by SIGKILL")],
 )
-def test_a_fault_on_one_rank_is_one_message_and_leaves_no_process(model, message, folder):
-    done = cli(*RUN, f"m.py:{model}", "--nproc", 2, cwd=folder, timeout=100)
+@pytest.mark.parametrize("engine", ["torch", "numpy"])
+def test_a_fault_on_one_rank_is_one_message_and_leaves_no_process(model, message, engine, folder):
+    done = cli(*RUN, f"m.py:{model}", "--nproc", 2, "--engine", engine, cwd=folder, timeout=100)
     assert done.returncode == 2
     assert [line[: len(message)] for line in done.stderr.splitlines() if line.startswith("Error")] == [message]
     assert_none_is_left(folder)

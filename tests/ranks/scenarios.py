@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import ml_dtypes
@@ -179,6 +180,46 @@ def endless(fault):
         return x
 
     evaluate(model, np.zeros((24_000 * SIZE, 1)), batch_size=2, out=FOLDER / "run")
+
+
+class Cropped:
+    """A data set with a random transform."""
+
+    def __init__(self, labels):
+        self.labels = labels
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, place):
+        return np.random.default_rng().random(2), self.labels[place]
+
+
+def uneven_data():
+    order = np.arange(100)
+    order[[10, 11]] = order[[10, 11]] if RANK == 0 else order[[11, 10]]
+    for data in ((X[order], Y[order]), Cropped([RANK] * 9)):
+        with pytest.raises(DataError, match="The data differs between rank 0"):
+            evaluate(lambda x: x, data)
+    with pytest.warns(isoeval.IsoevalWarning, match="cannot be checked") if RANK == 0 else nullcontext():
+        assert len(evaluate(lambda x: x, Cropped([0] * 9))) == 9
+    # Rank 1's only batch has two rows of two values, which could as well be two outputs.
+    assert evaluate(lambda x: [row[:2] for row in x], X[:34]).read("output").tolist() == X[:34, :2].tolist()
+    with pytest.raises(DataError, match="ignore=1"):
+        evaluate(lambda x: x, (X, Y), metrics=f"accuracy,ignore={RANK}")
+    if ENGINE == "torch":
+        import torch
+
+        wrapped = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(4))
+        for model in (wrapped.forward, torch.compile(wrapped, backend="eager")):
+            assert len(evaluate(model, X[:5], timeout=20)) == 5
+
+
+def leaving_rank():
+    accumulator = ResultsAccumulator()
+    if RANK == 1:
+        sys.exit("no checkpoint")
+    accumulator.accumulate()
 
 
 def pairing():

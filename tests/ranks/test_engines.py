@@ -14,6 +14,11 @@ def test_accumulating_evaluating_and_writing_are_exact(engine, count, tmp_path):
     assert not any(codes), output
 
 
+def test_data_and_options_that_differ_between_ranks_are_noticed(engine, tmp_path):
+    codes, output = run_scenario(engine, 2, "uneven_data", tmp_path)
+    assert not any(codes), output
+
+
 @pytest.mark.parametrize(
     ("scenario", "count", "message"),
     [
@@ -21,6 +26,7 @@ def test_accumulating_evaluating_and_writing_are_exact(engine, count, tmp_path):
         ("failing_loop", 2, "RankError: Rank 1 failed: ZeroDivisionError"),
         ("absent_rank", 2, "RankError: Rank 1 did not come to accumulate(dst=None) within the timeout of 2 s"),
         ("stuck_model", 2, "RankError: Rank 1 has finished no batch within the timeout of 3 s"),
+        ("leaving_rank", 2, "RankError: Rank 1 ended"),
         ("killed_rank", 2, "RankError: Rank 1 ended, was killed"),
     ],
 )
@@ -29,7 +35,7 @@ def test_a_fault_on_one_rank_ends_the_others(engine, scenario, count, message, t
     assert codes[0] != 0
     if engine == "numpy" and scenario in ("killed_rank", "failing_model", "failing_loop"):
         # mpiexec ends the others as soon as one rank has ended, maybe before they have spoken.
-        assert "ZeroDivisionError" in output or "BAD TERMINATION" in output, output
+        assert "ZeroDivisionError" in output or (tmp_path / "exit-1").read_text() == "137\n", output
     else:
         assert message in output, output
     if scenario == "failing_model":

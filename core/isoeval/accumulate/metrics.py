@@ -79,6 +79,12 @@ def resolve_metrics(metrics: Metrics | None) -> dict[str, Metric]:
     return resolved
 
 
+def describe_metrics(metrics: Mapping[str, Metric]) -> list[str]:
+    """Return each metric's name with the options that it was given."""
+    given = ((name, {**vars(metric), "name": None}) for name, metric in metrics.items())
+    return [name + "".join(f",{k}={v[k]}" for k in _OPTIONS if v[k] not in (None, "scores")) for name, v in given]
+
+
 def fields_for(name: str, metric: Metric, outputs: Collection[str], labels: Collection[str]) -> tuple[str, str]:
     """Return the output and the label that a metric reads."""
     if not labels:

@@ -8,7 +8,7 @@ import numpy as np
 
 from isoeval.errors import DataError
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
-from isoeval.tensors.trees import MAX_DEPTH, Structure, flatten, rebuild
+from isoeval.tensors.trees import MAX_DEPTH, Structure, flatten, kind_of, rebuild
 
 # What a value counts for at least, so that a bound in bytes also bounds the number of entries.
 LEAST_BYTES = 64
@@ -18,11 +18,11 @@ _SCALARS = (type(None), bool, int, float, complex, type)
 
 def copy_tree(tree: Any, depth: int = 0) -> Any:
     """Return a copy on the same devices. A view's copy holds only its own elements."""
+    if kind_of(tree) is None:
+        return _copy_leaf(tree)
     if depth > MAX_DEPTH // 8:
         raise DataError("The attributes of a container lead back to it. Give plain containers.")
     leaves, structure = flatten(tree)
-    if structure is None:
-        return _copy_leaf(tree)
     copies = {id(leaf): _copy_leaf(leaf) for leaf in {id(leaf): leaf for leaf in leaves}.values()}
     return rebuild(_with_own_state(structure, depth), [copies[id(leaf)] for leaf in leaves])
 

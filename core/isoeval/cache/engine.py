@@ -66,6 +66,7 @@ class Engine:
         self._is_private = type(store) is MemoryCache
         self._salt = salt if self._is_private else ""
         self._copy: Callable[[Any], Any] = (lambda value: value) if getattr(store, "_weak", False) else copy_tree
+        self._settings: tuple[Any, Any] | None = None
         self._owners: set[str] = set()
         self._hits = self._misses = self._bypasses = 0
         self._warned: set[str] = set()
@@ -86,10 +87,13 @@ class Engine:
 
     def hasher(self, backends: Iterable[Backend]) -> Any:
         """Return a hash object that holds the frameworks' versions and numeric settings."""
-        hasher = new_hasher(self._algorithm)
-        for backend in backends:
-            hasher.update(repr((backend.name, backend.versions, backend.modules.numeric_state())).encode())
-        return hasher
+        states = [(backend, backend.modules.numeric_state()) for backend in backends]
+        known = self._settings
+        if known is None or known[0] != states:
+            known = states, new_hasher(self._algorithm)
+            known[1].update(repr([(b.name, b.versions, state) for b, state in states]).encode())
+            self._settings = known
+        return known[1].copy()
 
     def bypass(self, reason: str, quietly: bool = False) -> None:
         """Count a call that the cache had no part in."""
@@ -102,6 +106,11 @@ class Engine:
     def fetch(self, snapshot: Snapshot, calls: Sequence[str], compute: Compute) -> list[Any]:
         """Return the value of each of some distinct calls: from the store, from another thread, or computed."""
         owner = self._salt + snapshot.identity()
+        if self._is_private and len(calls) == 1 and self.store._has(key := f"{owner}/{calls[0]}"):  # type: ignore[attr-defined]
+            value = self.store.get(key, ABSENT)
+            if value is not ABSENT:
+                self.count(hits=1)
+                return [value]
         values = [ABSENT] * len(calls)
         wanted = list(range(len(calls)))
         while wanted:
@@ -128,7 +137,7 @@ class Engine:
         with LOCK:
             self._hits += hits
             self._misses += misses
-        if hits or misses:
+        if (hits or misses) and _log.isEnabledFor(logging.DEBUG):
             _log.debug(
                 "%s: %s", self._name, f"{hits} hit, {misses} miss" if hits + misses > 1 else "hit" if hits else "miss"
             )

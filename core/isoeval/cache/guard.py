@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+from isoeval.cache.hashing import hash_tensor
 from isoeval.cache.keys import placement
 from isoeval.cache.outline import Outline, Tokens, outline_of
 from isoeval.plugins.backend import Backend
@@ -52,7 +53,7 @@ class Snapshot:
             for backend, tensors in self.outline.tensors.items():
                 for tensor in tensors:
                     hasher.update(placement(backend, tensor))
-                    backend.tensors.hash_into(tensor, hasher.update)
+                    hash_tensor(backend, tensor, hasher)
             taken = self._taken = hasher.hexdigest(), checks
         return taken[0]
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from isoeval.cache.bytecode import qualified
-from isoeval.host import Update
+from isoeval.cache.hashing import hash_tensor
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
 from isoeval.tensors.fingerprint import feed_leaf, fingerprint
@@ -29,9 +29,13 @@ class Binder:
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._skipped = sum(p.kind is p.POSITIONAL_ONLY for p in parameters)
         self._defaults = {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        first = parameters[0] if parameters else None
+        self._lone = first and first.kind is first.POSITIONAL_OR_KEYWORD and first.default is first.empty and first.name
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
         """Return the arguments by name or else position, without those that are their defaults."""
+        if len(args) == 1 and not kwargs and self._lone:
+            return {self._lone: args[0]}
         named = dict(zip(self._positional, args[self._skipped :], strict=False))
         others: dict[Any, Any] = {
             place: arg for place, arg in enumerate(args) if not 0 <= place - self._skipped < len(named)
@@ -45,48 +49,57 @@ class Binder:
         return {**{name: named[name] for name in stated}, **others}
 
 
-def feed_arguments(leaves: Sequence[Any], structure: Structure, update: Update) -> None:
-    """Pass a flattened tree to ``update``, with its order, its types, and each tensor's device and layout."""
-    feed_structure(structure, update)
-    for leaf in leaves:
-        feed_argument(leaf, update)
+def feed_arguments(arguments: dict[Any, Any], hasher: Any) -> None:
+    """Pass arguments to a hash object, with their order, their types, and each tensor's device and layout."""
+    for name, value in arguments.items():
+        leaves, structure = flatten(value)
+        hasher.update(ascii((name, structure is None)).encode())
+        if structure is not None:
+            feed_structure(structure, hasher)
+        for leaf in leaves:
+            feed_argument(leaf, hasher)
 
 
-def feed_structure(node: Structure, update: Update) -> None:
-    """Pass a tree's containers to ``update``."""
+def feed_structure(node: Structure, hasher: Any) -> None:
+    """Pass a tree's containers to a hash object."""
     if node is None:
-        update(b".")
+        hasher.update(b".")
         return
     plain = node.cls in (dict, list, tuple)
     keys = node.keys if all(type(key) in _PLAIN for key in node.keys) else fingerprint(node.keys)
-    update(ascii((node.kind if plain else qualified(node.cls), keys, len(node.children))).encode())
-    if node.state:
-        feed_arguments(*flatten([(name, _state_value(value)) for name, value in node.state]), update)
+    hasher.update(ascii((node.kind if plain else qualified(node.cls), keys, len(node.children))).encode())
+    feed_arguments({name: _state_value(value) for name, value in node.state}, hasher)
     for child in node.children:
-        feed_structure(child, update)
+        feed_structure(child, hasher)
 
 
-def feed_argument(leaf: Any, update: Update) -> None:
-    """Pass one leaf to ``update``. One that has no fingerprint raises."""
+def feed_argument(leaf: Any, hasher: Any) -> None:
+    """Pass one leaf to a hash object. One that has no fingerprint raises."""
     if backend := tensor_backend(leaf):
-        update(placement(backend, leaf))
-        backend.tensors.hash_into(leaf, update)
+        hasher.update(placement(backend, leaf))
+        hash_tensor(backend, leaf, hasher)
         return
     if type(leaf) not in _PLAIN:
-        update(qualified(type(leaf)).encode())
+        hasher.update(qualified(type(leaf)).encode())
         if isinstance(leaf, enum.Enum):
             leaf = leaf.name or repr(leaf)
         elif type(leaf).__name__ in ("dtype", "device") and owner_of(leaf) is not None:
             leaf = repr(leaf)
-    feed_leaf(leaf, update)
+    feed_leaf(leaf, hasher.update)
+
+
+def leaves_of(arguments: dict[Any, Any]) -> list[Any]:
+    """Return the leaves of all arguments."""
+    return [leaf for value in arguments.values() for leaf in flatten(value)[0]]
 
 
 def placement(backend: Backend, tensor: Any, first_axis: int = 0) -> bytes:
     """Return all about a tensor but its values."""
     dtype, shape = backend.tensors.describe(tensor)
-    axes = list(zip(shape, backend.tensors.strides(tensor), strict=True))[first_axis:]
-    layout = [(length, stride) if length > 1 else length for length, stride in axes]
-    return f"{backend.name} {type(tensor).__name__} {backend.device_of(tensor)} {dtype} {layout}".encode()
+    shape, strides = shape[first_axis:], backend.tensors.strides(tensor)[first_axis:]
+    if 1 in shape or 0 in shape:  # The stride of such an axis is arbitrary.
+        strides = tuple([stride if length > 1 else 0 for length, stride in zip(shape, strides, strict=True)])
+    return f"{backend.name} {type(tensor).__name__} {backend.device_of(tensor)} {dtype} {shape} {strides}".encode()
 
 
 def _state_value(value: Any) -> Any:

@@ -105,7 +105,7 @@ class Memoized(StandIn, Generic[_P, _R]):
 
         def digest() -> str:
             hasher = self._engine.hasher(backends)
-            feed_arguments(*flatten(arguments if own is None else own), hasher.update)
+            feed_arguments(arguments if own is None else {"": own}, hasher)
             return str(hasher.hexdigest())
 
         try:

@@ -8,7 +8,7 @@ from typing import Any
 from isoeval.cache.engine import REFUSALS, Engine, checked_store, gradient_flows, obstacle_to
 from isoeval.cache.guard import Guard, Snapshot
 from isoeval.cache.intercepting import intercept
-from isoeval.cache.keys import Binder, feed_arguments
+from isoeval.cache.keys import Binder, feed_arguments, leaves_of
 from isoeval.cache.rows import Rows, join_results, split_result
 from isoeval.errors import DataError, ModelError
 from isoeval.plugins.backend import Backend
@@ -108,7 +108,7 @@ class _Calls:
         if reason is None:
             snapshot, arguments = engine.guard.snapshot(), self._binder.bind(args, kwargs)
             try:
-                reason = obstacle_to(snapshot, flatten(arguments)[0])
+                reason = obstacle_to(snapshot, leaves_of(arguments))
                 rows = None if reason or self._shared is None else Rows(self._backend, arguments, self._shared)
                 calls = (
                     [] if reason else rows.digests(self._hasher()) if rows and rows.count else [self._digest(arguments)]
@@ -189,5 +189,5 @@ class _Calls:
 
     def _digest(self, arguments: dict[Any, Any]) -> str:
         hasher = self._hasher()
-        feed_arguments(*flatten(arguments), hasher.update)
+        feed_arguments(arguments, hasher)
         return str(hasher.hexdigest())

@@ -12,7 +12,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from operator import getitem
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -155,13 +154,14 @@ class Outline:
         """Watch an object's attributes, and return those that count."""
         items = choose(without_interception(attributes))
         items = {name: items[name] for name in items if f".{name}" not in self._ignored}
-        if any(f".{name}" in self._ignored for name in attributes):
-            self.watchlist.length(attributes)
-            for name in items:
-                self.watchlist.binding(partial(attributes.get, name))
-        else:
-            self._watch(attributes, items.values())
+        self._watch_attributes(attributes, [name for name in items if name in attributes])
         return items
+
+    def _watch_attributes(self, attributes: Mapping[str, Any], names: list[str]) -> None:
+        self.watchlist.attributes(attributes, tuple(names))
+        for name in names:
+            if tensor_backend(attributes[name]):  # A tensor of one element is == to another that has its value.
+                self.watchlist.binding(partial(attributes.get, name))
 
     def _watch(self, container: Any, values: Iterable[Any]) -> None:
         if any(type(value) not in _PLAIN and owner_of(value) for value in values):
@@ -182,10 +182,11 @@ class Outline:
         self._add(type(container).__name__, [(path, item) for item in items])
 
     def _class(self, path: str, cls: type) -> None:
-        library, members = is_library(cls.__module__), {}
+        library, members, replaceable = is_library(cls.__module__), {}, set()
         for name, member in vars(cls).items():
             functions = [part for part in _parts_of(member) or [member] if isinstance(part, FunctionType)]
             self._codes.update(filter(None, map(_code_of, functions)))
+            replaceable.update([name] if functions else [])
             if name in _CLASS_NOISE or f".{name}" in self._ignored:
                 continue
             # Of a library's class only what a user may have patched counts.
@@ -193,11 +194,7 @@ class Outline:
             if own or (type(member) in _PLAIN if library else not name.startswith(("__", "_abc")) or functions):
                 members[name] = member
         if cls.__module__.partition(".")[0] not in sys.stdlib_module_names:
-            if any(f".{name}" in self._ignored for name in vars(cls)):
-                for name in members:
-                    self.watchlist.binding(partial(getitem, vars(cls), name))
-            else:
-                self._watch(vars(cls), members.values())
+            self._watch_attributes(vars(cls), [name for name in vars(cls) if name in members or name in replaceable])
         self._named(qualified(cls), path, members, cls.__bases__)
 
     def _function(self, path: str, function: FunctionType) -> None:

@@ -35,12 +35,12 @@ class Rows:
 
     def digests(self, hasher: Any) -> list[str]:
         """Return each row's digest, given a hash object with what all share."""
-        feed_structure(self._structure, hasher.update)
+        feed_structure(self._structure, hasher)
         for place, leaf in enumerate(self._leaves):
             if place in self._batched:
                 hasher.update(b"rows " + placement(self._backend, leaf, first_axis=1))
             else:
-                feed_argument(leaf, hasher.update)
+                feed_argument(leaf, hasher)
         hashers = [hasher.copy() for _ in range(self.count)]
         for place in self._batched:
             array = self._backend.tensors.to_host(self._leaves[place])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sized
 from itertools import chain
-from operator import is_
+from operator import is_, itemgetter
 from typing import Any
 
 # Of a longer container only the length is watched.
@@ -20,6 +20,7 @@ class Watchlist:
         self._lengths: list[int] = []
         self._live: list[Any] = []
         self._copies: list[Any] = []
+        self._alike: dict[tuple[str, ...], tuple[Callable[[Any], Any], list[Any], list[Any]]] = {}
         self._views: list[Iterable[Any]] = []
         self._members: list[Any] = []
         self._getters: list[Callable[[], Any]] = []
@@ -40,6 +41,14 @@ class Watchlist:
             self._copies.append(dict(container) if isinstance(container, Mapping) else container.copy())
         else:
             self.length(container)
+
+    def attributes(self, attributes: Mapping[str, Any], names: tuple[str, ...]) -> None:
+        """Watch some of an object's attributes, as ``equality`` does, and their number."""
+        self.length(attributes)
+        if names:
+            getter, dicts, values = self._alike.setdefault(names, (itemgetter(*names), [], []))
+            dicts.append(attributes)
+            values.append(getter(attributes))
 
     def identity(self, container: Collection[Any]) -> None:
         """Watch which objects a container holds, and in what order."""
@@ -62,6 +71,7 @@ class Watchlist:
                 and list(map(len, self._sized)) == self._lengths
                 and all(map(is_, chain.from_iterable(self._views), self._members))
                 and self._live == self._copies
+                and all(list(map(getter, dicts)) == values for getter, dicts, values in self._alike.values())
                 and all(map(is_, [getter() for getter in self._getters], self._bound))
             )
         except Exception:  # A new value's == may raise anything, as an array's does.

@@ -36,7 +36,7 @@ def launch(nproc: int, engine: str | None, backend: str | None) -> tuple[int, st
     with tempfile.TemporaryDirectory(prefix="isoeval-") as folder:
         scratch = Path(folder)
         codes = run_ranks(chosen, [sys.executable, "-m", "isoeval", *sys.argv[1:]], nproc, scratch)
-        if all(code == 0 for code in codes):
+        if all(code == 0 for code in codes) and (scratch / "result").exists():
             return 0, (scratch / "result").read_text("utf-8", "surrogatepass")
         say(_cause(scratch, codes, nproc))
     return FAILED, ""
@@ -86,8 +86,8 @@ def _cause(scratch: Path, codes: list[int | None], nproc: int) -> str:
     if reports and reports[0][:2] == [False, False]:
         return str(reports[0][3])
     reported = {report[2] for report in reports}
-    for rank, code in enumerate(codes if len(codes) == nproc else []):
-        if code and rank not in reported:
+    for rank, code in dict(enumerate(codes)).items() if len(codes) == nproc else _noted_exits(scratch):
+        if code is not None and rank not in reported and (code or len(codes) < nproc):
             how = (
                 f"was killed by {signal.Signals(-code).name}"
                 if -code in set(signal.Signals)
@@ -99,3 +99,10 @@ def _cause(scratch: Path, codes: list[int | None], nproc: int) -> str:
         if reports
         else "Error: A rank ended before its work was done. See the launcher's output above."
     )
+
+
+def _noted_exits(scratch: Path) -> list[tuple[int, int]]:
+    """Return the ranks that a shell saw end, the first first, with a signal as a negative code."""
+    notes = sorted(scratch.glob("exit-*"), key=lambda path: path.stat().st_mtime_ns)
+    codes = [(path.name.removeprefix("exit-"), path.read_text().strip()) for path in notes]
+    return [(int(rank), 128 - int(c) if int(c) > 128 else int(c)) for rank, c in codes if rank.isdecimal() and c]

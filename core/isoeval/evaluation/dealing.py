@@ -6,16 +6,19 @@ sample meets the same neighbours, and gets the same bits, on any number of ranks
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoeval.errors import DataError
+from isoeval.errors import DataError, IsoevalWarning
+from isoeval.evaluation import digests
 from isoeval.evaluation.sources import Batch, Indexed, Stream
 from isoeval.evaluation.steps import Stepper
 from isoeval.ranks.group import Group, same_on_all
 from isoeval.ranks.link import marked
+from isoeval.runs.run import OWN_SECTION
 from isoeval.tensors.fingerprint import fingerprint
 
 
@@ -57,17 +60,22 @@ def deal(source: Indexed | Stream, group: Group, stepper: Stepper) -> Hand:
         parts = group.share_array("evaluate(): the subset", np.asarray(positions, np.int64))
         positions = np.unique(np.concatenate(parts)).tolist()
     same_on_all(group.share("evaluate(): the batches", source.batch_size), "batch_size", "Give every rank the same.")
+    stepper.first_batch = lambda: source.load([positions[: source.batch_size]])
+    stepper.first_rows = min(source.batch_size, len(positions))
     return Hand(source.load(_Plan(positions, source.batch_size, group.rank, group.size)), len(positions))
 
 
 def _same_data(source: Indexed, group: Group, stepper: Stepper) -> bool:
     """Say whether all ranks have the whole data set. Shards that carry their own indices will do too."""
-    probes = [[position] for position in sorted({0, source.length // 2, source.length - 1}) if source.length]
+    spread = np.linspace(0, source.length - 1, min(source.probes, source.length))
+    probes = [[position] for position in spread.astype(np.int64).tolist()]
 
-    def glimpse() -> str:
-        steps = filter(None, map(stepper.prepare, source.load(probes)))
-        columns = [[step.indices, *(c.values for s in step.sections.values() for c in s.values())] for step in steps]
-        return fingerprint(columns)
+    def glimpse() -> list[str]:
+        """Return a digest of some samples' inputs, and one of the rest of them."""
+        steps = list(filter(None, map(stepper.prepare, source.load(probes))))
+        inputs = [step.sections.pop(OWN_SECTION)[digests.FIELD].values for step in steps]
+        rest = [[step.indices, *(c.values for s in step.sections.values() for c in s.values())] for step in steps]
+        return [fingerprint(inputs), fingerprint(rest)]
 
     first = glimpse()
     seen = group.share("evaluate(): a few samples", [source.length, first, stepper.carries_index is not False])
@@ -75,11 +83,18 @@ def _same_data(source: Indexed, group: Group, stepper: Stepper) -> bool:
         return True
     if all(indexed for _, _, indexed in seen):
         return False
-    # Samples that differ each time they are loaded, as with random crops, prove nothing.
-    if len({length for length, _, _ in seen}) == 1 and any(
-        group.share("evaluate(): the samples again", glimpse() != first)
-    ):
-        return True
+    if len({length for length, _, _ in seen}) == 1:
+        # What differs each time that it is loaded, as a random crop does, proves nothing.
+        changed = [one != other for one, other in zip(first, glimpse(), strict=True)]
+        random = np.any(group.share("evaluate(): the samples again", changed), axis=0)
+        if all(random[part] or other[1][part] == first[part] for other in seen for part in range(2)):
+            message = (
+                "The samples differ each time they are loaded, so it cannot be checked that every rank has the whole "
+                "data set. If each has a shard, the result is wrong: give each sample an 'index'."
+            )
+            if group.rank == 0:
+                warnings.warn(message, IsoevalWarning, stacklevel=4)
+            return True
     rank = next(rank for rank, other in enumerate(seen) if other[:2] != seen[0][:2])
     raise marked(
         DataError(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from isoeval.accumulate.means import MeanMetrics, call_metric
-from isoeval.accumulate.metrics import Metric, Metrics, fields_for, resolve_metrics
+from isoeval.accumulate.metrics import Metric, Metrics, describe_metrics, fields_for, resolve_metrics
 from isoeval.errors import DataError, IsoevalWarning, MetricError
 from isoeval.evaluation import digests
 from isoeval.evaluation.dealing import deal
@@ -105,7 +105,7 @@ def evaluate(
 
         with loaded._session() as call:
             provenance = {**_provenance(loaded, data, source), "ranks": ranks.size}
-            _check_ranks_agree(ranks, list(chosen), folder, provenance)
+            _check_ranks_agree(ranks, describe_metrics(chosen), folder, provenance)
             sink = (
                 MemorySink(ranks)
                 if folder is None

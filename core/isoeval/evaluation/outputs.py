@@ -33,6 +33,7 @@ class OutputNamer:
         self._postprocessed = postprocessed
         # A list is either the rows of one output or several outputs. The first batch settles which.
         self._holds_rows: dict[str, bool] = {}
+        self._guessed = False
 
     def columns(self, result: Any, rows: int) -> dict[str, Column]:
         """Return the chosen outputs of one batch of ``rows`` samples."""
@@ -46,6 +47,14 @@ class OutputNamer:
         if not fields:
             raise ModelError("The model returned no output. Return a tensor, or a dict or tuple of tensors.")
         return {name: _column(name, value, rows, len(fields) > 1) for name, value in fields.items()}
+
+    def must_guess(self, result: Any, rows: int) -> bool:
+        """Say whether this first result has a list that may be rows or several outputs."""
+        if self._holds_rows:
+            return False
+        trial = OutputNamer(None, self._postprocessed)
+        list(trial._walk(result, "", rows, 0))
+        return trial._guessed
 
     def _walk(self, value: Any, path: str, rows: int, depth: int) -> Iterator[tuple[str, Any]]:
         kind = kind_of(value)
@@ -72,6 +81,7 @@ class OutputNamer:
         if len(values) != rows or not (isinstance(values, list) or is_rows(values)):
             return False
         batched = all((shape_of(value) or ())[:1] == (rows,) for value in values)
+        self._guessed |= batched and not self._postprocessed
         return self._postprocessed or not batched or rows > _MOST_OUTPUTS
 
 

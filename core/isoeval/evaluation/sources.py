@@ -43,12 +43,14 @@ class Indexed(Protocol):
         length: The number of samples in the data set.
         positions: Those of them to evaluate, ascending.
         stage: What the samples' digests are taken of.
+        probes: How many samples ranks can afford to load, to see that they have the same data.
     """
 
     length: int
     positions: Sequence[int]
     batch_size: int
     stage: str
+    probes: int
 
     def load(self, plan: Sequence[Sequence[int]]) -> Iterator[Batch]:
         """Yield a batch for each list of positions."""
@@ -109,6 +111,7 @@ def _is_tuple_of_columns(data: Any) -> bool:
 
 
 class _ArraySource:
+    probes = 1024
     stage = digests.SAMPLE
 
     def __init__(self, columns: Any, batch_size: int) -> None:
@@ -153,6 +156,7 @@ def _slice(columns: Any, start: int, stop: int) -> Any:
 
 
 class _DatasetSource:
+    probes = 16
     stage = digests.SAMPLE
 
     def __init__(self, dataset: Any, batch_size: int) -> None:
@@ -189,6 +193,8 @@ class _Collate:
 
 
 class _LoaderSource:
+    probes = 16
+
     def __init__(self, loaders: Loaders, loader: Any, parts: LoaderParts, batch_size: int | None, roles: Roles) -> None:
         self.length = len(parts.dataset)
         self.positions: Sequence[int] = range(self.length)

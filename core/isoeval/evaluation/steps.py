@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,9 @@ class Stepper:
         self._checked = False
         self.carries_index: bool | None = None
         self.needs_index = False
+        # The first batch of all, which settles what the outputs are called, and its size.
+        self.first_batch: Callable[[], Iterable[Batch]] = tuple
+        self.first_rows = 0
 
     def prepare(self, batch: Batch) -> Step | None:
         """Split a batch and number its samples. An empty batch gives None."""
@@ -86,6 +89,10 @@ class Stepper:
             raise
         if self._postprocess is not None:
             result = self._postprocess(result, step.data)
+        if len(step.indices) < self.first_rows and self._namer.must_guess(result, len(step.indices)):
+            self.first_rows = 0
+            for first in filter(None, map(self.prepare, self.first_batch())):
+                self.compute(first, call)
         return {"outputs": self._namer.columns(result, len(step.indices)), **step.sections}
 
     def _indices(self, batch: Batch, parts: Parts) -> Array:

@@ -94,7 +94,7 @@ def _wrap(
         place = _own_device(backend, "cpu" if device is None else device)
         return Model(function, None, name=shown, backend=backend, device=place, threads=threads, cast=cast)
     _check_backend(shown, backend, chosen)
-    if function is module:
+    if function is module or (function.__name__ == "forward" and backend.modules.unwrap(module) is not module):
         function = module = backend.modules.unwrap(module)
     homes = devices_of(backend, module)
     if any(home.startswith("meta") for home in homes):

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from isoeval.plugins.backend import Backend
-from isoeval.processes import is_running
+from isoeval.processes import core_count, is_running
 
 # In a rank that run_ranks started: the launching process, the engine, and a folder that all of them share.
 PARENT, ENGINE, SCRATCH = "ISOEVAL_PARENT", "ISOEVAL_ENGINE", "ISOEVAL_SCRATCH"
@@ -29,7 +29,7 @@ def run_ranks(engine: Backend, command: Sequence[str], count: int, scratch: Path
 
     When one fails, or this process is interrupted, the others are asked to stop, and then killed.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = core_count()
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(max(cores // count, 1)))
     inherited = {**({} if "OMP_NUM_THREADS" in os.environ else threads), **os.environ}
     common = {

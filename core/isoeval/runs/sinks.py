@@ -143,7 +143,7 @@ class FolderSink:
 
     def _await_manifest(self, run_id: str) -> Manifest:
         # A network file system may take a moment to show what another host has written.
-        deadline = time.monotonic() + min(self.group.timeout, _VISIBLE_SECONDS)
+        deadline = time.monotonic() + min(self.group.timeout / 2, _VISIBLE_SECONDS)
         while time.monotonic() < deadline:
             with suppress(RunError, OSError):
                 os.listdir(self._folder.parent)

@@ -11,14 +11,21 @@ from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
 
 _PLAIN = frozenset(map(np.dtype, NUMPY_DTYPES))
+_tensor_types: dict[type, Backend] = {}
 
 
 def tensor_backend(value: object) -> Backend | None:
     """Return the backend of a tensor, and None for any other value. NumPy's strings are text, not tensors."""
+    if (known := _tensor_types.get(type(value))) is not None:
+        return known
     backend = owner_of(value)
     if backend is None or isinstance(value, (str, bytes)) or is_listlike_array(value):
         return None
-    return backend if "tensors" in backend.capabilities and backend.tensors.is_tensor(value) else None
+    if "tensors" not in backend.capabilities or not backend.tensors.is_tensor(value):
+        return None
+    if not isinstance(value, np.ndarray):  # Whether one of those is a tensor depends on its dtype.
+        _tensor_types[type(value)] = backend
+    return backend
 
 
 def is_listlike_array(value: object) -> bool:

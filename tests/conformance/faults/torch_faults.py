@@ -4,6 +4,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from isoeval_torch.caching import TorchCaching
 from isoeval_torch.loaders import TorchLoaders
 from isoeval_torch.modules import TorchModules
 from isoeval_torch.tensors import TorchTensors
@@ -73,3 +74,29 @@ class IgnoresSubsets(TorchLoaders):
 class KeepsTheShard(TorchLoaders):
     def take_apart(self, data):
         return dataclasses.replace(super().take_apart(data), picks=lambda: [data.sampler])
+
+
+class WatchesVersionCounters(TorchCaching):
+    def watch(self, tensors):
+        before = [tensor._version for tensor in tensors]
+        return lambda: [tensor._version for tensor in tensors] == before
+
+
+class OverlooksHooks(TorchCaching):
+    def hooks_of(self, module):
+        return ()
+
+
+class OverlooksGradients(TorchCaching):
+    def needs_gradient(self, tensors):
+        return False
+
+
+class OverlooksTracers(TorchCaching):
+    def obstacle(self):
+        return None
+
+
+class TakesRowsSorted(TorchCaching):
+    def take_rows(self, tensor, rows):
+        return tensor[sorted(rows, reverse=True)]
