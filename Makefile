@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PINS = $(shell $(PYTHON) -c "import sys; print('-c requirements/pins.txt' * (sys.version_info >= (3, 11)))")
 INSTALL = $(BIN)/python -m pip install --quiet $(PINS)
 
-.PHONY: demo test lint test-hosts test-install test-pretrained bench
+.PHONY: demo test lint test-hosts test-install test-kills test-pretrained bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -24,6 +24,9 @@ test-hosts: $(VENV)/.test
 
 test-install: $(VENV)/.test
 	$(BIN)/python -m pytest -m install
+
+test-kills: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 -m kills
 
 test-pretrained: $(VENV)/.test
 	$(BIN)/python -m pytest -m pretrained

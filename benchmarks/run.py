@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ("accumulating", "caching")
+NAMES = ("accumulating", "caching", "writing")
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:

@@ -43,16 +43,17 @@ def medians(
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
+def peak_memory(key: str = "VmHWM") -> float:
+    """Return the most MiB that this process has held. It needs Linux."""
+    with open("/proc/self/status") as file:
+        return next(int(line.split()[1]) for line in file if line.startswith(key)) / 1024
+
+
 def memory_of(work: Callable[[], Any]) -> float:
-    """Return how many MiB a job adds to this process at its peak. It needs Linux."""
-
-    def status(key: str) -> float:
-        with open("/proc/self/status") as file:
-            return next(int(line.split()[1]) for line in file if line.startswith(key)) / 1024
-
+    """Return how many MiB a job adds to this process at its peak."""
     gc.collect()
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")
-    before = status("VmRSS")
+    before = peak_memory("VmRSS")
     work()
-    return status("VmHWM") - before
+    return peak_memory() - before

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +17,8 @@ _BOOKKEEPING = frozenset(
         "_bias_attr",
         "_built",
         "_customized_attrs",
+        "_dropout_state",
+        "_flat_weight",
         "_forward_post_hooks",
         "_forward_post_hooks_always_called",
         "_forward_post_hooks_with_kwargs_flag",
@@ -41,15 +43,20 @@ class PaddleCaching:
 
     def settings_of(self, module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
         settings = {name: value for name, value in attributes.items() if name not in _BOOKKEEPING}
-        if isinstance(module, paddle.nn.layer.norm._BatchNormBase):  # It respells this at its first call.
-            settings["_data_format"] = str(settings.get("_data_format")).startswith("NC")
+        if "_data_format" in settings and isinstance(module, paddle.nn.layer.norm._BatchNormBase):
+            # It respells this at its first call.
+            settings["_data_format"] = settings["_data_format"].startswith("NC")
         return settings
 
     def is_training(self, module: Any) -> bool:
         return bool(module.training)
 
-    def hooks_of(self, module: Any) -> Sequence[Sized]:
+    def hooks_of(self, module: Any) -> Sequence[Collection[Any]]:
         return module._forward_pre_hooks, module._forward_post_hooks
+
+    def is_observed(self, module: Any) -> bool:
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_post_hooks.values())
+        return any(not type(hook).__module__.startswith("paddle.nn.utils.") for hook in hooks)
 
     def is_compiling(self) -> bool:
         return bool(paddle.base.dygraph.base.in_sot_simulation_mode())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -15,6 +16,10 @@ _tensors = TorchTensors()
 _hooks: Any = torch.nn.modules.module
 _CONTAINERS = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = {*vars(torch.nn.Module()), "_compiled_call_impl"} - {*_CONTAINERS, "training"}
+_OF_GRAPHS = {"_graph", "meta", "_lineno_map", "graph_signature", "range_constraints", "_replace_hooks"}
+# transformers leaves hooks on its layers, which act only within a call that collects hidden states.
+_COLLECTING = "transformers.utils.output_capturing"
+_IDLE_HOOKS = ("torch.nn.utils.", _COLLECTING)
 _version = attrgetter("_version")
 
 
@@ -23,13 +28,21 @@ class TorchCaching:
     replicators = ("_replicate_for_data_parallel",)
 
     def settings_of(self, module: torch.nn.Module, attributes: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in attributes.items() if name not in _BOOKKEEPING}
+        # A graph is also there as its class's code, without the fake tensors of its tracing.
+        left_out = _BOOKKEEPING | _OF_GRAPHS if isinstance(module, torch.fx.GraphModule) else _BOOKKEEPING
+        return {name: value for name, value in attributes.items() if name not in left_out}
 
     def is_training(self, module: torch.nn.Module) -> bool:
-        return module.training
+        # An exported module has its mode fixed in its graph, its own eval(), and bare modules for its weights.
+        fixed = "eval" in vars(module) or type(module) is torch.nn.Module or type(module).__name__ == "GuardsFn"
+        return getattr(module, "training", False) and not fixed
 
-    def hooks_of(self, module: torch.nn.Module) -> Sequence[Sized]:
+    def hooks_of(self, module: torch.nn.Module) -> Sequence[Collection[Any]]:
         return module._forward_pre_hooks, module._forward_hooks
+
+    def is_observed(self, module: torch.nn.Module) -> bool:
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        return any(not str(getattr(hook, "__module__", "")).startswith(_IDLE_HOOKS) for hook in hooks)
 
     def is_compiling(self) -> bool:
         return torch.compiler.is_dynamo_compiling()
@@ -44,6 +57,8 @@ class TorchCaching:
             return "forward-mode gradients are on"
         if _hooks._global_forward_hooks or _hooks._global_forward_pre_hooks:
             return "a forward hook is registered for all modules, and has to run"
+        if _COLLECTING in sys.modules and _is_collecting(sys.modules[_COLLECTING]):
+            return "a model around it is collecting its layers' outputs. Cache that model"
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
             return "a CUDA graph is being captured"
         return None
@@ -74,6 +89,11 @@ class TorchCaching:
 
     def join_rows(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(list(tensors))
+
+
+def _is_collecting(capturing: Any) -> bool:
+    collector = getattr(capturing, "_active_collector", None)
+    return collector is None or bool(collector.get())
 
 
 def _layout_check(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:

@@ -50,6 +50,7 @@ if _TYPE_CHECKING:
     from isoeval.runs.reader import open_run as open_run
     from isoeval.runs.run import Run as Run
     from isoeval.runs.writer import NpzWriter as NpzWriter
+    from isoeval.runs.writer import ParquetWriter as ParquetWriter
     from isoeval.tensors.closeness import Tolerance as Tolerance
     from isoeval.tensors.columns import Field as Field
     from isoeval.tensors.convert import convert as convert
@@ -89,7 +90,7 @@ _MODULES = {
     "ranks.gather": ("gather",),
     "runs.reader": ("open_run",),
     "runs.run": ("Run",),
-    "runs.writer": ("NpzWriter",),
+    "runs.writer": ("NpzWriter", "ParquetWriter"),
     "tensors.closeness": ("Tolerance",),
     "tensors.columns": ("Field",),
     "tensors.convert": ("convert",),

@@ -6,7 +6,7 @@ returns a ``BackendSpec``. The spec names one class for each capability that the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -296,13 +296,16 @@ class Caching(Protocol):
         """The methods that return a shallow copy of a module without asking its ``__getstate__``."""
 
     def settings_of(self, module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a module's attributes without the framework's bookkeeping, which no result depends on."""
+        """Return a module's attributes or buffers without the framework's bookkeeping, which no result depends on."""
 
     def is_training(self, module: Any) -> bool:
         """Say whether one module, apart from those within it, is in training mode."""
 
-    def hooks_of(self, module: Any) -> Sequence[Sized]:
+    def hooks_of(self, module: Any) -> Sequence[Collection[Any]]:
         """Return the very containers of the hooks that run before and after one module's ``forward``."""
+
+    def is_observed(self, module: Any) -> bool:
+        """Say whether one of those hooks has to run. One that only derives the module's weights need not."""
 
     def is_compiling(self) -> bool:
         """Say whether a compiler is reading this code, in a way that the compiler takes for a constant."""

@@ -2,10 +2,12 @@ import copy
 import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import isoeval
 from isoeval import DataError, DiskCache, IsoevalWarning, MemoryCache, ModelError, cache_module
@@ -312,3 +314,80 @@ def test_threads_with_overlapping_batches_compute_each_row_once(framework):
         results = list(pool.map(net, batches, timeout=60))
     assert sum(sizes) == 12
     np.testing.assert_allclose(host(results), [host(twin(x)) for x in batches], atol=1e-6)
+
+
+@pytest.mark.parametrize(("layers", "calls"), [(1, [[0], [0, 1]]), (2, [[0, 1], [1, 0]])])
+def test_a_recurrent_state_is_not_taken_for_rows(layers, calls):
+    net, x = frozen(torch.nn.GRU(4, 4, layers, batch_first=True)), torch.rand(2, 5, 4)
+    expected = [net(x[rows])[1].tolist() for rows in calls]
+    cache_module(net, per_sample=True)
+    with pytest.warns(IsoevalWarning, match="cached by whole calls"):
+        assert [net(x[rows])[1].tolist() for rows in calls] == expected
+
+
+def test_a_mask_that_happens_to_be_as_long_as_the_batch():
+    net, x = frozen(torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)), torch.rand(6, 4, 8)
+    mask = torch.ones(4, 4, dtype=torch.bool).triu(1)
+    expected = net(x[2:], mask)
+    cache_module(net, per_sample=True)
+    with pytest.warns(IsoevalWarning, match="part of a batch fails"):
+        results = [net(x[rows], mask) for rows in ([2, 3, 4, 5], [2, 3, 0, 1])]
+    assert torch.equal(results[1][0], expected[0])
+
+
+def llama():
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    return frozen(LlamaModel(LlamaConfig(vocab_size=9, use_cache=False, output_hidden_states=True, **sizes)))
+
+
+def paddle_lstm():
+    return frozen(nn_of("paddle").LSTM(4, 3, 2))
+
+
+KINDS = {
+    "llama with hidden states": (llama, lambda: torch.tensor([[1, 2]])),
+    "paddle's LSTM": (paddle_lstm, lambda: batch("paddle", [0, 1])[None]),
+    "exported": (
+        lambda: torch.export.export(frozen(classifier("torch")), (torch.ones(1, 4),)).module(),
+        lambda: torch.ones(1, 4),
+    ),
+    "pruned": (
+        lambda: frozen(torch.nn.Sequential(prune.l1_unstructured(torch.nn.Linear(4, 4), "weight", 0.5))),
+        lambda: torch.ones(1, 4),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_these_kinds_of_module_hit(kind):
+    net, x = (make() for make in KINDS[kind])
+    expected = isoeval.fingerprint(net(x))
+    handle = cache_module(net)
+    assert ({isoeval.fingerprint(net(x)) for _ in range(3)}, counts(handle)) == ({expected}, (2, 1, 0))
+
+
+def test_a_model_that_collects_hidden_states_still_gets_those_of_a_cached_part():
+    net, ids = llama(), torch.tensor([[1, 2]])
+    expected = isoeval.fingerprint(net(ids))
+    cache_module(net.layers[0].mlp)
+    assert isoeval.fingerprint(net(ids)) == isoeval.fingerprint(net(ids)) == expected
+
+
+def test_scripted_modules_bypass():
+    linear, x = frozen(torch.nn.Linear(2, 2)), torch.ones(2)
+    for net in (torch.jit.trace(linear, x), torch.jit.freeze(torch.jit.script(linear))):
+        with cache_module(net) as handle:
+            assert net(x).tolist() == linear(x).tolist()
+        assert (net(x).tolist(), counts(handle)) == (linear(x).tolist(), (0, 0, 1))
+
+
+def test_a_python_module_of_the_users_counts_wherever_it_is_held():
+    settings = ModuleType("settings")
+    settings.SCALE = 2
+    net = module("torch", lambda self, x: x * self.settings.SCALE, settings=settings)
+    cache_module(net)
+    net(torch.ones(1))
+    settings.SCALE = 5
+    assert net(torch.ones(1)).item() == 5

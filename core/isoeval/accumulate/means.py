@@ -32,6 +32,11 @@ class MeanMetrics:
         self._built_in = {name: metric for name, metric in metrics.items() if isinstance(metric.fn, str)}
         self._tallies = ResultsAccumulator(group=group, allow_gaps=True)
 
+    @property
+    def needs_rows(self) -> bool:
+        """Whether any metric is one of the built-in ones."""
+        return bool(self._built_in)
+
     def update(self, index: Array, outputs: Mapping[str, Column], labels: Mapping[str, Column]) -> None:
         """Take one batch. The fields of the other metrics are checked too, so that they fail early."""
         fields = {name: fields_for(name, metric, outputs, labels) for name, metric in self._metrics.items()}

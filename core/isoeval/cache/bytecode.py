@@ -50,10 +50,11 @@ def code_digest(code: CodeType) -> str:
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the globals that code and the functions within it read, and all the names that they use."""
+    """Return the globals that code and the functions within it read, and all their names and strings."""
     steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
     read = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    return tuple(dict.fromkeys(read)), tuple(dict.fromkeys(name for c in _nested(code) for name in c.co_names))
+    names = (name for inner in _nested(code) for name in (*inner.co_names, *inner.co_consts) if type(name) is str)
+    return tuple(dict.fromkeys(read)), tuple(dict.fromkeys(names))
 
 
 def tallies_in(entries: Iterable[CodeType], others: Iterable[CodeType]) -> frozenset[str]:
@@ -90,7 +91,7 @@ def _is_tally(before: dis.Instruction, load: dis.Instruction, after: list[dis.In
     if len(after) < 3:
         return False
     if after[0].opname in _ATTRIBUTE_LOADS:  # calls.append(x)
-        return bool(after[0].argval == "append")
+        return after[0].argval in ("append", "extend")
     if after[0].opname.startswith(("LOAD_CONST", "LOAD_SMALL_INT")):
         if after[1].opname == "DUP_TOP_TWO" or (after[1].opname, after[1].arg) == ("COPY", 2):  # calls[0] += 1
             return True

@@ -61,7 +61,7 @@ class Engine:
         new_hasher(algorithm)
         self.guard = guard
         self.store = store
-        self._name = name
+        self.name = name
         self._algorithm = algorithm
         self._is_private = type(store) is MemoryCache
         self._salt = salt if self._is_private else ""
@@ -99,9 +99,9 @@ class Engine:
         """Count a call that the cache had no part in."""
         with LOCK:
             self._bypasses += 1
-        _log.debug("%s: bypass, because %s", self._name, reason)
+        _log.debug("%s: bypass, because %s", self.name, reason)
         if not (quietly or self._hits or self._misses) and self._bypasses >= _BYPASSES_BEFORE_WARNING:
-            self._warn_once("bypass", f"No call of {self._name} has been cached, because {reason.rstrip('.')}.")
+            self.warn_once("bypass", f"No call of {self.name} has been cached, because {reason.rstrip('.')}.")
 
     def fetch(self, snapshot: Snapshot, calls: Sequence[str], compute: Compute) -> list[Any]:
         """Return the value of each of some distinct calls: from the store, from another thread, or computed."""
@@ -139,7 +139,7 @@ class Engine:
             self._misses += misses
         if (hits or misses) and _log.isEnabledFor(logging.DEBUG):
             _log.debug(
-                "%s: %s", self._name, f"{hits} hit, {misses} miss" if hits + misses > 1 else "hit" if hits else "miss"
+                "%s: %s", self.name, f"{hits} hit, {misses} miss" if hits + misses > 1 else "hit" if hits else "miss"
             )
 
     def _lead(
@@ -173,15 +173,16 @@ class Engine:
                 owner = snapshot.identity(afresh=True)
                 self._owners.add(owner)
                 if opaque := snapshot.outline.opaque:
-                    message = f"Other processes cannot use the entries of {self._name}: it depends on {opaque}"
-                    self._warn_once("opaque", f"{message}, whose state cannot be read.")
+                    message = f"Other processes cannot use the entries of {self.name}: it depends on {opaque}"
+                    self.warn_once("opaque", f"{message}, whose state cannot be read.")
             for call, value in values.items():
                 self.store.put(f"{owner}/{call}", value)
         except REFUSALS as error:
             return f"its result cannot be kept: {error}"
         return None
 
-    def _warn_once(self, kind: str, message: str) -> None:
+    def warn_once(self, kind: str, message: str) -> None:
+        """Warn, unless this one has warned of that kind of thing before."""
         with LOCK:
             first = kind not in self._warned
             self._warned.add(kind)

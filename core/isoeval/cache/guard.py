@@ -11,7 +11,10 @@ from isoeval.cache.keys import placement
 from isoeval.cache.outline import Outline, Tokens, outline_of
 from isoeval.plugins.backend import Backend
 from isoeval.sampling import HostSamples
-from isoeval.tensors.fingerprint import new_hasher
+from isoeval.tensors.fingerprint import fingerprint, new_hasher
+
+# More than this is data, perhaps mapped from a file, and no model's weights.
+_MOST_CAPTURED_BYTES = 64 * 1024**3
 
 
 class Snapshot:
@@ -27,11 +30,11 @@ class Snapshot:
     @cached_property
     def obstacle(self) -> str | None:
         """Why no result can be cached while this outline holds, if none can."""
+        if self.outline.training is not None:
+            return f"{_called(self.outline.training)} is in training mode. Call eval() on it"
         for path, backend, module in self.outline.modules:
-            if backend.caching.is_training(module):
-                return f"{_called(path)} is in training mode. Call eval() on it"
             # The hooks of the cached module itself run around the cache.
-            if path and any(map(len, backend.caching.hooks_of(module))):
+            if path and backend.caching.is_observed(module):
                 return f"{_called(path)} has a forward hook, which has to run. Remove it, or cache a part without it"
         return self.outline.unreadable
 
@@ -102,3 +105,12 @@ def _check_for(backend: Backend, tensors: list[Any]) -> Callable[[], bool]:
 
 def _called(path: str) -> str:
     return f"its submodule {path!r}" if path else "it"
+
+
+def captured_fingerprint(function: Any) -> str | None:
+    """Return a digest of the tensors that a function can reach, apart from those that it logs, if there are any."""
+    outline = outline_of([function], {}, read_or_not=True)
+    found = [(backend, tensor) for backend, tensors in outline.tensors.items() for tensor in tensors]
+    if outline.unreadable or not 0 < sum(b.tensors.nbytes(tensor) for b, tensor in found) <= _MOST_CAPTURED_BYTES:
+        return None
+    return fingerprint([tensor for _, tensor in found])

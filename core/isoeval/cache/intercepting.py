@@ -45,15 +45,20 @@ def intercept(backend: Backend, module: Any, call: Intercept) -> Callable[[], No
     attributes, is_compiling = vars(module), backend.caching.is_compiling
     if remove_earlier := getattr(attributes.get("forward"), _REMOVE, None):
         remove_earlier()
-    own = attributes.get("forward")
+    # Unless it is a plain method of the class, as a scripted module's is not.
+    own = (
+        None
+        if "forward" not in attributes and inspect.isfunction(inspect.getattr_static(module, "forward"))
+        else module.forward
+    )
 
     # A bound method, not a closure over the module: where a class's own __deepcopy__ carries it over to a copy,
     # it is bound to that copy.
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return self.__class__.forward(self, *args, **kwargs) if own is None else own(*args, **kwargs)
         original = self.__class__.forward.__get__(self) if own is None else own
-        if is_compiling() or self is not module or not installed:
-            return original(*args, **kwargs)
-        return call(original, args, kwargs)
+        return call(original, args, kwargs) if self is module and installed else original(*args, **kwargs)
 
     def get_state(self: Any) -> Any:
         state = self.__class__.__getstate__(self)

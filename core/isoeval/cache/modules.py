@@ -14,7 +14,9 @@ from isoeval.errors import DataError, ModelError
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend
 from isoeval.protocols import Cache, CacheStats
+from isoeval.tensors.leaves import shape_of
 from isoeval.tensors.trees import flatten
+from isoeval.text import summary_of
 
 _Forward = Callable[..., Any]
 
@@ -98,6 +100,7 @@ class _Calls:
         self._engine = engine
         self._binder = Binder(backend.modules.forward_of(module))
         self._shared: set[str] | None = set() if per_sample else None
+        self._confirmed = False
 
     def __call__(self, forward: _Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         engine = self._engine
@@ -136,20 +139,32 @@ class _Calls:
         distinct = list(firsts)
         whole: list[Any] = []
         problems: list[str] = []
+        failures: list[str] = []
 
         def compute(places: list[int]) -> tuple[Sequence[Any], str | None]:
             everything = len(places) == rows.count
             some = (args, kwargs) if everything else rows.take((args, kwargs), [firsts[distinct[p]] for p in places])
-            result, problem = self._compute(snapshot, self._digest(self._binder.bind(*some)), forward, *some)
-            whole.extend([result] * everything)
+            parts = [None] * len(places)
             try:
-                parts = [None] * len(places) if problem else split_result(self._backend, result, len(places))
-            except REFUSALS as error:
-                parts, problem = [None] * len(places), str(error)
+                result, problem = self._compute(snapshot, self._digest(self._binder.bind(*some)), forward, *some)
+                whole.extend([result] * everything)
+                if not problem:
+                    self._confirm_axis(result, len(places), lambda n: rows.take((args, kwargs), [0] * n), forward)
+                    parts = split_result(self._backend, result, len(places))
+            except Exception as error:
+                if everything and not whole:
+                    raise
+                problem = str(error) if isinstance(error, REFUSALS) else f"part of a batch fails ({summary_of(error)})"
+                failures.append(problem)
             problems.extend(filter(None, [problem]))
             return parts, problem
 
         found = dict(zip(distinct, self._engine.fetch(snapshot, distinct, compute), strict=True))
+        if failures:
+            result = whole[0] if whole else forward(*args, **kwargs)  # If this raises too, the rows are not to blame.
+            self._shared = None
+            self._engine.warn_once("rows", f"{self._engine.name} is cached by whole calls, because {failures[0]}.")
+            return result
         if whole:
             return whole[0]
         if not problems:
@@ -161,6 +176,15 @@ class _Calls:
                 self._engine.count(hits=len(calls) - len(distinct))
                 return joined
         return forward(*args, **kwargs)
+
+    def _confirm_axis(self, result: Any, count: int, arguments: Callable[[int], Any], forward: _Forward) -> None:
+        """A recurrent layer's state is (layers, rows, ...). If the two are equal, try another number of rows, once."""
+        shapes = [shape_of(leaf) or () for leaf in flatten(result)[0]]
+        if not self._confirmed and any(len(shape) > 2 and shape[:2] == (count, count) for shape in shapes):
+            other = 2 if count == 1 else 1
+            args, kwargs = arguments(other)
+            split_result(self._backend, forward(*args, **kwargs), other)
+        self._confirmed = True
 
     def _compute(
         self, before: Snapshot, call: str, forward: _Forward, args: Any, kwargs: Any

@@ -58,6 +58,7 @@ class Outline:
         modules: The frameworks' modules, each with its path and backend.
         watchlist: What has to stay as it is for this outline to hold.
         unreadable: Why its tensors cannot all be seen, if they cannot.
+        training: The path of a module that is in training mode, if there is one.
         opaque: The path of an object that is known only within this process, if there is one.
     """
 
@@ -67,12 +68,16 @@ class Outline:
         self.modules: list[tuple[str, Backend, Any]] = []
         self.watchlist = Watchlist()
         self.unreadable: str | None = None
+        self.training: str | None = None
         self.opaque: str | None = None
         self.settings: dict[str, Any] = {}
         self._tokens = tokens
         self._ignored = ignored
         self._entries: set[CodeType] = set()
         self._codes: set[CodeType] = set()
+        self._names: set[str] = set()
+        self._namespaces: list[tuple[str, ModuleType, set[str]]] = []
+        self._registered: dict[int, bool] = {}
         self._seen: dict[int, tuple[int, Any]] = {}
         self._pending = deque(("", root) for root in roots)
         self._entries.update(code for _, root in self._pending if (code := _code_of(root)))
@@ -82,6 +87,8 @@ class Outline:
                 self.unreadable = f"it holds more than {MAX_VALUES:,} values, such as those in {path!r}"
                 return
             self._visit(path, value)
+            if not self._pending:
+                self._open_namespaces()
 
     def _visit(self, path: str, value: Any) -> None:
         if type(value) in _PLAIN:
@@ -109,6 +116,7 @@ class Outline:
             self._container(path, value)
         elif isinstance(value, ModuleType):
             self.words.append(qualified(SimpleNamespace(__module__=value.__name__)))
+            self._namespaces += [] if is_library(value.__name__) else [(path, value, set())]
         elif (parts := _parts_of(value)) is not None:
             self._add(qualified(type(value)), [(path, part) for part in parts])
         else:
@@ -138,8 +146,13 @@ class Outline:
             self.unreadable = f"the {backend.name} backend has no 'caching' capability"
             return
         self.modules.append((path, backend, module))
+        # eval() does not reach a module that another holds in a plain list or dict. Its mode is still in the key.
+        if (reached := self._registered.get(id(module))) is None:
+            reached = not any(path.startswith(f"{outer}." if outer else "") for outer, _, _ in self.modules[:-1])
+        if reached and self.training is None and backend.caching.is_training(module):
+            self.training = path
         for hooks in backend.caching.hooks_of(module):
-            self.watchlist.length(hooks)
+            self.watchlist.identity(hooks)
         self._entries.update(filter(None, [_code_of(backend.modules.forward_of(module))]))
         items = self._attributes(vars(module), partial(backend.caching.settings_of, module))
         # What is in the framework's own containers has its place in the paths without their names.
@@ -148,7 +161,8 @@ class Outline:
             self.watchlist.identity(container)
         self.words.append(ascii([list(container) for container in inner.values()]))
         members = {name: value for container in inner.values() for name, value in container.items()}
-        self._named("module", path, {**items, **members}, [type(module)])
+        self._registered.update(dict.fromkeys(map(id, members.values()), reached))
+        self._named("module", path, {**items, **backend.caching.settings_of(module, members)}, [type(module)])
 
     def _attributes(self, attributes: dict[str, Any], choose: Callable[[Any], dict[str, Any]] = dict) -> dict[str, Any]:
         """Watch an object's attributes, and return those that count."""
@@ -200,6 +214,7 @@ class Outline:
     def _function(self, path: str, function: FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
         self._codes.add(code)
+        self._names.update(() if is_library(scope.get("__name__")) else names_in(code)[1])
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         getters: dict[str, Callable[[], Any]] = {name: partial(_content_of, cell) for name, cell in cells}
         if is_library(scope.get("__name__")):
@@ -207,21 +222,18 @@ class Outline:
         else:
             getters.update({name: partial(scope.get, name, _UNSET) for name in names_in(code)[0] if name in scope})
             captured = {n: self.watchlist.binding(get) for n, get in getters.items() if n not in self._ignored}
-            self._members_of_modules(captured, names_in(code)[1])
             self.watchlist.binding(partial(getattr, function, "__code__"))
         defaults = function.__defaults__, function.__kwdefaults__
         self._named(f"{qualified(function)} {code_digest(code)}", path, captured, defaults)
 
-    def _members_of_modules(self, captured: dict[str, Any], names: tuple[str, ...]) -> None:
-        """Add what code may reach as ``helpers.normalise``, where ``helpers`` is a module of the user's."""
-        pending, done = list(captured.items()), set()
-        while pending:
-            prefix, module = pending.pop()
-            if isinstance(module, ModuleType) and not is_library(module.__name__) and module not in done:
-                done.add(module)
-                for name in [name for name in names if name in vars(module) and f".{name}" not in self._ignored]:
-                    member = captured[f"{prefix}.{name}"] = self.watchlist.binding(partial(vars(module).get, name))
-                    pending.append((f"{prefix}.{name}", member))
+    def _open_namespaces(self) -> None:
+        """Add those members of the user's own Python modules that any of the code found so far names."""
+        for path, namespace, done in self._namespaces:
+            members = vars(namespace)
+            names = sorted(n for n in self._names - done if n in members and f".{n}" not in self._ignored)
+            done.update(names)
+            if names := [name for name in names if not name.startswith("__")]:
+                self._named("members", path, {n: self.watchlist.binding(partial(members.get, n)) for n in names})
 
     def _object(self, path: str, value: Any) -> None:
         cls = type(value)
@@ -237,16 +249,16 @@ class Outline:
         elif (state := _reduced(value)) is not None:
             self._add("state", [(path, cls), (path, state)])
         elif owner_of(value) is not None:
-            self.unreadable = f"{path!r} is a {cls.__qualname__}, whose weights cannot be seen"
+            self.unreadable = f"{path!r} is a {cls.__qualname__}, whose weights cannot be seen. Cache an eager module"
         else:
             self.opaque = f"{path!r}, a {cls.__qualname__}"
             self.words.append(self._tokens.setdefault(id(value), (value, uuid.uuid4().hex))[1])
 
 
-def outline_of(roots: Iterable[Any], tokens: Tokens) -> Outline:
-    """Return an outline that leaves out the counters and logs of calls."""
+def outline_of(roots: Iterable[Any], tokens: Tokens, read_or_not: bool = False) -> Outline:
+    """Return an outline that leaves out the counters and logs of calls: those that no code reads, or all."""
     outline = Outline(roots, tokens)
-    ignored = tallies_in(outline._entries, outline._codes | outline._entries)
+    ignored = tallies_in(outline._entries, () if read_or_not else outline._codes | outline._entries)
     return Outline(roots, tokens, ignored) if ignored else outline
 
 

@@ -60,7 +60,7 @@ def split_result(backend: Backend, result: Any, count: int) -> list[Any]:
     leaves, structure = flatten(result)
     for leaf, path in zip(leaves, leaf_paths(structure), strict=True):
         if leaf is not None and (tensor_backend(leaf) is not backend or _length_of(leaf) != count):
-            raise DataError(f"its result{path} is not a tensor with a row for each sample. Leave per_sample=True out")
+            raise DataError(f"its result{path} is not a tensor with a row for each sample")
     rows = ([leaf if leaf is None else leaf[row : row + 1] for leaf in leaves] for row in range(count))
     return [rebuild(structure, row) for row in rows]
 

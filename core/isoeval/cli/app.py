@@ -82,6 +82,8 @@ def run(
     out: Annotated[str, _option("--out", "DIR", "A new or empty folder for the run.")],
     metric: Metrics = None,
     batch_size: BatchSize = None,
+    format: Annotated[str, typer.Option("--format", metavar="npz|parquet", help="The format of the shards.")] = "npz",
+    resume: Annotated[bool, _switch("--resume", "Go on with the run in DIR, and compute only what it lacks.")] = False,
     backend: Annotated[str | None, _option("--backend", "NAME", "Whose tensors a plain function takes.")] = None,
     device: Device = None,
     threads: Annotated[int | None, _option("--threads", "N", "Threads for the model, on each rank.")] = None,
@@ -100,7 +102,7 @@ def run(
 ) -> None:
     """Evaluate a model on data, into a run folder. It also runs under torchrun, Paddle's launcher and mpiexec."""
     code, text = 0, ""
-    with guarded(debug or context.obj):
+    with guarded(debug or context.obj, lambda: summaries.how_to_resume(out, sys.argv[1:])):
         from isoeval.cli import ranks
 
         if nproc is not None and ranks.must_launch(nproc):
@@ -123,6 +125,8 @@ def run(
                 backend=backend,
                 device=device,
                 group=group,
+                format=format,
+                resume=resume,
                 allow_gaps=allow_gaps,
                 progress=not quiet,
                 **columns,
@@ -193,13 +197,17 @@ def compare(
 def show(
     context: typer.Context,
     path: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")],
+    verify: Annotated[bool, _switch("--verify", "Read every shard, and check it against its checksum.")] = False,
     json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Summarise a run: its fields, its metrics, and where it came from."""
     with guarded(debug or context.obj):
         result = isoeval.open_run(path)
-    print_result(as_json(summaries.run_json(result)) if json else summaries.run_text(result, path, origin=True))
+        if verify:
+            result.verify()
+    text = summaries.run_text(result, path, origin=True) + "\nEvery shard is intact." * verify
+    print_result(as_json({**summaries.run_json(result), "verified": verify}) if json else text)
 
 
 def _columns(

@@ -42,7 +42,7 @@ def divert_errors(reporter: Reporter) -> None:
 
 
 @contextmanager
-def guarded(debug: bool) -> Iterator[None]:
+def guarded(debug: bool, after_interrupt: Callable[[], str] = str) -> Iterator[None]:
     """Run a command's work. Whatever it prints goes to standard error, and any failure is exit 2."""
     try:
         with warnings.catch_warnings(), _stdout_to_stderr():
@@ -50,7 +50,7 @@ def guarded(debug: bool) -> Iterator[None]:
             yield
     except KeyboardInterrupt as interrupt:
         code = TERMINATED if isinstance(interrupt, Terminated) else INTERRUPTED
-        _reporters[-1]("Interrupted.", False, code)
+        _reporters[-1](f"Interrupted. {after_interrupt()}".strip(), False, code)
         raise SystemExit(code) from None
     except (Exception, SystemExit) as error:  # The user's sys.exit(0) or sys.exit(1) must not pass for a verdict.
         trace = "".join(traceback.format_exception(error)) if debug else _foreign_frames(error)

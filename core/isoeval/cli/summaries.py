@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import isoeval
 from isoeval.text import aligned, counted, metric_text, printable
 
 if TYPE_CHECKING:
@@ -29,8 +31,22 @@ def run_text(run: Run, title: str, origin: bool) -> str:
     rows = [(name, str(field)) for name, field in run.fields.items()]
     rows += [(name, metric_text(value)) for name, value in run.metrics.items()]
     if origin:
-        rows += [(name, _flat(value)) for name, value in run.provenance.items() if value and name != "input_stage"]
+        rows += [
+            (name, _flat(value))
+            for name, value in run.provenance.items()
+            if value and name not in ("input_stage", "samples")
+        ]
     return "\n".join([printable(f"{title}: {counted(len(run), 'sample')}, {state}"), *aligned(rows)])
+
+
+def how_to_resume(out: str, arguments: Sequence[str]) -> str:
+    """Return what an interrupted run has saved and how to go on with it, or nothing if there is nothing to resume."""
+    try:
+        run = isoeval.open_run(out)
+    except isoeval.IsoevalError:
+        return ""
+    command = shlex.join(["isoeval", *arguments, *["--resume"] * ("--resume" not in arguments)])
+    return f"{counted(len(run), 'sample')} saved in {out}. To go on:\n  {command}"
 
 
 def run_json(run: Run) -> dict[str, Any]:

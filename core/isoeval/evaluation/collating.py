@@ -64,6 +64,8 @@ def length_of(column: Any) -> int | None:
     """Return the number of rows of a column, or of the first column within it; None if it has no rows."""
     if backend := tensor_backend(column):
         return next(iter(backend.tensors.describe(column).shape), None)
+    if isinstance(column, range):
+        return len(column)
     if is_listlike_array(column):
         return next(iter(column.shape), None)
     kind = kind_of(column)

@@ -23,10 +23,11 @@ from isoeval.tensors.fingerprint import fingerprint
 
 
 class Hand(NamedTuple):
-    """One rank's batches, and the number of samples on all ranks if that is known."""
+    """One rank's batches, the number of samples on all ranks, and each batch's positions, if those are known."""
 
     batches: Iterator[Batch]
     total: int | None
+    plan: Sequence[Sequence[int]] | None = None
 
 
 class _Plan(Sequence[Sequence[int]]):
@@ -54,7 +55,8 @@ def deal(source: Indexed | Stream, group: Group, stepper: Stepper) -> Hand:
     positions = source.positions
     if group.size > 1 and not _same_data(source, group, stepper):
         counts = group.share("evaluate(): the shards", len(positions))
-        return Hand(source.load(_Plan(positions, source.batch_size)), sum(counts))
+        plan = _Plan(positions, source.batch_size)
+        return Hand(source.load(plan), sum(counts), plan)
     if any(group.share("evaluate(): the sampler", len(positions) < source.length)) and group.size > 1:
         # A sampler of the user's own may pick a subset, or this rank's shard of one.
         parts = group.share_array("evaluate(): the subset", np.asarray(positions, np.int64))
@@ -62,7 +64,8 @@ def deal(source: Indexed | Stream, group: Group, stepper: Stepper) -> Hand:
     same_on_all(group.share("evaluate(): the batches", source.batch_size), "batch_size", "Give every rank the same.")
     stepper.first_batch = lambda: source.load([positions[: source.batch_size]])
     stepper.first_rows = min(source.batch_size, len(positions))
-    return Hand(source.load(_Plan(positions, source.batch_size, group.rank, group.size)), len(positions))
+    plan = _Plan(positions, source.batch_size, group.rank, group.size)
+    return Hand(source.load(plan), len(positions), plan)
 
 
 def _same_data(source: Indexed, group: Group, stepper: Stepper) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from isoeval.evaluation import digests
 from isoeval.evaluation.dealing import deal
 from isoeval.evaluation.outputs import Choice, OutputNamer
 from isoeval.evaluation.progress import progress_of
+from isoeval.evaluation.resuming import find_earlier
 from isoeval.evaluation.roles import Key, Keys, Roles
 from isoeval.evaluation.sources import Indexed, Stream, open_source
-from isoeval.evaluation.steps import Sections, Stepper
+from isoeval.evaluation.steps import Sections, Step, Stepper
 from isoeval.host import Array
 from isoeval.models.loading import load_model
 from isoeval.models.model import Model
@@ -32,7 +33,8 @@ from isoeval.ranks.link import marked
 from isoeval.ranks.watch import Watch
 from isoeval.runs.manifest import check_free
 from isoeval.runs.run import OWN_SECTION, Run
-from isoeval.runs.sinks import FolderSink, MemorySink
+from isoeval.runs.shard_files import checked_format
+from isoeval.runs.sinks import FolderSink, MemorySink, Sink
 from isoeval.runs.writer import RunWriter, base_provenance
 from isoeval.sizes import whole_number
 from isoeval.tensors.indices import describe_gaps
@@ -54,7 +56,9 @@ def evaluate(
     device: object = None,
     group: Any = None,
     timeout: float = TIMEOUT,
+    format: str = "npz",
     writer: Writer | None = None,
+    resume: bool = False,
     allow_gaps: bool = False,
     progress: bool | None = None,
 ) -> Run:
@@ -77,7 +81,9 @@ def evaluate(
         group: A process group. None finds the one that the program has initialised, and False means none.
             Every rank makes the same call, evaluates its share of the batches, and gets the whole run.
         timeout: The seconds to wait for another rank.
-        writer: A ``Writer`` that also gets every batch. It is flushed at the end, and left open.
+        format: The shards in ``out``: ``"npz"`` or ``"parquet"``.
+        writer: A ``Writer`` that also gets every batch that is computed. It is flushed at the end, and left open.
+        resume: Whether to go on with a run that is in ``out``, and compute only the samples that it lacks.
         allow_gaps: Whether an ``index`` column in the data may skip numbers.
         progress: Whether to show progress on standard error. By default only on a terminal.
 
@@ -90,10 +96,13 @@ def evaluate(
     ranks = find_group(group, timeout)
     with ranks.guard():
         folder = None if out is None else as_path(out, "out")
-        if folder is not None and ranks.rank == 0:
+        if folder is None and (resume or format != "npz"):
+            raise DataError(f"{'resume' if resume else 'format'}= is about a folder. Give out= too.")
+        if folder is not None and ranks.rank == 0 and not resume:
             check_free(folder)
         if writer is not None and not callable(getattr(writer, "write", None)):
             raise DataError(f"writer= takes a Writer, not a {type(writer).__qualname__}. For a folder, use out=.")
+        checked_format(format)
         batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
         chosen = resolve_metrics(metrics)
         loaded = load_model(model, backend=backend, device=device)
@@ -104,46 +113,62 @@ def evaluate(
         hand = deal(source, ranks, stepper)
 
         with loaded._session() as call:
-            provenance = {**_provenance(loaded, data, source), "ranks": ranks.size}
+            provenance = {**_provenance(loaded, data, source, folder), "samples": hand.total, "ranks": ranks.size}
             _check_ranks_agree(ranks, describe_metrics(chosen), folder, provenance)
-            sink = (
-                MemorySink(ranks)
-                if folder is None
-                else FolderSink(folder, provenance, ranks, compress=False, sync=True)
-            )
+            earlier = find_earlier(folder, ranks) if folder is not None and resume else None
+            if earlier is None:
+                steps: Iterator[Step] = filter(None, map(stepper.prepare, hand.batches))
+            else:
+                earlier.check_origin(provenance)
+                steps = earlier.remaining(hand, source, stepper)
+                if earlier.run.complete and not list(steps) and chosen.keys() <= earlier.run.metrics.keys():
+                    earlier.check_all_seen()
+                    return earlier.run
+                earlier.count_into(means)
+            sink: Sink = MemorySink(ranks)
+            if folder is not None:
+                manifest = None if earlier is None else earlier.manifest
+                sink = FolderSink(folder, provenance, ranks, shard_format=format, earlier=manifest)
             store, watch = RunWriter(sink), Watch(ranks)
+            total = hand.total and hand.total - (0 if earlier is None else len(earlier.run))
             try:
-                with progress_of(hand.total, progress if ranks.rank == 0 else False) as show, watch.running(show):
-                    for step in filter(None, map(stepper.prepare, hand.batches)):
-                        sections = stepper.compute(step, call)
-                        means.update(step.indices, sections["outputs"], sections.get("labels", {}))
-                        store._write_columns(step.indices, sections, len(step.indices))
+                with progress_of(total, progress if ranks.rank == 0 else False) as show, watch.running(show):
+                    for step in steps:
+                        index, sections = step.indices, stepper.compute(step, call)
+                        if earlier is not None:
+                            index, sections = earlier.new_rows(step, sections)
+                        means.update(index, sections["outputs"], sections.get("labels", {}))
+                        store._write_columns(index, sections, len(index))
                         if writer is not None:
-                            _hand_over(writer, step.indices, sections)
-                        watch.advance(len(step.indices))
+                            _hand_over(writer, index, sections)
+                        watch.advance(len(index))
+                if earlier is not None:
+                    earlier.check_all_seen()
                 run = store._finish()
                 _check_samples(run, any(ranks.share("evaluate(): the index", stepper.carries_index)) and not allow_gaps)
             except BaseException:
                 store._abandon()
-                if not watch.total:
+                if earlier is not None and earlier.refused and isinstance(sink, FolderSink):
+                    sink.take_back()  # An iterable may show only at its end that it is other data.
+                elif not watch.total:
                     sink.discard_if_empty()
                 raise
         if writer is not None:
             writer.flush()
 
-        run.provenance = ranks.on_first(
-            "evaluate(): the provenance", lambda: {**provenance, **run.provenance, "casts": {**loaded._casts}}
-        )
-        run.metrics = means.accumulate()
+        late = {"casts": {**run.provenance.get("casts", {}), **loaded._casts}}
+        run.provenance = ranks.on_first("evaluate(): the provenance", lambda: {**provenance, **run.provenance, **late})
+        stored, run.metrics = run.metrics, means.accumulate()
         failure = _add_function_metrics(run, chosen, ranks)
+        run.metrics = {**stored, **run.metrics}
         store._complete(run)  # A metric that fails must not cost the outputs.
     if failure is not None:
         raise marked(failure)
     return run
 
 
-def _provenance(model: Model, data: Any, source: Indexed | Stream) -> dict[str, Any]:
-    provenance = {**base_provenance(), **model._provenance()}
+def _provenance(model: Model, data: Any, source: Indexed | Stream, folder: Path | None) -> dict[str, Any]:
+    provenance = {**base_provenance(), **model._provenance(for_resuming=folder is not None)}
     provenance["versions"].update(model.backend.versions)
     provenance["data"] = os.fsdecode(data) if isinstance(data, (str, os.PathLike)) else type(data).__qualname__
     return {**provenance, "batch_size": source.batch_size, "input_stage": source.stage}

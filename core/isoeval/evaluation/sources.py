@@ -134,7 +134,7 @@ def _lengths(columns: Any, name: str) -> Iterator[tuple[str, int]]:
         for key, value in columns.items() if isinstance(columns, Mapping) else enumerate(columns):
             yield from _lengths(value, f"{name}.{key}" if name else str(key))
         return
-    length = len(columns) if isinstance(columns, range) else length_of(columns)
+    length = length_of(columns)
     if length is None:
         raise DataError(
             f"The data's {name or 'array'!r} is one {type(columns).__qualname__} with no batch axis. "

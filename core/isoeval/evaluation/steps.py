@@ -105,8 +105,8 @@ class Stepper:
             return batch.positions
         if self.needs_index:
             raise DataError(
-                "On several ranks, the batches of an iterable need an 'index' with each sample's place in the whole "
-                "data set. Add it to each batch's dict, or give a data set or loader, which evaluate deals out itself."
+                "On several ranks, and to resume, the batches of an iterable need an 'index' with each sample's place "
+                "in the whole data set. Add it to each batch's dict, or give a data set or a loader."
             )
         # Tensors first, then labels: a list among the inputs may hold rows, or several tensors.
         columns = [

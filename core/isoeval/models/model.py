@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from isoeval.cache.guard import captured_fingerprint
 from isoeval.errors import IsoevalWarning
 from isoeval.host import host_dtype, is_float
 from isoeval.models.weights import float_dtypes, weights_fingerprint
@@ -89,7 +90,7 @@ class Model:
                 stack.enter_context(self.backend.modules.inference(self._module))
             yield call
 
-    def _provenance(self) -> dict[str, Any]:
+    def _provenance(self, for_resuming: bool) -> dict[str, Any]:
         """Return what a run records of the model. Call it within a session."""
         has_modules = "modules" in self.backend.capabilities
         return {
@@ -98,6 +99,7 @@ class Model:
             "device": self.device,
             "numeric_state": self.backend.modules.numeric_state() if has_modules else {},
             "weights": None if self._module is None else weights_fingerprint(self.backend, self._module),
+            "captured": captured_fingerprint(self._function) if self._module is None and for_resuming else None,
         }
 
     def _prepare(self, leaf: Any, floats: set[str], copy: bool) -> Any:

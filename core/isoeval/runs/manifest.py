@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ MAX_BYTES = 64 * 1024**2
 
 # Left by file managers. They do not make a folder anyone's.
 _STRAYS = (".DS_Store", "Thumbs.db", "desktop.ini")
+_DRAFT = f".{NAME}."
 
 
 @dataclass(frozen=True)
@@ -34,34 +37,47 @@ class Manifest:
     provenance: dict[str, Any] = field(default_factory=dict)
 
 
-def check_free(folder: Path) -> None:
-    """Raise unless a folder is absent or empty."""
+def names_in(folder: Path) -> list[str]:
+    """Return what makes a folder someone's."""
     with writing(folder):
         if folder.exists() and not folder.is_dir():
             raise RunError(f"{str(folder)!r} is a file. Give a new or empty folder for the run.")
-        names = sorted(p.name for p in folder.iterdir() if p.name not in _STRAYS) if folder.exists() else []
-    if names:
+        names = os.listdir(folder) if folder.exists() else []
+    return sorted(name for name in names if name not in _STRAYS and not name.startswith(_DRAFT))
+
+
+def check_free(folder: Path) -> None:
+    """Raise unless a folder is absent or empty."""
+    if names := names_in(folder):
         held = "a run" if NAME in names else first_few(map(repr, names), len(names), 3)
-        raise RunError(f"The folder {str(folder)!r} is not empty: it holds {held}. Give a new or empty folder.")
+        resume = ", or go on with that run: resume=True or --resume" * (NAME in names)
+        raise RunError(f"The folder {str(folder)!r} is not empty: it holds {held}. Give a new or empty folder{resume}.")
 
 
 def claim(folder: Path, manifest: Manifest, sync: bool) -> None:
-    """Create the manifest in a free folder. Of several jobs that try at once, one succeeds."""
+    """Create the manifest, whole, in a free folder. Of several jobs that try at once, one succeeds."""
     check_free(folder)
-    path = folder / NAME
+    path, draft = folder / NAME, folder / f"{_DRAFT}{uuid.uuid4().hex}"
     with writing(path):
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            file = path.open("xb")
-        except FileExistsError:
-            raise RunError(f"Another job has just taken the folder {str(folder)!r}. Give each its own.") from None
-        try:
-            with file:
+            with draft.open("xb") as file:
                 file.write(_encode(manifest))
                 finish(file, sync)
-        except OSError:
-            path.unlink()
-            raise
+            try:
+                os.link(draft, path)
+            except FileExistsError:
+                raise
+            except OSError:  # The file system has no hard links.
+                path.touch(exist_ok=False)
+                draft.replace(path)
+        except FileExistsError:
+            raise RunError(f"Another job has just taken the folder {str(folder)!r}. Give each its own.") from None
+        finally:
+            draft.unlink(missing_ok=True)
+    if sync:
+        sync_folder(folder)
+        sync_folder(folder.parent)
 
 
 def rewrite(folder: Path, manifest: Manifest, sync: bool) -> None:

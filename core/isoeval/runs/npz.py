@@ -144,3 +144,10 @@ def check_stored(file: IO[bytes]) -> None:
                 with archive.open(info) as member:
                     while member.read(1024**2):
                         pass
+
+
+def checked_indices(indices: Array, rows: int) -> Array:
+    """Return a shard's indices, or raise ValueError if they are not such."""
+    if indices.dtype != np.int64 or indices.shape != (rows,) or indices.min(initial=0) < 0:
+        raise ValueError(f"it does not have the indices of {rows:,} rows")
+    return indices

@@ -70,12 +70,13 @@ def record_files(folder: Path, manifest: Manifest) -> dict[str, tuple[int, int]]
 
 def read_commits(path: Path, expected: int | None) -> list[list[ShardEntry]]:
     """Return the commits of a record file. A last line that was cut short is no commit."""
-    commits = []
+    commits: list[list[ShardEntry]] = []
     try:
         if not path.is_file():
             raise ValueError("it is missing")
         with path.open("rb") as file:
-            while (line := file.readline(MAX_BYTES)).endswith(b"\n"):
+            # A job that outlived its resumption may have added more lines than the manifest counts.
+            while (line := file.readline(MAX_BYTES)).endswith(b"\n") and len(commits) != expected:
                 commits.append([_entry(shard) for shard in documents.unseal(documents.parse(line))["shards"]])
         if len(line) == MAX_BYTES:
             raise ValueError("a line is too long")

@@ -12,6 +12,7 @@ import numpy as np
 
 from isoeval.errors import DataError
 from isoeval.host import Array, host_dtype
+from isoeval.runs.padding import padded
 from isoeval.runs.sections import Section
 from isoeval.runs.shards import Shard
 from isoeval.sizes import whole_number
@@ -69,7 +70,7 @@ class Run:
         state = "" if self.complete else ", incomplete"
         return f"<Run {where}{state}: {counted(len(self), 'sample')}, fields {quoted(self.fields)}>"
 
-    def read(self, field: str, index: Any = None) -> Rows:
+    def read(self, field: str, index: Any = None, *, pad: bool = False, fill: float | None = None) -> Rows:
         """Return a field's rows as NumPy, by ascending index.
 
         Rows of differing shapes come as a list of arrays, and text as a list of strings.
@@ -77,16 +78,37 @@ class Run:
         Args:
             field: ``"section/field"``, or the field alone if one section has it.
             index: The samples to read, in the order wanted. By default all.
+            pad: Whether to pad rows of differing shapes, at the end of each axis, into one array.
+            fill: What to pad with: by default NaN for floats, and else 0. Giving it turns ``pad`` on.
         """
         section, name = self._locate(field)
-        return section.read(name, self.index if index is None else self._present(index))
+        rows = section.read(name, self.index if index is None else self._present(index))
+        return padded(field, section.fields[name], rows, fill) if pad or fill is not None else rows
 
-    def batches(self, batch_size: int, fields: Iterable[str] | None = None) -> Iterator[dict[str, Any]]:
-        """Yield ``{"index": ..., "section/field": ...}`` by ascending index, in bounded memory."""
+    def verify(self) -> None:
+        """Read every shard, and raise ``RunError`` for the first that is damaged."""
+        self._verify(0, 1)
+
+    def batches(
+        self, batch_size: int, fields: Iterable[str] | None = None, *, pad: bool = False, fill: float | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Yield ``{"index": ..., "section/field": ...}`` by ascending index, in bounded memory.
+
+        ``pad`` and ``fill`` are those of ``read``. Each batch is padded to its own longest row.
+        """
         batch_size = whole_number(batch_size, "batch_size")
         names = list(self.fields if fields is None else [fields] if isinstance(fields, str) else fields)
         step = max(self._rows_per_window(names) // batch_size, 1) * batch_size
-        return self._batches(names, batch_size, step)
+        batches = self._batches(names, batch_size, step)
+        if not pad and fill is None:
+            return batches
+        kinds = {name: section.fields[field] for name in names for section, field in [self._locate(name)]}
+        return ({**batch, **{n: padded(n, kind, batch[n], fill) for n, kind in kinds.items()}} for batch in batches)
+
+    def _verify(self, rank: int, ranks: int) -> None:
+        for shard in [shard for section in self._sections.values() for shard in section.shards][rank::ranks]:
+            for name in shard.fields:
+                shard.load(name)
 
     def _batches(self, names: list[str], batch_size: int, step: int) -> Iterator[dict[str, Any]]:
         for first in range(0, len(self), step):

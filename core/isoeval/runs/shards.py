@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import struct
@@ -9,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
 from typing import BinaryIO, Protocol
@@ -18,11 +20,14 @@ import xxhash
 
 from isoeval.errors import RunError
 from isoeval.host import Array
-from isoeval.runs import npz
+from isoeval.runs import npz, parquet
 from isoeval.runs.files import damaged
 from isoeval.runs.records import ShardEntry
+from isoeval.runs.unpacked import Unpacked
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.columns import Column, Field
+
+_PARQUET_EXPANSION = 100_000
 
 # What zipfile and NumPy raise on bytes that are not what they should be.
 READ_ERRORS = (
@@ -73,12 +78,14 @@ class MemoryShard:
         return self._block.columns[name]
 
 
-class NpzShard:
-    """A committed .npz file. It is mapped only while its rows are in use, which keeps memory bounded."""
+class FileShard:
+    """A committed file. It is mapped only while its rows are in use, which keeps memory bounded."""
 
-    def __init__(self, folder: Path, entry: ShardEntry) -> None:
+    def __init__(self, folder: Path, entry: ShardEntry, unpacked: Unpacked) -> None:
         self._path = folder / entry.file
         self._entry = entry
+        self._unpacked = unpacked
+        self._is_table = entry.file.endswith(".parquet")
         self._members: dict[str, npz.Member] = {}
         self._checked: tuple[int, int] | None = None
         self.fields = entry.fields
@@ -87,35 +94,48 @@ class NpzShard:
             raise RunError(f"The shard {str(self._path)!r} is missing. Restore it from a copy, or evaluate again.")
         if (size := self._path.stat().st_size) != entry.size:
             raise damaged(self._path, f"it has {size:,} bytes, and {entry.size:,} were written")
-        if entry.rows * 8 > size * npz.MAX_EXPANSION:
+        elements = entry.rows * sum(math.prod(n or 0 for n in field.shape) for field in entry.fields.values())
+        if max(entry.rows * 8, elements) > size * (_PARQUET_EXPANSION if self._is_table else npz.MAX_EXPANSION):
             raise damaged(self._path, f"it is too small for the {entry.rows:,} rows that its record claims")
 
     def indices(self) -> Array:
         entry = self._entry
         if entry.start is not None:
             return np.arange(entry.rows) + entry.start
-        with self._opened() as file:
-            indices = npz.read_member(file, npz.list_members(file)[npz.INDEX_KEY])
-            if indices.dtype != np.int64 or indices.shape != (entry.rows,) or indices.min() < 0:
-                raise ValueError(f"it does not have the indices of {entry.rows:,} rows")
-            return indices
+        with opened(self._path) as file:
+            if not self._is_table:
+                return npz.checked_indices(npz.read_member(file, npz.list_members(file)[npz.INDEX_KEY]), entry.rows)
+            self._check(file)  # A zip file has checksums of its own for that.
+            column = parquet.read_column(file, parquet.INDEX_KEY, Field("int64", ()), entry.rows)
+            return npz.checked_indices(column.values, entry.rows)
 
     def load(self, name: str) -> Column:
-        entry = self._entry
-        with self._opened() as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            status = os.fstat(file.fileno())
-            if self._checked != (status.st_size, status.st_mtime_ns):
-                if xxhash.xxh3_128_hexdigest(mapped) != entry.xxh3:
-                    raise ValueError("its checksum does not match")
-                self._members = npz.list_members(file)
-                self._checked = (status.st_size, status.st_mtime_ns)
-            return npz.read_column(file, mapped, self._members, entry.keys[name], entry.fields[name], entry.rows)
+        wanted = self._entry.keys[name], self._entry.fields[name], self._entry.rows
+        with opened(self._path) as file:
+            mapped = self._check(file)
+            if self._is_table:
+                return self._unpacked.get((self._path, wanted), lambda: parquet.read_column(file, *wanted))
+            read = partial(npz.read_column, file, mapped, self._members, *wanted)
+            is_mapped = self._members[npz.INDEX_KEY].offset is not None
+            return read() if is_mapped else self._unpacked.get((self._path, wanted), read)
 
-    @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
-        try:
-            with self._path.open("rb") as file:
-                yield file
-        except READ_ERRORS as problem:
-            raise damaged(self._path, problem) from None
+    def _check(self, file: BinaryIO) -> mmap.mmap:
+        """Return the file, mapped, having checked it unless it is as it was when last checked."""
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        status = os.fstat(file.fileno())
+        if self._checked != (status.st_size, status.st_mtime_ns):
+            if xxhash.xxh3_128_hexdigest(mapped) != self._entry.xxh3:
+                raise ValueError("its checksum does not match")
+            self._members = {} if self._is_table else npz.list_members(file)
+            self._checked = (status.st_size, status.st_mtime_ns)
+        return mapped
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """Yield a shard's file. Whatever goes wrong in reading it is an error that names it."""
+    try:
+        with path.open("rb") as file:
+            yield file
+    except READ_ERRORS as problem:
+        raise damaged(path, problem) from None

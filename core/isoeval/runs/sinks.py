@@ -7,30 +7,28 @@ import os
 import re
 import time
 import uuid
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
-
-import xxhash
+from typing import Any, Protocol
 
 from isoeval.errors import RunError
 from isoeval.ranks.group import Group
 from isoeval.runs import manifest as manifests
-from isoeval.runs import npz
-from isoeval.runs.files import replacing, sync_folder
+from isoeval.runs.files import sync_folder, writing
 from isoeval.runs.manifest import Manifest
 from isoeval.runs.reader import load_run
-from isoeval.runs.records import ShardEntry, append_commit, record_name
+from isoeval.runs.records import append_commit, read_commits, record_name
 from isoeval.runs.run import Run
+from isoeval.runs.shard_files import ShardFiles
 from isoeval.runs.shards import MemoryShard, Shard
-from isoeval.tensors.batches import extend_schema
-from isoeval.tensors.blocks import Block, indices_of, join_blocks
-from isoeval.tensors.columns import Field, is_run
+from isoeval.tensors.blocks import Block, join_blocks
 
 _VISIBLE_SECONDS = 10.0
+_OWN_FILE = re.compile(
+    r"\.?(?:outputs|labels|keep|_isoeval)-\d{12}(?:-a(\d+)-r\d+)?\.(?:npz|parquet)(?:\.partial)?"
+    r"|record-a(\d+)-r\d+\.jsonl"
+)
 
 
 class Sink(Protocol):
@@ -38,8 +36,8 @@ class Sink(Protocol):
 
     group: Group
 
-    def commit(self, sections: Mapping[str, Sequence[Block]]) -> None:
-        """Store one shard for each section: all of them, or none."""
+    def commit(self, sections: Mapping[str, Sequence[Block]], together: bool) -> None:
+        """Store one shard for each section: all of them, or none. ``together`` says that every batch has had all."""
 
     def read_back(self) -> Run:
         """Return what all ranks have committed."""
@@ -58,7 +56,7 @@ class MemorySink:
         self.group = group
         self._blocks: dict[str, list[Block]] = {}
 
-    def commit(self, sections: Mapping[str, Sequence[Block]]) -> None:
+    def commit(self, sections: Mapping[str, Sequence[Block]], together: bool) -> None:
         for section, blocks in sections.items():
             self._blocks.setdefault(section, []).append(join_blocks(blocks))
 
@@ -80,33 +78,43 @@ class MemorySink:
 
 
 class FolderSink:
-    """Claims a folder, and commits shard files to it. Each rank writes its own."""
+    """Claims a folder, or a further attempt at its run, and commits shard files to it. Each rank writes its own."""
 
-    def __init__(self, folder: Path, provenance: dict[str, Any], group: Group, *, compress: bool, sync: bool) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        provenance: dict[str, Any],
+        group: Group,
+        *,
+        shard_format: str = "npz",
+        compress: bool = False,
+        sync: bool = True,
+        earlier: Manifest | None = None,
+    ) -> None:
+        """``earlier`` is the manifest of the run to go on with, with the commits that count."""
         self.group = group
         self._folder = folder
-        self._compress = compress
         self._sync = sync
-        self._suffix = f"-a0-r{group.rank}" if group.size > 1 else ""
-        self._record = record_name(attempt=0, rank=group.rank)
         self._commits = 0
-        self._all_commits: dict[str, int] = {}
-        self._rows: Counter[str] = Counter()
-        self._stems: dict[str, str] = {}
+        self._all_commits = {} if earlier is None else earlier.commits
         self._created = [path for path in (folder, *folder.parents) if not _exists(path)]
-        self._manifest = Manifest("npz", provenance={**provenance, "ranks": group.size, "id": uuid.uuid4().hex})
-        run_id = group.on_first("claiming the folder", self._claim)
+        own = Manifest(shard_format, provenance={**provenance, "ranks": group.size, "id": uuid.uuid4().hex})
+        self._manifest = earlier or own
+        self._attempt, run_id = group.on_first("claiming the folder", self._claim_attempt if earlier else self._claim)
+        self._record = record_name(self._attempt, group.rank)
+        suffix = f"-a{self._attempt}-r{group.rank}" if group.size > 1 or self._attempt else ""
+        self._files = ShardFiles(folder, self._manifest.shard_format, suffix, compress=compress, sync=sync)
         try:
             with group.guard():
-                if group.rank:
+                if group.rank and earlier is None:
                     self._manifest = self._await_manifest(run_id)
                 group.share("opening the folder")
         except BaseException:
             self.discard_if_empty()
             raise
 
-    def commit(self, sections: Mapping[str, Sequence[Block]]) -> None:
-        entries = [self._write_shard(section, blocks) for section, blocks in sections.items()]
+    def commit(self, sections: Mapping[str, Sequence[Block]], together: bool) -> None:
+        entries = self._files.write(sections, together)
         if self._sync:
             sync_folder(self._folder)
         append_commit(self._folder / self._record, entries, self._sync)
@@ -115,7 +123,8 @@ class FolderSink:
         self._commits += 1
 
     def read_back(self) -> Run:
-        self._all_commits = {name: n for name, n in self.group.share("close()", [self._record, self._commits]) if n}
+        commits = {name: count for name, count in self.group.share("close()", [self._record, self._commits]) if count}
+        self._all_commits = {**self._all_commits, **commits}
         return load_run(self._folder, dataclasses.replace(self._manifest, commits=self._all_commits))
 
     def complete(self, run: Run) -> None:
@@ -129,17 +138,49 @@ class FolderSink:
             provenance=run.provenance,
         )
         self.group.on_first("completing the run", lambda: manifests.rewrite(self._folder, final, self._sync))
+        if self._attempt and self.group.rank == 0:
+            with suppress(OSError):
+                self._remove_leftovers()
 
     def discard_if_empty(self) -> None:
+        record = self._folder / self._record
         with suppress(OSError):
-            if self.group.rank == 0 and os.listdir(self._folder) == [manifests.NAME]:
+            if self.group.rank == 0 and self._attempt and not record.stat().st_size:
+                record.unlink()
+            elif self.group.rank == 0 and not self._attempt and os.listdir(self._folder) == [manifests.NAME]:
                 (self._folder / manifests.NAME).unlink()
                 for folder in self._created:
                     folder.rmdir()
 
-    def _claim(self) -> Any:
+    def take_back(self) -> None:
+        """Remove what this rank has committed in this attempt."""
+        with suppress(OSError, RunError):
+            commits = read_commits(self._folder / self._record, None)
+            for name in (self._record, *{entry.file for commit in commits for entry in commit}):
+                (self._folder / name).unlink()
+
+    def _claim(self) -> tuple[int, Any]:
         manifests.claim(self._folder, self._manifest, self._sync)
-        return self._manifest.provenance["id"]
+        return 0, self._manifest.provenance["id"]
+
+    def _claim_attempt(self) -> tuple[int, Any]:
+        numbers = (re.search(r"-a(\d{1,9})-r\d+\.", name) for name in os.listdir(self._folder))
+        attempt = 1 + max((int(match[1]) for match in numbers if match), default=0)
+        record = self._folder / record_name(attempt, 0)
+        with writing(record):
+            try:
+                record.touch(exist_ok=False)
+            except FileExistsError:
+                raise RunError(f"Another job is resuming the run in {str(self._folder)!r}. Leave it to that.") from None
+        return attempt, None
+
+    def _remove_leftovers(self) -> None:
+        """Remove what killed attempts wrote and never committed, which a script that lists the shards would read."""
+        commits = (commit for name, n in self._all_commits.items() for commit in read_commits(self._folder / name, n))
+        kept = {*self._all_commits, *(entry.file for commit in commits for entry in commit)}
+        for name in set(os.listdir(self._folder)) - kept:
+            if (match := _OWN_FILE.fullmatch(name)) and int(match[1] or match[2] or 0) <= self._attempt:
+                (self._folder / name).unlink()
 
     def _await_manifest(self, run_id: str) -> Manifest:
         # A network file system may take a moment to show what another host has written.
@@ -154,53 +195,6 @@ class FolderSink:
             f"Rank {self.group.rank} does not see rank 0's run in {str(self._folder)!r}. Give every rank the same "
             "folder, on a file system that all hosts share; or pass group=False for a folder of its own."
         )
-
-    def _write_shard(self, section: str, blocks: Sequence[Block]) -> ShardEntry:
-        empty: dict[str, Field] = {}
-        fields = reduce(lambda known, block: extend_schema(known, block.columns), blocks, empty)
-        indices = indices_of(blocks)
-        name = f"{self._stem(section)}-{self._rows[section]:012d}{self._suffix}.npz"
-        with replacing(self._folder / name, self._sync) as file:
-            hashed = _HashedFile(file)
-            npz.write_npz(hashed, blocks, fields, self._compress)
-        self._rows[section] += len(indices)
-        return ShardEntry(
-            file=name,
-            section=section,
-            rows=len(indices),
-            start=int(indices[0]) if is_run(indices) else None,
-            nbytes=sum(block.nbytes for block in blocks),
-            size=hashed.size,
-            xxh3=hashed.hasher.hexdigest(),
-            fields=fields,
-            keys={field: npz.key_for(field) for field in fields},
-        )
-
-    def _stem(self, section: str) -> str:
-        if section not in self._stems:
-            # Some file systems take "Outputs" and "outputs" for one name.
-            taken = section.lower() in (stem.lower() for stem in self._stems.values())
-            plain = re.fullmatch(r"\w{1,64}", section, re.ASCII) and not taken
-            digest = xxhash.xxh3_64_hexdigest(section.encode("utf-8", "surrogatepass"))
-            self._stems[section] = section if plain else f"section.{digest}"
-        return self._stems[section]
-
-
-class _HashedFile:
-    """Hashes what passes through. It cannot seek, so zipfile writes each byte once."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self.hasher = xxhash.xxh3_128()
-        self.size = 0
-
-    def write(self, data: bytes) -> int:
-        self.hasher.update(data)
-        self.size += len(data)
-        return self._file.write(data)
-
-    def flush(self) -> None:
-        self._file.flush()
 
 
 def _exists(path: Path) -> bool:

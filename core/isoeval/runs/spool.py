@@ -24,6 +24,7 @@ class Spool:
         self._shard_bytes = shard_bytes
         self._lock = threading.RLock()
         self._sections: dict[str, BlockList] = {}
+        self._kinds: set[frozenset[str]] = set()
         self._waiting = 0
         self._committing = 0
         self._timer: threading.Timer | None = None
@@ -41,6 +42,7 @@ class Spool:
         with self._lock:
             if self._commit is not None and self._commit.done():
                 self._commit.result()
+            self._kinds.add(frozenset(sections))
             if self._waiting + size > self._shard_bytes:
                 self._cut()
             step = rows if size <= self._shard_bytes else max(rows * self._shard_bytes // size, 1)
@@ -79,7 +81,7 @@ class Spool:
         if self._sections:
             sections = {name: rows.blocks for name, rows in self._sections.items()}
             self._sections, self._committing, self._waiting = {}, self._waiting, 0
-            self._commit = self._worker.submit(self._sink.commit, sections)
+            self._commit = self._worker.submit(self._sink.commit, sections, len(self._kinds) == 1)
 
     def _on_time(self) -> None:
         with self._lock:

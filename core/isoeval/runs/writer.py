@@ -21,6 +21,7 @@ from isoeval.ranks.finding import find_group
 from isoeval.ranks.group import TIMEOUT
 from isoeval.ranks.schemas import agree_on_fields
 from isoeval.runs.run import Run
+from isoeval.runs.shard_files import checked_format
 from isoeval.runs.sinks import FolderSink, Sink
 from isoeval.runs.spool import Spool
 from isoeval.sizes import Size, parse_size, whole_number
@@ -174,27 +175,10 @@ class RunWriter:
             self._spool.stop()
 
 
-class NpzWriter(RunWriter):
-    """Writes batches to a run folder, as .npz shards, in the background.
+class FolderWriter(RunWriter):
+    """A writer that claims a folder."""
 
-    Args:
-        path: A new or empty folder.
-        compress: Whether to deflate the shards.
-        shard_bytes: The size at which shards are cut. The writer holds twice this at most.
-        sync: Whether each commit waits for the disk, so that it survives a loss of power.
-        group: A process group. None finds the one that the program has initialised, and False means none.
-            On several ranks, every rank opens and closes the writer, and writes its own shards.
-        timeout: The seconds to wait for another rank.
-        size: The number of samples. With it, closing fails unless exactly ``0..size-1`` were written.
-        allow_gaps: Whether indices may be missing. Otherwise a gap is a warning, or with ``size`` an error.
-
-    >>> import tempfile, isoeval
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     with NpzWriter(folder) as writer:
-    ...         writer.write(outputs={"tokens": [[5, 6], [7, -100, 9]]}, inputs={"text": ["a b", "c d e"]})
-    ...     isoeval.open_run(folder).read("outputs/tokens")[1].tolist()
-    [7, -100, 9]
-    """
+    _format: str
 
     def __init__(
         self,
@@ -212,8 +196,50 @@ class NpzWriter(RunWriter):
         with ranks.guard():
             limit = whole_number(parse_size(shard_bytes, "shard_bytes"), "shard_bytes")
             size = None if size is None else whole_number(size, "size", least=0)
-            sink = FolderSink(as_path(path, "path"), base_provenance(), ranks, compress=compress, sync=sync)
+            folder, kind = as_path(path, "path"), checked_format(self._format)
+            sink = FolderSink(folder, base_provenance(), ranks, shard_format=kind, compress=compress, sync=sync)
         super().__init__(sink, limit, size, allow_gaps)
+
+
+class NpzWriter(FolderWriter):
+    """Writes batches to a run folder, as .npz shards, in the background.
+
+    Args:
+        path: A new or empty folder.
+        compress: Whether to compress the shards.
+        shard_bytes: The size at which shards are cut. The writer holds twice this at most.
+        sync: Whether each commit waits for the disk, so that it survives a loss of power.
+        group: A process group. None finds the one that the program has initialised, and False means none.
+            On several ranks, every rank opens and closes the writer, and writes its own shards.
+        timeout: The seconds to wait for another rank.
+        size: The number of samples. With it, closing fails unless exactly ``0..size-1`` were written.
+        allow_gaps: Whether indices may be missing. Otherwise a gap is a warning, or with ``size`` an error.
+
+    >>> import tempfile, isoeval
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with NpzWriter(folder) as writer:
+    ...         writer.write(outputs={"tokens": [[5, 6], [7, -100, 9]]}, inputs={"text": ["a b", "c d e"]})
+    ...     isoeval.open_run(folder).read("outputs/tokens")[1].tolist()
+    [7, -100, 9]
+    """
+
+    _format = "npz"
+
+
+class ParquetWriter(FolderWriter):
+    """Writes batches to a run folder as Parquet tables, with a row for each sample. It takes what ``NpzWriter`` takes.
+
+    >>> import pathlib, tempfile, pandas
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with ParquetWriter(folder) as writer:
+    ...         writer.write(outputs={"score": [0.25, 0.75]}, inputs={"text": ["bad", "good"]})
+    ...     pandas.concat(map(pandas.read_parquet, pathlib.Path(folder).glob("*.parquet")))
+       index  score  text
+    0      0   0.25   bad
+    1      1   0.75  good
+    """
+
+    _format = "parquet"
 
 
 def _check_names(schemas: Mapping[str, Mapping[str, Field]]) -> None:

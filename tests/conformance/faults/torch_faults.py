@@ -83,8 +83,8 @@ class WatchesVersionCounters(TorchCaching):
 
 
 class OverlooksHooks(TorchCaching):
-    def hooks_of(self, module):
-        return ()
+    def is_observed(self, module):
+        return False
 
 
 class OverlooksGradients(TorchCaching):

@@ -1,0 +1,120 @@
+"""Folders of ``<section>-<12 digits>.npz`` shards with no manifest, as other tools write them."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from isoeval.errors import RunError, UnsupportedError
+from isoeval.host import CARRIERS, Array, dtype_name, host_dtype
+from isoeval.runs import npz
+from isoeval.runs.files import damaged
+from isoeval.runs.shards import Shard, opened
+from isoeval.runs.unpacked import Unpacked
+from isoeval.tensors.columns import TEXT_DTYPES, Column, Field
+from isoeval.text import quoted
+
+_NAME = re.compile(r"([^.].*)-(\d{12})(-a\d+-r\d+)?\.npz", re.DOTALL)
+
+
+class BareShard:
+    """An .npz file with an array for each field. Reading one checks the zip file's own checksum."""
+
+    def __init__(self, path: Path, unpacked: Unpacked) -> None:
+        self.path = path
+        self.start = 0
+        self._unpacked = unpacked
+        with opened(path) as file:
+            members = npz.list_members(file)
+            self._index = members.pop(npz.INDEX_KEY, None)
+            self._members = {key: member for key, member in members.items() if member.shape}
+            lengths = {member.shape[0] for member in (*self._members.values(), *filter(None, [self._index]))}
+            if any(re.search(r"@(values|shapes)$", key) for key in members):
+                raise RunError(f"{str(path)!r} needs the record files of its run, which are gone. Restore them.")
+            if len(lengths) != 1:
+                raise ValueError("its arrays do not all have one row for each sample")
+            self.fields = {key: _field_of(key, member) for key, member in self._members.items()}
+        self.rows = lengths.pop()
+        held = sum(int(np.prod(member.shape)) * member.dtype.itemsize for member in self._members.values())
+        self.row_bytes = held // max(self.rows, 1)
+        if self.rows > npz.MAX_EXPANSION * path.stat().st_size:
+            raise damaged(path, f"it is too small for the {self.rows:,} rows that it claims")
+
+    @property
+    def has_index(self) -> bool:
+        return self._index is not None
+
+    def indices(self) -> Array:
+        if self._index is None:
+            return np.arange(self.rows) + self.start
+        with opened(self.path) as file:
+            return npz.checked_indices(npz.read_member(file, self._index), self.rows)
+
+    def load(self, name: str) -> Column:
+        return self._unpacked.get((self.path, name), partial(self._read, name))
+
+    def _read(self, name: str) -> Column:
+        dtype = self.fields[name].dtype
+        with opened(self.path) as file:
+            array = npz.read_member(file, self._members[name])
+        if dtype in TEXT_DTYPES:
+            return Column.of_text(dtype, array.tolist())
+        return Column(dtype, array.view(host_dtype(dtype)) if dtype in CARRIERS else array.astype(dtype, copy=False))
+
+
+def find_shards(folder: Path) -> dict[str, list[Shard]]:
+    """Return each section's shards, in the order of their names."""
+    found: dict[str, list[tuple[int, BareShard]]] = {}
+    unpacked = Unpacked()
+    for path in sorted(folder.iterdir()):
+        if (match := _NAME.fullmatch(path.name)) and path.is_file():
+            found.setdefault(match[1], []).append((int(match[2]), BareShard(path, unpacked)))
+    for numbered in found.values():
+        if not all(shard.has_index for _, shard in numbered):
+            _number_rows(numbered)
+        _unify([shard for _, shard in numbered if shard.rows])
+    sections: dict[str, list[Shard]] = {name: [s for _, s in shards if s.rows] for name, shards in found.items()}
+    return {name: shards for name, shards in sections.items() if shards}
+
+
+def _field_of(key: str, member: npz.Member) -> Field:
+    if member.dtype.hasobject:
+        raise ValueError(f"the array {key!r} holds pickled objects, which can run code and are not loaded")
+    if member.dtype.kind in "US" and len(member.shape) == 1:
+        return Field("str" if member.dtype.kind == "U" else "bytes", ())
+    narrow = key.rpartition("@")[2]
+    try:
+        name = narrow if "@" in key and CARRIERS.get(narrow) == member.dtype.name else dtype_name(member.dtype)
+    except UnsupportedError:
+        raise ValueError(f"the array {key!r} has the dtype {member.dtype}, which isoeval does not read") from None
+    return Field(name, member.shape[1:])
+
+
+def _number_rows(numbered: list[tuple[int, BareShard]]) -> None:
+    """A shard's number is that of its first row, or its own among the shards. Else one is missing."""
+    first = numbered[0][0]
+    counted = first <= 1 and all(number == first + place for place, (number, _) in enumerate(numbered))
+    start = 0
+    for number, shard in numbered:
+        if number != start and not counted:
+            expected = shard.path.with_name(f"{shard.path.name[:-16]}{start:012d}.npz")
+            raise RunError(
+                f"The shard {str(expected)!r} is missing: {start:,} rows come before {shard.path.name!r}. "
+                "Restore it, or number each shard by its first row."
+            )
+        shard.start, start = start, start + shard.rows
+
+
+def _unify(shards: list[BareShard]) -> None:
+    """Padding with NaN makes floats of integers, in those shards that needed it. All then get the wider dtype."""
+    for shard in shards:
+        if shard.fields.keys() != shards[0].fields.keys():
+            raise damaged(shard.path, f"it has {quoted(shard.fields)}, and the first shard {quoted(shards[0].fields)}")
+    for name in shards[0].fields if shards else ():
+        dtypes = {shard.fields[name].dtype for shard in shards}
+        if len(dtypes) > 1 and not dtypes & {*TEXT_DTYPES, *CARRIERS}:
+            for shard in shards:
+                shard.fields[name] = Field(np.result_type(*dtypes).name, shard.fields[name].shape)
