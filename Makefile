@@ -5,7 +5,16 @@ BIN := $(VENV)/bin
 PINS = $(shell $(PYTHON) -c "import sys; print('-c requirements/pins.txt' * (sys.version_info >= (3, 11)))")
 INSTALL = $(BIN)/python -m pip install --quiet $(PINS)
 
-.PHONY: demo test lint test-hosts test-install test-kills test-pretrained bench
+OLD := .venv-megengine
+# pyenv lists the versions that it has but has not made current.
+PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python; do \
+	"$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
+CORE_TESTS := $(addprefix tests/,accumulate cache/test_stores.py cache/test_memoize.py comparison/test_compare.py evaluation \
+	plugins ranks/test_merge.py runs tensors)
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint test-hosts test-install test-kills test-megengine test-pretrained bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -28,6 +37,12 @@ test-install: $(VENV)/.test
 test-kills: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m kills
 
+test-megengine: $(VENV)/.test $(OLD)/.test
+	ISOEVAL_CORE_ONLY=1 $(OLD)/bin/python -m pytest -n 2 -m "not frameworks and not kills" tests/megengine $(CORE_TESTS)
+	rm -rf build/digits
+	$(BIN)/python examples/digits/export.py build/digits
+	$(OLD)/bin/python examples/digits/export_megengine.py build/digits
+
 test-pretrained: $(VENV)/.test
 	$(BIN)/python -m pytest -m pretrained
 
@@ -45,4 +60,10 @@ $(VENV)/.test: $(VENV)/.demo requirements/test.txt examples/jax_backend/pyprojec
 
 $(VENV)/.bench: $(VENV)/.test requirements/bench.txt
 	$(INSTALL) -r requirements/bench.txt
+	@touch $@
+
+$(OLD)/.test: pyproject.toml requirements/megengine.txt
+	@test -n "$(PYTHON310)" || { echo "MegEngine needs Python 3.10. Install it, or set PYTHON310."; exit 1; }
+	"$(PYTHON310)" -m venv $(OLD)
+	$(OLD)/bin/python -m pip install --quiet -r requirements/megengine.txt -e .
 	@touch $@

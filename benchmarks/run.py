@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ("accumulating", "caching", "writing")
+NAMES = ("accumulating", "caching", "writing", "evaluating")
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or NAMES:

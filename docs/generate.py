@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import isoeval
 from isoeval.plugin_api import DTYPES
-from isoeval.plugins.backend import CAPABILITIES
+from isoeval.plugins.backend import CAPABILITIES, Backend
+from isoeval.plugins.registry import registered_specs
 from isoeval_conformance.rules import all_rules
 
 DOCS = Path(__file__).parent
-BACKENDS = ("numpy", "torch", "paddle", "jax")
+BACKENDS = ("numpy", "torch", "paddle", "onnx", "megengine", "jax")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -23,7 +23,7 @@ def rules_table() -> str:
 
 
 def support_table() -> str:
-    backends = [isoeval.get_backend(name) for name in BACKENDS]
+    backends = [Backend(spec) for name in BACKENDS for spec in registered_specs() if spec.name == name]
     rows = [(name, *("yes" * (name in backend.capabilities) for backend in backends)) for name in CAPABILITIES]
     dtypes: dict[tuple[str, ...], list[str]] = {}
     for dtype in DTYPES:

@@ -1,7 +1,11 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from tests.support import BACKENDS, FRAMEWORKS
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
-FRAMEWORKS = ["torch", "paddle"]
+# `make test-megengine` runs the core's tests without them. Anywhere else, a missing one is a failure.
+FRAMEWORKS = [] if os.environ.get("ISOEVAL_CORE_ONLY") else ["torch", "paddle"]
 BACKENDS = ["numpy", *FRAMEWORKS]
 
 

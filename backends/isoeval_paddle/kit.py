@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -138,6 +139,16 @@ class PaddleKit:
         return {
             "paddle.jit.to_static, whole": lambda model, x: paddle.jit.to_static(model, full_graph=True, backend=None),
             "paddle.jit.to_static": lambda model, x: paddle.jit.to_static(model, full_graph=False, backend=None),
+        }
+
+    def model_files(self, weights: Mapping[str, Array], folder: Path) -> dict[str, Path]:
+        for name, batch in (("fixed", 5), ("any", None)):
+            model = self.model(weights)
+            model.eval()
+            paddle.jit.save(model, str(folder / name), [paddle.static.InputSpec([batch, 2, 3, 3], "float32", "x")])
+        return {
+            "an inference model with a fixed batch": folder / "fixed.json",
+            "an inference model": folder / "any.json",
         }
 
     def loader(self, samples: Sequence[Any], batch_size: int, sampler: str | Sequence[int], workers: int) -> Any:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from isoeval.plugin_api import Layer
+from isoeval.plugin_api import Compiled, Layer, checked_options
 from isoeval_paddle.devices import PaddleDevices, place_of
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.layers import describe_layer
@@ -85,6 +85,19 @@ class PaddleModules:
         copied = copy.deepcopy(module)
         copied.to(device=place_of(device))
         return copied
+
+    def compile(self, function: Callable[..., Any], options: Mapping[str, Any]) -> Compiled:
+        own = checked_options(options, ("backend", "full_graph", "build_strategy"), "paddle.jit.to_static")
+        compiled = paddle.jit.to_static(function, **{"full_graph": True, **own})
+
+        def counts() -> dict[str, int]:
+            # Only a whole graph keeps its programs.
+            static = compiled.forward if isinstance(compiled, paddle.nn.Layer) else compiled
+            programs = [program.main_program for program in static.program_cache.concrete_programs()]
+            operations = sum(len(program.global_block().ops) for program in programs)
+            return {"graphs": len(programs), "operations": operations} if own.get("full_graph", True) else {}
+
+        return Compiled(compiled, counts, seconds=0.5)
 
 
 def _walk(path: str, module: Any) -> Iterator[tuple[str, Any]]:

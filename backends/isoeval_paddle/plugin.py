@@ -18,6 +18,7 @@ def isoeval_backend() -> BackendSpec:
             "modules": "isoeval_paddle.modules:PaddleModules",
             "loaders": "isoeval_paddle.loaders:PaddleLoaders",
             "caching": "isoeval_paddle.caching:PaddleCaching",
+            "runners": "isoeval_paddle.runners:PaddleRunners",
         },
         launchers=(
             Launcher(
@@ -28,4 +29,7 @@ def isoeval_backend() -> BackendSpec:
             ),
         ),
         engine_priority=20,
+        suffixes=(".json", ".pdmodel"),
+        # The older format starts with its first block, whose number is 0 and whose parent is -1.
+        recognises=lambda head: b'"base_code"' in head[:32] or b"\x08\x00\x10\xff\xff\xff" in head[:16],
     )

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -130,6 +131,16 @@ class TorchKit:
             "torch.export": lambda model, x: torch.export.export(model, (x,)).module(),
             "torch.compile": lambda model, x: torch.compile(model, backend="eager", fullgraph=True),
         }
+
+    def model_files(self, weights: Mapping[str, Array], folder: Path) -> dict[str, Path]:
+        model, x, jit = self.model(weights).eval(), torch.zeros(5, 2, 3, 3), import_module("torch.jit")
+        torch.export.save(torch.export.export(model, (x,)), folder / "fixed.pt2")
+        torch.export.save(
+            torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("n", max=1000)}]), folder / "any.pt2"
+        )
+        jit.save(jit.script(model.train()), folder / "script.pt")
+        kinds = {"fixed.pt2": "a program with a fixed batch", "any.pt2": "a program", "script.pt": "TorchScript"}
+        return {kind: folder / name for name, kind in kinds.items()}
 
     def loader(self, samples: Sequence[Any], batch_size: int, sampler: str | Sequence[int], workers: int) -> Any:
         dataset: Any = samples

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
-from isoeval.plugin_api import Layer
+from isoeval.plugin_api import Compiled, Layer, ModelError, checked_options
 from isoeval_torch.framework import torch
 from isoeval_torch.layers import describe_layer, walk
 
@@ -88,6 +89,22 @@ class TorchModules:
 
     def copy_to(self, module: torch.nn.Module, device: str) -> torch.nn.Module:
         return copy.deepcopy(module).to(device)
+
+    def compile(self, function: Callable[..., Any], options: Mapping[str, Any]) -> Compiled:
+        own = checked_options(options, ("backend", "dynamic", "fullgraph"), "torch.compile")
+        counts, dynamo = {"graphs": 0, "operations": 0}, import_module("torch._dynamo")
+        try:
+            compiler = dynamo.lookup_backend(own.pop("backend", "inductor"))
+        except RuntimeError:
+            raise ModelError(f"torch.compile has no backend {options['backend']!r}.") from None
+
+        def counting(graph: Any, inputs: Any) -> Any:
+            operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
+            compiled = compiler(graph, inputs)
+            counts.update(graphs=counts["graphs"] + 1, operations=counts["operations"] + operations)
+            return compiled
+
+        return Compiled(torch.compile(function, backend=counting, **own), counts.copy, seconds=5.0)
 
 
 def _set_mode(module: torch.nn.Module, training: bool) -> None:

@@ -18,7 +18,11 @@ def isoeval_backend() -> BackendSpec:
             "modules": "isoeval_torch.modules:TorchModules",
             "loaders": "isoeval_torch.loaders:TorchLoaders",
             "caching": "isoeval_torch.caching:TorchCaching",
+            "runners": "isoeval_torch.runners:TorchRunners",
         },
         launchers=(Launcher("torchrun", rank="RANK", size="WORLD_SIZE", local_rank="LOCAL_RANK"),),
         engine_priority=30,
+        suffixes=(".pt2", ".pt", ".pth", ".ts", ".torchscript"),
+        # A zip file whose first member is in a folder, which that of a NumPy file is not.
+        recognises=lambda head: head.startswith(b"PK\x03\x04") and b"/" in head[30:],
     )

@@ -1,6 +1,6 @@
 """The specification of an isoeval backend, cache, accumulator and writer, in executable form."""
 
-from isoeval_conformance.kit import CachingKit, Kit, LoadersKit, ModulesKit
+from isoeval_conformance.kit import CachingKit, Kit, LoadersKit, ModulesKit, RunnersKit
 from isoeval_conformance.results import ConformanceError, Report, Result
 from isoeval_conformance.suites import (
     check_accumulator,
@@ -18,6 +18,7 @@ __all__ = [
     "ModulesKit",
     "Report",
     "Result",
+    "RunnersKit",
     "check_accumulator",
     "check_backend",
     "check_cache",

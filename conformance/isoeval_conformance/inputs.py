@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from isoeval.plugin_api import Array, host_dtype
+from isoeval.plugin_api import CARRIERS, DTYPES, Array, host_dtype
 
 SHAPES = [(2, 3), (), (1,), (0,), (0, 3), (2, 0), (2, 1, 3), (2, 3, 2, 1, 2, 3)]
 
@@ -83,3 +84,8 @@ def model_outputs(weights: dict[str, Array], x: Array) -> Array:
     y = (y - weights["norm.running_mean"]) / np.sqrt(weights["norm.running_var"] + 1e-5)
     y = (y * weights["norm.weight"] + weights["norm.bias"]).transpose(0, 3, 1, 2).reshape(len(x), 8)
     return np.asarray(y @ weights["fc.weight"].T + weights["fc.bias"])
+
+
+def host_dtypes() -> list[str]:
+    """Return the dtypes that NumPy can hold here. An older ml_dtypes lacks some."""
+    return [dtype for dtype in DTYPES if dtype not in CARRIERS or hasattr(ml_dtypes, dtype)]

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any, Protocol
 
 from isoeval import BackendError
@@ -92,6 +93,13 @@ class CachingKit(Protocol):
 
     def tracers(self) -> Mapping[str, Callable[[Any, Any], Callable[[Any], Any]]]:
         """Return each compiler or exporter, as a function of a model and an input that returns the traced model."""
+
+
+class RunnersKit(Protocol):
+    """For the capability ``runners``. A backend without ``tensors`` needs no other method."""
+
+    def model_files(self, weights: Mapping[str, Array], folder: Path) -> Mapping[str, Path]:
+        """Write the model of ``ModulesKit`` in each kind of file, for batches of 5 or any, and return them by kind."""
 
 
 class LoadersKit(Protocol):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import isoeval
-from isoeval.plugin_api import DTYPES, Array, Launch, Tensors
+from isoeval.plugin_api import Array, Launch, Tensors
 from isoeval_conformance import inputs
 from isoeval_conformance.expectations import NotApplicable, expect_bits, expect_equal, shown
 from isoeval_conformance.kit import find_kit
@@ -51,14 +51,20 @@ class Subject:
     def kit(self) -> Any:
         return find_kit(self.name).load()()
 
+    @cached_property
+    def model_files(self) -> Mapping[str, Path]:
+        """The kit's model in each kind of file. They are written once, since exporting is slow."""
+        self._kept = tempfile.TemporaryDirectory(prefix="isoeval-conformance-")
+        return dict(self.kit.model_files(inputs.model_weights(), Path(self._kept.name)))
+
     @property
     def tensors(self) -> Tensors:
         return self.backend.tensors
 
     @property
     def dtypes(self) -> list[str]:
-        """The dtypes that the backend declares."""
-        return [dtype for dtype in DTYPES if dtype in self.tensors.dtypes]
+        """The dtypes that the backend declares, and that the installed ml_dtypes lets NumPy hold."""
+        return [dtype for dtype in inputs.host_dtypes() if dtype in self.tensors.dtypes]
 
     def given(self, text: str) -> None:
         """Say what the rule works on from here, for the report of a failure, a crash or a hang."""

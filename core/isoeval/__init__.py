@@ -34,9 +34,10 @@ if _TYPE_CHECKING:
     from isoeval.errors import RunError as RunError
     from isoeval.errors import UnsupportedError as UnsupportedError
     from isoeval.evaluation.evaluate import evaluate as evaluate
+    from isoeval.models.choosing import Decision as Decision
     from isoeval.models.loading import load_model as load_model
     from isoeval.models.model import Model as Model
-    from isoeval.models.model import TensorSpec as TensorSpec
+    from isoeval.plugin_api import TensorSpec as TensorSpec
     from isoeval.plugins.backend import Backend as Backend
     from isoeval.plugins.registry import BackendInfo as BackendInfo
     from isoeval.plugins.registry import backend_of as backend_of
@@ -83,7 +84,9 @@ _MODULES = {
     ),
     "evaluation.evaluate": ("evaluate",),
     "models.loading": ("load_model",),
-    "models.model": ("Model", "TensorSpec"),
+    "models.choosing": ("Decision",),
+    "models.model": ("Model",),
+    "plugin_api": ("TensorSpec",),
     "plugins.backend": ("Backend",),
     "plugins.registry": ("BackendInfo", "backend_of", "get_backend", "list_backends"),
     "protocols": ("Accumulator", "Cache", "CacheStats", "Writer"),

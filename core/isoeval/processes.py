@@ -25,3 +25,13 @@ def is_running(pid: int) -> bool:
 def core_count() -> int:
     """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def identity_of(pid: int) -> str | None:
+    """Return what tells a running process from any other that has had its id. It needs Linux."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat, open("/proc/sys/kernel/random/boot_id") as boot:
+            state, *fields = stat.read().rpartition(b")")[2].split()
+            return None if state == b"Z" else f"{boot.read().strip()} {int(fields[18])}"
+    except (OSError, ValueError, IndexError):
+        return None

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 
 import isoeval
 from isoeval import DataError, DiskCache, IsoevalWarning, MemoryCache, memoize
@@ -32,7 +31,10 @@ def test_arguments_by_position_keyword_and_default_are_one_call():
         scale(x, x=x)
 
 
+@pytest.mark.frameworks
 def test_the_key_holds_framework_layout_order_and_types():
+    import torch
+
     same = memoize(lambda x: 0)
     x = np.ones((2, 2), "float32")
     for value in (x, x.T, torch.tensor(x), isoeval.convert(x, "paddle"), {1: 1, 2: 2}, {2: 2, 1: 1}, 1, True, 1.0):
@@ -112,7 +114,10 @@ def test_a_later_run_hits_unless_the_function_or_what_it_uses_has_changed(tmp_pa
     assert changed == ["8 1\n", "8 1\n", "7 1\n", "5 1\n", "56 1\n"]
 
 
+@pytest.mark.frameworks
 def test_a_change_in_what_a_function_captures_is_seen():
+    import torch
+
     net, options = torch.nn.Linear(1, 1, bias=False).eval().requires_grad_(False), {"shift": 0}
     predict = memoize(lambda x: (net(x) + options["shift"]).item())
     for weight, shift in ((2, 0), (5, 0), (5, 1), (5, 1)):
@@ -130,7 +135,10 @@ def test_what_cannot_be_read_keeps_entries_to_one_function(tmp_path):
         assert [reader(n for n in [number])() for number in (1, 2)] == [1, 2]
 
 
+@pytest.mark.frameworks
 def test_gradients_flow():
+    import torch
+
     square, x = memoize(lambda x: x * x), torch.tensor(3.0, requires_grad=True)
     with torch.no_grad():
         square(x)

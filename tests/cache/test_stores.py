@@ -7,7 +7,6 @@ import time
 
 import numpy as np
 import pytest
-import torch
 
 import isoeval
 from isoeval import DataError, DiskCache, IsoevalWarning, MemoryCache
@@ -73,7 +72,10 @@ def test_bad_arguments_are_named(tmp_path):
             call()
 
 
+@pytest.mark.frameworks
 def test_the_disk_keeps_a_tensors_layout(tmp_path):
+    import torch
+
     tensor = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
     DiskCache(tmp_path).put("a", tensor)
     back = DiskCache(tmp_path).get("a")

@@ -1,7 +1,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
 import isoeval
 from isoeval import DataError, Tolerance, compare, evaluate
@@ -17,7 +16,7 @@ def masked(logits, mask):
 
 
 def softmax(logits):
-    return torch.tensor(logits).softmax(1).numpy()
+    return np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
 
 
 def written(folder, index, shard_bytes=10**6, **fields):
@@ -173,7 +172,10 @@ def test_padding_in_ready_made_batches_is_not_taken_for_different_inputs():
     assert compare(runs[0], evaluate(lambda x: x.sum(1), [X[:, ::-1]])).inputs == "different"
 
 
+@pytest.mark.frameworks
 def test_text_against_its_tokens_is_not_taken_for_different_inputs():
+    import torch
+
     texts = torch.utils.data.DataLoader(["ab", "cd"], 2, collate_fn=lambda b: np.array([list(t.encode()) for t in b]))
     tokens = torch.utils.data.DataLoader([[97, 98], [99, 100]], 2, collate_fn=np.array)
     assert isoeval.assert_same(evaluate(lambda x: x, texts), evaluate(lambda x: x, tokens)).inputs == "not checked"
@@ -191,5 +193,6 @@ def test_models_are_evaluated_on_the_data_even_an_iterator():
         compare(classifier("torch"), X)
 
 
+@pytest.mark.frameworks
 def test_a_name_cannot_drive_the_terminal():
     assert "\\x1b[2J" in str(compare({"\x1b[2J": X}, {"\x1b[2J": X}))

@@ -1,36 +1,44 @@
+from importlib import import_module
+
 import numpy as np
-import paddle
 import pandas as pd
 import pytest
-import torch
 
 import isoeval
 from isoeval import DataError, evaluate
 from tests.support import classifier, classifier_logits, samples
 
 X, Y = samples()
-IO = {"torch": torch.utils.data, "paddle": paddle.io}
+
+
+def io_of(framework):
+    return import_module("torch.utils.data" if framework == "torch" else "paddle.io")
 
 
 def dataset(framework, sample=lambda i: (X[i], Y[i]), size=23):
     members = {"__len__": lambda self: size, "__getitem__": lambda self, i: sample(i)}
-    return type("Samples", (IO[framework].Dataset,), members)()
+    return type("Samples", (io_of(framework).Dataset,), members)()
 
 
 def stream(framework):
     members = {"__iter__": lambda self: zip(X, Y, strict=True)}
-    return type("Stream", (IO[framework].IterableDataset,), members)()
+    return type("Stream", (io_of(framework).IterableDataset,), members)()
 
 
 def loader(framework, data=None, sampler=None, **options):
+    import paddle
+
     data = dataset(framework) if data is None else data
     if sampler is not None:
         batches = paddle.io.BatchSampler(sampler=sampler, batch_size=4)
         options = {"sampler": sampler, "batch_size": 4} if framework == "torch" else {"batch_sampler": batches}
-    return IO[framework].DataLoader(data, **options)
+    return io_of(framework).DataLoader(data, **options)
 
 
 def sharded(framework):
+    import paddle
+    import torch
+
     if framework == "torch":
         return loader("torch", sampler=torch.utils.data.DistributedSampler(dataset("torch"), 2, 1))
     return loader("paddle", batch_sampler=paddle.io.DistributedBatchSampler(dataset("paddle"), 4, 2, 1))
@@ -84,7 +92,10 @@ def test_every_kind_of_data_gives_the_same_rows(framework, kind, tmp_path):
     assert isoeval.compare(run, evaluate(classifier_logits, (X, Y))).inputs == "same"
 
 
+@pytest.mark.frameworks
 def test_one_array_a_npy_file_and_a_data_frame(tmp_path):
+    import torch
+
     np.save(tmp_path / "x.npy", np.asfortranarray(X))
     for data in (X, tmp_path / "x.npy", torch.tensor(X).split(10)):
         np.testing.assert_array_equal(evaluate(lambda x: x, data).read("output"), X)
@@ -93,17 +104,20 @@ def test_one_array_a_npy_file_and_a_data_frame(tmp_path):
 
 
 def test_a_sampler_that_picks_a_subset_is_honoured(framework):
-    run = evaluate(lambda x: x, loader(framework, sampler=IO[framework].SubsetRandomSampler([20, 3, 8])))
+    run = evaluate(lambda x: x, loader(framework, sampler=io_of(framework).SubsetRandomSampler([20, 3, 8])))
     assert run.index.tolist() == [3, 8, 20]
     np.testing.assert_array_equal(run.read("output"), X[[3, 8, 20]])
 
 
 def test_a_sampler_that_draws_by_chance_is_refused(framework):
     with pytest.raises(DataError, match="other samples each time"):
-        evaluate(lambda x: x, loader(framework, sampler=IO[framework].WeightedRandomSampler(np.ones(23), 23)))
+        evaluate(lambda x: x, loader(framework, sampler=io_of(framework).WeightedRandomSampler(np.ones(23), 23)))
 
 
+@pytest.mark.frameworks
 def test_a_loader_does_not_draw_from_the_users_random_numbers():
+    import torch
+
     state = torch.get_rng_state()
     evaluate(lambda x: x, loader("torch", shuffle=True))
     assert torch.equal(torch.get_rng_state(), state)

@@ -2,7 +2,6 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
-import torch
 
 import isoeval
 from isoeval import ModelError, evaluate
@@ -34,7 +33,10 @@ def test_a_model_that_works_in_place_does_not_change_the_data(backend):
     np.testing.assert_array_equal(isoeval.convert(data, "numpy"), X)
 
 
+@pytest.mark.frameworks
 def test_what_a_module_makes_during_evaluation_can_be_trained():
+    import torch
+
     net = torch.nn.LazyLinear(3)
     evaluate(net, X)
     net(torch.tensor(X)).sum().backward()
@@ -91,7 +93,10 @@ def test_an_output_that_cannot_be_stored_leaves_no_folder(model, message, tmp_pa
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.frameworks
 def test_postprocess_trims_padding():
+    import torch
+
     data = {"x": X, "length": Y + 1}
 
     def trim(outputs, batch):
@@ -115,7 +120,10 @@ def test_a_writer_of_the_users_gets_every_batch_and_stays_open(tmp_path):
     assert isoeval.compare(run, tmp_path).passed
 
 
+@pytest.mark.frameworks
 def test_a_folder_records_where_the_run_came_from(tmp_path):
+    import torch
+
     for name in ("torch", "paddle"):
         evaluate(classifier(name), (X, Y), out=tmp_path / name, metrics={"nan": lambda y, p: np.nan})
     one, other = (isoeval.open_run(tmp_path / name) for name in ("torch", "paddle"))

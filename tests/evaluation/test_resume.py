@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -7,11 +8,11 @@ import time
 
 import numpy as np
 import pytest
-import torch
 
 import isoeval
 from isoeval import DataError, IsoevalWarning, RunError, evaluate, open_run
 from isoeval.runs import writer
+from tests.cache.nets import module
 from tests.support import classifier, cli, contents, samples
 
 X, Y = samples(23)
@@ -46,11 +47,21 @@ def stream():
 
 
 def loader():
+    import torch
+
     return torch.utils.data.DataLoader([{key: DATA[key][place] for key in DATA} for place in range(23)], shuffle=True)
 
 
 @pytest.mark.parametrize("format", ["npz", "parquet"])
-@pytest.mark.parametrize("make", [lambda: DATA, lambda: {**DATA, "index": np.arange(23)[::-1]}, stream, loader])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DATA,
+        lambda: {**DATA, "index": np.arange(23)[::-1]},
+        stream,
+        pytest.param(loader, marks=pytest.mark.frameworks),
+    ],
+)
 def test_only_the_missing_samples_are_computed_and_the_result_is_that_of_an_unbroken_run(make, format, tmp_path):
     interrupted(tmp_path, make(), format=format)
     interrupted(tmp_path, make(), stop_at=4, resume=True)
@@ -96,7 +107,7 @@ def other_weights():
     ("change", "message"),
     [
         ({"model": other_weights()}, "weights or other tensors .* have changed"),
-        ({"model": classifier("torch")}, "backend has changed from numpy to torch"),
+        pytest.param({"backend": "torch"}, "backend has changed from numpy to torch", marks=pytest.mark.frameworks),
         ({"data": {**DATA, "x": X + (np.arange(23) == 11)[:, None]}}, "sample 11 has other inputs"),
         ({"data": {**DATA, "labels": np.roll(Y, 1)}}, "has other labels/labels"),
         ({"data": {key: column[:20] for key, column in DATA.items()}}, "from 23 samples to 20"),
@@ -113,7 +124,10 @@ def test_a_change_is_refused_and_named_and_the_folder_stays_as_it_was(change, me
     assert contents(tmp_path) == before
 
 
+@pytest.mark.frameworks
 def test_a_modules_weights_and_numeric_settings_are_checked(framework, tmp_path):
+    import torch
+
     net, calls = classifier(framework), iter(range(2))
     with pytest.raises(RuntimeError):
         evaluate(
@@ -183,3 +197,45 @@ def test_a_signal_saves_what_is_done_and_another_number_of_ranks_goes_on(number,
     whole = evaluate(lambda x: x[:, :3] + x.sum(), (x, y), metrics="accuracy", batch_size=4)
     assert (json.loads(resumed.stdout)["metrics"], (tmp_path / "seen").stat().st_size) == (whole.metrics, 2000 - done)
     isoeval.assert_same(whole, tmp_path / "out", tolerance=0)
+
+
+@pytest.mark.frameworks
+def test_a_tensor_outside_the_state_dict_is_checked_too(tmp_path):
+    import torch
+
+    net = module("torch", lambda self, x: x * self.table, table=torch.ones(4))
+    evaluate(net, X, out=tmp_path)
+    net.table += 1
+    with pytest.raises(RunError, match="other tensors that the model uses have changed"):
+        evaluate(net, X, out=tmp_path, resume=True)
+
+
+def test_batches_of_another_width_are_said_to_be_unchecked(tmp_path):
+    evaluate(lambda x: x.sum(1), [{"x": X, "index": range(23)}], out=tmp_path)
+    with pytest.warns(IsoevalWarning, match="another width"):
+        evaluate(lambda x: x.sum(1), [{"x": X[:, :3], "index": range(23)}], out=tmp_path, resume=True)
+
+
+def test_a_run_that_is_still_being_written_is_left_to_its_job(tmp_path):
+    def second_job(outputs, batch):
+        with pytest.raises(RunError, match="is still writing"):
+            evaluate(Model(), X, out=tmp_path, resume=True)
+        return outputs
+
+    assert evaluate(Model(), X, out=tmp_path, postprocess=second_job).complete
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.frameworks
+def test_sigterm_to_a_whole_job_with_loader_workers_prints_how_to_resume(tmp_path):
+    loader = (
+        "\ndef data():\n    import torch\n    return torch.utils.data.DataLoader(torch.ones(999, 4), num_workers=2)"
+    )
+    (tmp_path / "m.py").write_text(SLOW + loader)
+    (tmp_path / "slow").touch()
+    command = [sys.executable, "-m", "isoeval", "run", "m.py:net", "--data", "m.py:data", "--out", "out"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        while process.poll() is None and (not (tmp_path / "seen").exists() or (tmp_path / "seen").stat().st_size < 3):
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert ("--out out --resume" in process.communicate(timeout=60)[1], process.returncode) == (True, 143)

@@ -80,7 +80,7 @@ def test_a_capability_with_a_method_missing_is_refused(tmp_path):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(isoeval.BackendError, match=r"'pytorch'.*'numpy', 'paddle', 'torch'"):
+    with pytest.raises(isoeval.BackendError, match=r"'pytorch'.*'numpy', 'onnx', 'paddle', 'torch'"):
         isoeval.get_backend("pytorch")
 
 
@@ -94,6 +94,7 @@ def test_a_missing_capability_names_backend_and_capability():
         _ = isoeval.get_backend("numpy").modules
 
 
+@pytest.mark.frameworks
 def test_listing_help_and_numpy_work_import_no_framework():
     code = """
         import contextlib, sys, numpy as np, isoeval
@@ -102,11 +103,12 @@ def test_listing_help_and_numpy_work_import_no_framework():
         for arguments in (["--help"], ["run", "--help"], ["backends"]):
             with contextlib.suppress(SystemExit):
                 app(arguments)
-        print("imported:", sorted({"torch", "paddle", "ml_dtypes"} & set(sys.modules)))
+        print("imported:", sorted({"torch", "paddle", "onnxruntime", "ml_dtypes"} & set(sys.modules)))
     """
     assert "imported: []" in run_python(code).stdout
 
 
+@pytest.mark.frameworks
 def test_threads_that_ask_at_once_get_one_backend():
     code = """
         import threading, isoeval

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 
@@ -11,8 +12,8 @@ from tests.support import ROOT
 RESNET = f"{ROOT}/examples/resnet18/models.py"
 
 
-def demo(name, script="demo.py"):
-    done = subprocess.run([sys.executable, ROOT / "examples" / name / script], capture_output=True, text=True)
+def demo(name, script="demo.py", *args):
+    done = subprocess.run([sys.executable, ROOT / "examples" / name / script, *args], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -51,3 +52,16 @@ def test_the_linear_probe_computes_each_image_once_and_reaches_the_same_loss():
     plain, cached = map(float, re.findall(r"loss (\S+)", output))
     assert cached == pytest.approx(plain, abs=0.002)
     assert output.endswith("1024 rows hit, 256 computed\n")
+
+
+def test_the_digits_model_is_the_same_in_every_kind_of_file(tmp_path):
+    assert len(re.findall("SAME .*1,797 samples, same inputs", demo("digits", "export.py", tmp_path))) == 4
+
+
+@pytest.mark.pretrained
+def test_resnet_is_the_same_in_every_kind_of_file(tmp_path):
+    models, export = runpy.run_path(RESNET), runpy.run_path(str(ROOT / "examples" / "digits" / "export.py"))["export"]
+    original, data = models["torch_net"](), models["photos"]()
+    reference = isoeval.evaluate(original, data)
+    for file in export(original, models["paddle_net"](), data["image"][:2], tmp_path):
+        assert isoeval.compare(reference, file, data=data)

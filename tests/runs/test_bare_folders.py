@@ -73,3 +73,10 @@ def test_the_shards_of_a_run_open_without_its_manifest_and_records(tmp_path):
     for path in tmp_path.glob("*.json*"):
         path.unlink()
     assert open_run(tmp_path).read("x").tolist() == ROWS.tolist()
+
+
+def test_another_tools_manifest_and_arrays_of_other_types_do_not_block_the_rest(tmp_path):
+    np.savez(tmp_path / "outputs-000000000000.npz", x=ROWS, when=np.zeros(6, "datetime64[s]"))
+    (tmp_path / "manifest.json").write_text('{"tool": "other"}')
+    with pytest.warns(isoeval.IsoevalWarning, match="left out.*'when'"):
+        assert open_run(tmp_path).read("x", slice(2)).tolist() == ROWS[:2].tolist()

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 import isoeval
 from isoeval import DataError, NpzWriter, ParquetWriter, RunError, open_run
-from isoeval.plugin_api import DTYPES, host_dtype
+from isoeval.plugin_api import host_dtype
 from isoeval.runs import spool
 from isoeval_conformance import check_writer
+from isoeval_conformance.inputs import host_dtypes
 from tests.support import contents, run_python
 
 
@@ -153,7 +154,7 @@ def test_the_parquet_writer_conforms(backend):
 
 
 @settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(data=st.data(), dtype=st.sampled_from(DTYPES), axes=st.integers(0, 3), compress=st.booleans())
+@given(data=st.data(), dtype=st.sampled_from(host_dtypes()), axes=st.integers(0, 3), compress=st.booleans())
 def test_any_rows_come_back_bit_for_bit(make, data, dtype, axes, compress):
     shapes = data.draw(st.lists(st.tuples(*[st.integers(0, 3)] * axes), min_size=1, max_size=8))
     random, kind = np.random.default_rng(len(shapes)), host_dtype(dtype)

@@ -4,7 +4,6 @@ from collections import OrderedDict, defaultdict, namedtuple
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -24,7 +23,9 @@ def test_plain_trees_come_back_as_they_were(tree):
     assert (repr(decoded), isoeval.fingerprint(decoded)) == (repr(tree), isoeval.fingerprint(tree))
 
 
+@pytest.mark.frameworks
 def test_containers_and_frameworks_come_back_as_they_were():
+    import torch
     from transformers.modeling_outputs import BaseModelOutput
 
     @dataclasses.dataclass

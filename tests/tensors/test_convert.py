@@ -3,9 +3,7 @@ from collections import OrderedDict, defaultdict, namedtuple
 
 import ml_dtypes
 import numpy as np
-import paddle
 import pytest
-import torch
 
 import isoeval
 from isoeval import convert
@@ -27,7 +25,10 @@ class Attributes(dict):
         self.__dict__ = self
 
 
+@pytest.mark.frameworks
 def test_every_container_keeps_its_type(backend):
+    import torch
+
     x = np.arange(3.0)
     tree = OrderedDict(
         pair=Pair(x, [x, "text", None]),
@@ -44,7 +45,9 @@ def test_every_container_keeps_its_type(backend):
     assert result["lists"]["new"] == []
 
 
+@pytest.mark.frameworks
 def test_hugging_face_outputs_and_encodings_keep_their_type(backend):
+    import torch
     from transformers import BatchEncoding
     from transformers.modeling_outputs import SequenceClassifierOutput
 
@@ -57,7 +60,10 @@ def test_hugging_face_outputs_and_encodings_keep_their_type(backend):
     assert {isoeval.backend_of(tensor).name for tensor in (output.logits, encoding.input_ids)} == {backend}
 
 
+@pytest.mark.frameworks
 def test_paddles_bfloat16_is_not_an_integer_and_uint16_is_not_bfloat16():
+    import paddle
+
     one = convert(paddle.ones([1]).astype("bfloat16"), "numpy")
     assert (one.dtype, float(one[0])) == (ml_dtypes.bfloat16, 1.0)
     integers = convert(np.array([16256], "uint16"), "paddle")

@@ -71,6 +71,7 @@ def test_the_order_and_class_of_a_dict_do_not_count():
     assert fingerprint({"a": [1, 2], 3: 4, (5,): 6}) == fingerprint(OrderedDict([((5,), 6), (3, 4), ("a", [1, 2])]))
 
 
+@pytest.mark.frameworks
 def test_another_process_gets_the_same_fingerprint_from_each_framework():
     code = """
         import isoeval, paddle, torch

@@ -16,6 +16,7 @@ _MODULES = (
     "writer",
     "cache",
     "caching",
+    "runners",
     "collectives",
 )
 

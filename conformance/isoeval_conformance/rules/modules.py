@@ -191,3 +191,17 @@ def evaluates(subject: Subject) -> None:
     )
     expect_close(np.asarray(run.read("outputs/output")), expected)
     expect_equal(run.metrics, {"accuracy": 20 / 23})
+
+
+@rule("MODULE-011", *NEEDS, by_name=True)
+def compiling_keeps_results_and_the_module(subject: Subject) -> None:
+    """A compiled model gives the model's outputs, follows its weights, and leaves the module as it was."""
+    model, x = new_model(subject), model_inputs()
+    before = set(vars(model)), dict(subject.kit.modes(model))
+    compiled = isoeval.load_model(model, mode="compiled")
+    expect_close(subject.kit.values(compiled(x)), model_outputs(model_weights(), x))
+    doubled = {**model_weights(), "fc.weight": 2 * model_weights()["fc.weight"]}
+    weights_in(subject, model)["fc.weight"].write(doubled["fc.weight"])
+    expect_close(subject.kit.values(compiled(x)), model_outputs(doubled, x))
+    expect_equal((set(vars(model)), dict(subject.kit.modes(model))), before)
+    expect(compiled.decisions[0].graphs != 0, "no graph was compiled", "at least one")

@@ -57,6 +57,13 @@ def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(dict.fromkeys(read)), tuple(dict.fromkeys(names))
 
 
+def assigned_in(code: CodeType) -> set[str]:
+    """Return the globals and captured variables, and with a dot the attributes, that code assigns to."""
+    marks = {"STORE_ATTR": ".", "STORE_GLOBAL": "", "STORE_DEREF": ""}
+    steps = (step for inner in _nested(code) for step in dis.get_instructions(inner))
+    return {f"{marks[step.opname]}{step.argval}" for step in steps if step.opname in marks}
+
+
 def tallies_in(entries: Iterable[CodeType], others: Iterable[CodeType]) -> frozenset[str]:
     """Return the variables, and with a dot the attributes, that ``entries`` add or append to and no code reads.
 

@@ -12,7 +12,7 @@ from isoeval.errors import DataError
 from isoeval.host import Array
 from isoeval.tensors.codec import decode_tree, encode_tree
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.tensors.trees import flatten, rebuild
+from isoeval.trees import flatten, rebuild
 
 _MAGIC = b"isoeval-cache\n"
 _VERSION = 1

@@ -13,7 +13,7 @@ from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
 from isoeval.tensors.fingerprint import feed_leaf, fingerprint
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.tensors.trees import Structure, flatten
+from isoeval.trees import Structure, flatten
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 

@@ -21,7 +21,7 @@ from isoeval.plugins.registry import module_backend
 from isoeval.protocols import Cache, CacheStats
 from isoeval.tensors.fingerprint import new_hasher
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.tensors.trees import flatten
+from isoeval.trees import flatten
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -15,8 +15,8 @@ from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend
 from isoeval.protocols import Cache, CacheStats
 from isoeval.tensors.leaves import shape_of
-from isoeval.tensors.trees import flatten
 from isoeval.text import summary_of
+from isoeval.trees import flatten
 
 _Forward = Callable[..., Any]
 

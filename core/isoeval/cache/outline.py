@@ -28,7 +28,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.cache.bytecode import code_digest, is_library, names_in, qualified, tallies_in
+from isoeval.cache.bytecode import assigned_in, code_digest, is_library, names_in, qualified, tallies_in
 from isoeval.cache.intercepting import original_of, without_interception
 from isoeval.cache.watchlist import Watchlist
 from isoeval.errors import UnsupportedError
@@ -256,9 +256,11 @@ class Outline:
 
 
 def outline_of(roots: Iterable[Any], tokens: Tokens, read_or_not: bool = False) -> Outline:
-    """Return an outline that leaves out the counters and logs of calls: those that no code reads, or all."""
+    """Return an outline that leaves out the unread counters and logs of calls, or else all that calls set."""
     outline = Outline(roots, tokens)
     ignored = tallies_in(outline._entries, () if read_or_not else outline._codes | outline._entries)
+    if read_or_not:
+        ignored |= {name for code in outline._entries for name in assigned_in(code)}
     return Outline(roots, tokens, ignored) if ignored else outline
 
 

@@ -10,7 +10,7 @@ from isoeval.errors import DataError
 from isoeval.host import feed_array
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.leaves import is_listlike_array, shape_of, tensor_backend
-from isoeval.tensors.trees import flatten, items_of, kind_of, leaf_paths, map_leaves, rebuild
+from isoeval.trees import flatten, items_of, kind_of, leaf_paths, map_leaves, rebuild
 
 
 class Rows:

@@ -30,7 +30,7 @@ def _switch(flag: str, text: str) -> Any:
 
 
 _DATA_HELP = "An .npz or .npy file, or a file.py:name that gives the data."
-_SIDE_HELP = "A run folder, an .npz or .npy file, or with --data a model as file.py:name."
+_SIDE_HELP = "A run folder, an .npz or .npy file, or with --data a model file or file.py:name."
 
 Json = Annotated[bool, _switch("--json", "Print the result as JSON.")]
 Debug = Annotated[bool, _switch("--debug", "Show the whole traceback of an error.")]
@@ -77,16 +77,21 @@ def backends(context: typer.Context, json: Json = False, debug: Debug = False) -
 @app.command()
 def run(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="file.py:name or package.module:name.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model file, file.py:name or package.module:name.")],
     data: Annotated[str, _option("--data", "DATA", _DATA_HELP)],
     out: Annotated[str, _option("--out", "DIR", "A new or empty folder for the run.")],
     metric: Metrics = None,
     batch_size: BatchSize = None,
     format: Annotated[str, typer.Option("--format", metavar="npz|parquet", help="The format of the shards.")] = "npz",
     resume: Annotated[bool, _switch("--resume", "Go on with the run in DIR, and compute only what it lacks.")] = False,
-    backend: Annotated[str | None, _option("--backend", "NAME", "Whose tensors a plain function takes.")] = None,
+    backend: Annotated[
+        str | None, _option("--backend", "NAME", "A file's engine, or whose tensors a function takes.")
+    ] = None,
     device: Device = None,
     threads: Annotated[int | None, _option("--threads", "N", "Threads for the model, on each rank.")] = None,
+    mode: Annotated[str, typer.Option("--mode", metavar="M", help="eager, compiled or auto.")] = "eager",
+    optimization: Annotated[int | None, _option("--optimization", "N", "How far a file is optimised: 0 to 3.")] = None,
+    options: Annotated[list[str] | None, _option("--option", "KEY=JSON", "An engine's own option. Repeatable.")] = None,
     nproc: Annotated[int | None, _option("--nproc", "N", "Start this many ranks on this machine.")] = None,
     engine: Annotated[str | None, _option("--engine", "NAME", "The backend whose collectives join the ranks.")] = None,
     timeout: Annotated[float, typer.Option("--timeout", metavar="S", help="Seconds to wait for another rank.")] = 1800,
@@ -111,11 +116,17 @@ def run(
             group = ranks.join(engine, timeout)
             with group.guard():
                 columns = _columns(inputs, labels, no_labels, keep, outputs)
-                loaded = (
-                    model
-                    if threads is None
-                    else isoeval.load_model(model, backend=backend, device=device, threads=threads)
-                )
+                loaded: Any = model
+                threads = ranks.threads_for(model) if threads is None else threads
+                if threads is not None or mode != "eager" or optimization is not None or options:
+                    from isoeval.cli.parsing import parse_options
+
+                    more: Any = {
+                        "threads": threads,
+                        "optimization": optimization,
+                        "options": parse_options(options or []),
+                    }
+                    loaded = isoeval.load_model(model, backend=backend, device=device, mode=mode, **more)
             result = isoeval.evaluate(
                 loaded,
                 data,
@@ -196,18 +207,25 @@ def compare(
 @app.command()
 def show(
     context: typer.Context,
-    path: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")],
+    path: Annotated[str, typer.Argument(metavar="RUN_OR_MODEL_FILE", help="A run folder or a model file.")],
     verify: Annotated[bool, _switch("--verify", "Read every shard, and check it against its checksum.")] = False,
     json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Summarise a run: its fields, its metrics, and where it came from."""
+    """Summarise a run, or list a model file's inputs and outputs."""
     with guarded(debug or context.obj):
-        result = isoeval.open_run(path)
-        if verify:
-            result.verify()
-    text = summaries.run_text(result, path, origin=True) + "\nEvery shard is intact." * verify
-    print_result(as_json({**summaries.run_json(result), "verified": verify}) if json else text)
+        from isoeval.models.files import is_model_path
+
+        if is_model_path(path) and not verify:
+            with isoeval.load_model(path) as model:
+                text, document = summaries.model_text(model), summaries.model_json(model)
+        else:
+            result = isoeval.open_run(path)
+            if verify:
+                result.verify()
+            text = summaries.run_text(result, path, origin=True) + "\nEvery shard is intact." * verify
+            document = {**summaries.run_json(result), "verified": verify}
+    print_result(as_json(document) if json else text)
 
 
 def _columns(

@@ -1,8 +1,10 @@
-"""The options of ``isoeval compare`` that have a syntax of their own."""
+"""The options that have a syntax of their own."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 from isoeval.errors import DataError
 from isoeval.tensors.closeness import Tolerance
@@ -38,3 +40,16 @@ def _tolerance(text: str) -> Limit:
         raise DataError(
             f"--tolerance {text!r} is not a tolerance. Give one such as 1e-3, bfloat16 or atol=1e-5,rtol=1e-3."
         ) from None
+
+
+def parse_options(texts: Sequence[str]) -> dict[str, Any]:
+    """Return an engine's own options. A value that is not JSON is text."""
+    options = {}
+    for name, equals, text in (text.partition("=") for text in texts):
+        if not equals:
+            raise DataError(f"--option takes KEY=VALUE, not {name!r}.")
+        try:
+            options[name] = json.loads(text)
+        except (ValueError, RecursionError):
+            options[name] = text
+    return options

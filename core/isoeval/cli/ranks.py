@@ -12,6 +12,7 @@ from pathlib import Path
 
 from isoeval.cli.shell import FAILED, divert_errors, say
 from isoeval.errors import DataError
+from isoeval.models.files import is_model_path
 from isoeval.plugins.registry import get_backend
 from isoeval.ranks.finding import choose_engine, engines, join_launch, launch_here
 from isoeval.ranks.group import Group, checked_timeout
@@ -52,6 +53,12 @@ def join(engine: str | None, timeout: float) -> Group:
         end_with_parent()
         engine = os.environ[ENGINE]
     return join_launch(timeout, None if engine is None else get_backend(engine))
+
+
+def threads_for(model: str) -> int | None:
+    """Return a rank's share of the cores for a model file, since engines do not read OMP_NUM_THREADS."""
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    return int(share) or None if share.isdecimal() and launch_here() and is_model_path(model) else None
 
 
 def hand_to_parent(result: str) -> bool:

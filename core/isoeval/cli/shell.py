@@ -26,6 +26,7 @@ _CORE = Path(__file__).parent.parent
 # Takes an error's text, whether it only passes on another rank's error, and the exit code.
 Reporter = Callable[[str, bool, int], None]
 
+_terminated: list[int] = []
 _reporters: list[Reporter] = [lambda text, secondhand, code: say(text)]
 
 
@@ -48,11 +49,12 @@ def guarded(debug: bool, after_interrupt: Callable[[], str] = str) -> Iterator[N
         with warnings.catch_warnings(), _stdout_to_stderr():
             _show_warnings_briefly()
             yield
-    except KeyboardInterrupt as interrupt:
-        code = TERMINATED if isinstance(interrupt, Terminated) else INTERRUPTED
-        _reporters[-1](f"Interrupted. {after_interrupt()}".strip(), False, code)
-        raise SystemExit(code) from None
-    except (Exception, SystemExit) as error:  # The user's sys.exit(0) or sys.exit(1) must not pass for a verdict.
+    except BaseException as error:  # The user's sys.exit(0) or sys.exit(1) must not pass for a verdict.
+        # A signal to the whole job also ends a loader's workers, and its error may then take the signal's place.
+        if _terminated or isinstance(error, KeyboardInterrupt):
+            code = TERMINATED if _terminated else INTERRUPTED
+            _reporters[-1](f"Interrupted. {after_interrupt()}".strip(), False, code)
+            raise SystemExit(code) from None
         trace = "".join(traceback.format_exception(error)) if debug else _foreign_frames(error)
         message = f"Error: {error if isinstance(error, IsoevalError) else summary_of(error)}"
         _reporters[-1](trace + message, isinstance(error, RankError), FAILED)
@@ -67,6 +69,9 @@ def unwind_on_sigterm() -> None:
         if os.getpid() != own:  # A loader's worker, which has inherited this handler.
             os._exit(0)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not break off the saving.
+        _terminated.append(number)
+        if hasattr(signal, "SIGCHLD"):  # Nor must a loader's complaint that its workers are gone.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         raise Terminated
 
     signal.signal(signal.SIGTERM, handle)

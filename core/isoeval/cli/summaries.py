@@ -10,7 +10,7 @@ import isoeval
 from isoeval.text import aligned, counted, metric_text, printable
 
 if TYPE_CHECKING:
-    from isoeval import BackendInfo, Comparison, Run
+    from isoeval import BackendInfo, Comparison, Model, Run
 
 JSON_VERSION = 1
 
@@ -34,7 +34,7 @@ def run_text(run: Run, title: str, origin: bool) -> str:
         rows += [
             (name, _flat(value))
             for name, value in run.provenance.items()
-            if value and name not in ("input_stage", "samples")
+            if value and name not in ("input_stage", "samples", "captured")
         ]
     return "\n".join([printable(f"{title}: {counted(len(run), 'sample')}, {state}"), *aligned(rows)])
 
@@ -61,6 +61,17 @@ def run_json(run: Run) -> dict[str, Any]:
     }
 
 
+def model_text(model: Model) -> str:
+    sides = (("input", model.inputs), ("output", model.outputs))
+    rows = [(side, spec.name, str(spec)) for side, specs in sides for spec in specs]
+    return "\n".join([printable(f"{model.name}: a model for the {model.backend.name} backend"), *aligned(rows)])
+
+
+def model_json(model: Model) -> dict[str, Any]:
+    specs = {"inputs": model.inputs, "outputs": model.outputs}
+    return {"version": JSON_VERSION, "path": model.name, "backend": model.backend.name, **specs}
+
+
 def comparison_json(result: Comparison) -> dict[str, Any]:
     fields = {name: {"passed": field.passed, **vars(field)} for name, field in result.fields.items()}
     return {"version": JSON_VERSION, "passed": result.passed, **vars(result), "fields": fields}
@@ -68,5 +79,7 @@ def comparison_json(result: Comparison) -> dict[str, Any]:
 
 def _flat(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {_flat(item)}" for key, item in value.items() if item != {})
-    return "/".join(map(str, value)) if isinstance(value, list) else str(value)
+        return ", ".join(f"{key} {_flat(item)}" for key, item in value.items() if item not in ({}, None))
+    if isinstance(value, list):
+        return ("; " if value and isinstance(value[0], dict) else "/").join(map(_flat, value))
+    return metric_text(value) if isinstance(value, float) else str(value)

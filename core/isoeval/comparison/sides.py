@@ -11,7 +11,7 @@ import numpy as np
 
 from isoeval.errors import DataError
 from isoeval.evaluation.data_files import is_array_file, load_arrays
-from isoeval.evaluation.outputs import UNNAMED
+from isoeval.models.files import as_bytes, is_model_path
 from isoeval.models.model import Model
 from isoeval.references import is_reference
 from isoeval.runs.reader import open_run
@@ -20,7 +20,7 @@ from isoeval.runs.shards import MemoryShard
 from isoeval.tensors.batches import to_columns, to_index
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.tensors.trees import flatten, items_of, kind_of
+from isoeval.trees import UNNAMED, flatten, items_of, kind_of
 
 # These sections hold the data, not what a model made of it.
 DATA_SECTIONS = ("labels", "inputs", "keep")
@@ -57,8 +57,8 @@ def is_model_source(side: Any) -> bool:
     """Say whether a side has to be evaluated first."""
     if isinstance(side, (str, os.PathLike)):
         text = os.fsdecode(side)
-        return not os.path.isdir(text) and (is_reference(text) or text.endswith(".py"))
-    return callable(side)
+        return (not os.path.isdir(text) and (is_reference(text) or text.endswith(".py"))) or is_model_path(text)
+    return callable(side) or as_bytes(side) is not None
 
 
 def title_of(side: Any, role: str) -> str:
@@ -68,7 +68,7 @@ def title_of(side: Any, role: str) -> str:
     if isinstance(side, Run) and side.path is not None:
         here = side.path.is_relative_to(os.getcwd())
         return str(side.path.relative_to(os.getcwd()) if here else side.path)
-    return side.name if isinstance(side, Model) and is_reference(side.name) else role
+    return side.name if isinstance(side, Model) and (is_reference(side.name) or is_model_path(side.name)) else role
 
 
 def open_side(side: Any, role: str) -> Side:

@@ -9,7 +9,7 @@ from isoeval.errors import DataError
 from isoeval.tensors.batches import to_column
 from isoeval.tensors.indices import LABEL_KEYS
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
-from isoeval.tensors.trees import items_of, kind_of
+from isoeval.trees import items_of, kind_of
 
 _SCALARS = (bool, int, float, complex)
 

@@ -18,7 +18,7 @@ from isoeval.runs.run import OWN_SECTION
 from isoeval.tensors.batches import to_column
 from isoeval.tensors.columns import TEXT_DTYPES
 from isoeval.tensors.leaves import host_array, shape_of
-from isoeval.tensors.trees import items_of, kind_of
+from isoeval.trees import items_of, kind_of
 
 FIELD = "input"
 FULL_NAME = f"{OWN_SECTION}/{FIELD}"

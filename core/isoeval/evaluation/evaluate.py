@@ -32,6 +32,7 @@ from isoeval.ranks.group import TIMEOUT, Group, same_on_all
 from isoeval.ranks.link import marked
 from isoeval.ranks.watch import Watch
 from isoeval.runs.manifest import check_free
+from isoeval.runs.occupancy import occupying
 from isoeval.runs.run import OWN_SECTION, Run
 from isoeval.runs.shard_files import checked_format
 from isoeval.runs.sinks import FolderSink, MemorySink, Sink
@@ -106,14 +107,16 @@ def evaluate(
         batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
         chosen = resolve_metrics(metrics)
         loaded = load_model(model, backend=backend, device=device)
-        roles = Roles.of(inputs, labels, keep, loaded._signature)
-        source = open_source(data, batch_size, roles)
+        roles = Roles.of(inputs, labels, keep, loaded._callee.signature)
+        source = open_source(data, batch_size, roles, loaded._callee.batch_size or 1)
         stepper = Stepper(loaded, roles, OutputNamer(outputs, postprocess is not None), postprocess)
         means = MeanMetrics(chosen, ranks)
         hand = deal(source, ranks, stepper)
 
         with loaded._session() as call:
             provenance = {**_provenance(loaded, data, source, folder), "samples": hand.total, "ranks": ranks.size}
+            named = {"inputs": inputs, "outputs": outputs}
+            provenance.update({name: str(dict(value)) for name, value in named.items() if isinstance(value, Mapping)})
             _check_ranks_agree(ranks, describe_metrics(chosen), folder, provenance)
             earlier = find_earlier(folder, ranks) if folder is not None and resume else None
             if earlier is None:
@@ -132,9 +135,14 @@ def evaluate(
             store, watch = RunWriter(sink), Watch(ranks)
             total = hand.total and hand.total - (0 if earlier is None else len(earlier.run))
             try:
-                with progress_of(total, progress if ranks.rank == 0 else False) as show, watch.running(show):
+                with (
+                    occupying(folder if ranks.rank == 0 else None),
+                    progress_of(total, progress if ranks.rank == 0 else False) as show,
+                    watch.running(show),
+                ):
                     for step in steps:
-                        index, sections = step.indices, stepper.compute(step, call)
+                        left = None if total is None else (total - watch.total) // (ranks.size * len(step.indices))
+                        index, sections = step.indices, stepper.compute(step, call, left)
                         if earlier is not None:
                             index, sections = earlier.new_rows(step, sections)
                         means.update(index, sections["outputs"], sections.get("labels", {}))
@@ -156,7 +164,9 @@ def evaluate(
         if writer is not None:
             writer.flush()
 
-        late = {"casts": {**run.provenance.get("casts", {}), **loaded._casts}}
+        late: dict[str, Any] = {"casts": {**run.provenance.get("casts", {}), **loaded._callee.casts}}
+        if loaded.decisions:
+            late["decisions"] = [vars(decision) for decision in loaded.decisions]
         run.provenance = ranks.on_first("evaluate(): the provenance", lambda: {**provenance, **run.provenance, **late})
         stored, run.metrics = run.metrics, means.accumulate()
         failure = _add_function_metrics(run, chosen, ranks)

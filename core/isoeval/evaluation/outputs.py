@@ -10,12 +10,10 @@ from isoeval.evaluation.roles import is_rows
 from isoeval.tensors.batches import to_column
 from isoeval.tensors.columns import Column
 from isoeval.tensors.leaves import shape_of
-from isoeval.tensors.trees import MAX_DEPTH, items_of, kind_of
 from isoeval.text import counted, quoted
+from isoeval.trees import MAX_DEPTH, UNNAMED, items_of, kind_of
 
 Choice = str | int | Iterable[str | int] | Mapping[str, str | int]
-
-UNNAMED = "output"
 
 # A list of n tensors of n rows each, for a batch of n, is n outputs up to this n, and n rows above it.
 _MOST_OUTPUTS = 8

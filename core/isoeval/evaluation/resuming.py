@@ -20,6 +20,7 @@ from isoeval.ranks.group import Group
 from isoeval.ranks.link import marked
 from isoeval.ranks.watch import Watch
 from isoeval.runs.manifest import NAME, Manifest, check_free, names_in
+from isoeval.runs.occupancy import check_unoccupied
 from isoeval.runs.reader import load_run, pinned_manifest
 from isoeval.runs.run import OWN_SECTION
 from isoeval.tensors.batches import to_column
@@ -29,7 +30,10 @@ from isoeval.text import first_few, quoted
 _MUST_MATCH = {
     "backend": "the backend has changed from {} to {}",
     "weights": "the model's weights have changed, from the fingerprint {} to {}",
-    "captured": "the weights or other tensors that the model's function uses have changed, from {} to {}",
+    "file": "the model file has changed, from the fingerprint {} to {}",
+    "captured": "the weights or other tensors that the model uses have changed, from {} to {}",
+    "inputs": "inputs= has changed from {} to {}",
+    "outputs": "outputs= has changed from {} to {}",
     "samples": "the data has changed from {} samples to {}",
 }
 
@@ -38,9 +42,12 @@ def find_earlier(folder: Path, group: Group) -> Earlier | None:
     """Return what a folder holds, as rank 0 sees it, or None if it is free. Every rank must call it."""
 
     def look() -> dict[str, Any] | None:
-        if NAME not in names_in(folder):
+        if NAME not in (names := names_in(folder)):
+            if any(name.startswith("record-a") for name in names):
+                raise RunError(f"{str(folder / NAME)!r} is missing, and said what made the rows. Use a new folder.")
             check_free(folder)
             return None
+        check_unoccupied(folder)
         return vars(pinned_manifest(folder))
 
     found = group.on_first("evaluate(): the earlier attempts", look)
@@ -141,7 +148,7 @@ class Earlier:
             raise marked(self._refusal(f"the data has changed: it lacks sample {first_few(absent, len(absent))}"))
         if self._unchecked:
             self._unchecked = False
-            message = "Some inputs have no fingerprint, so it was not checked that they are as they were."
+            message = "It was not checked that all inputs are as they were: some have no fingerprint, or another width."
             warnings.warn(message, IsoevalWarning, stacklevel=4)
 
     def count_into(self, means: MeanMetrics) -> None:
@@ -177,7 +184,8 @@ class Earlier:
     def _inputs_differ(self, stored: Rows, now: Rows) -> Array:
         one, other = np.asarray(stored), np.asarray(now)
         known = (one[:, 1] != digests.UNKNOWN) & (other[:, 1] != digests.UNKNOWN)
-        self._unchecked |= not known.all()
+        # Ready-made batches of another width may only be padded otherwise.
+        self._unchecked |= not known.all() or (not self._exact and (one[:, 1] != other[:, 1]).any())
         return np.asarray(known & ((one != other).any(axis=1) if self._exact else digests.differ(one, other)))
 
     def _differ(self, stored: Rows, now: Rows) -> Array:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from isoeval.errors import DataError
 from isoeval.tensors.indices import LABEL_KEYS
-from isoeval.tensors.trees import items_of, kind_of
 from isoeval.text import quoted
+from isoeval.trees import items_of, kind_of
 
 Key = str | int
 Keys = Key | Iterable[Key]

@@ -22,8 +22,8 @@ from isoeval.plugins.registry import owner_of
 from isoeval.references import is_factory, is_reference, referenced
 from isoeval.tensors.batches import as_column, to_index
 from isoeval.tensors.leaves import host_array, is_listlike_array, tensor_backend
-from isoeval.tensors.trees import flatten
 from isoeval.text import counted
+from isoeval.trees import flatten
 
 BATCH_SIZE = 32
 
@@ -56,8 +56,9 @@ class Indexed(Protocol):
         """Yield a batch for each list of positions."""
 
 
-def open_source(data: Any, batch_size: int | None, roles: Roles) -> Indexed | Stream:
-    """Return the source for any kind of data."""
+def open_source(data: Any, batch_size: int | None, roles: Roles, multiple: int) -> Indexed | Stream:
+    """Return the source for any kind of data. Unless a batch size is given, it is a multiple of ``multiple``."""
+    usual = max(BATCH_SIZE // multiple, 1) * multiple
     if isinstance(data, (str, os.PathLike)):
         data = _load(os.fsdecode(data))
     if is_factory(data):
@@ -75,11 +76,11 @@ def open_source(data: Any, batch_size: int | None, roles: Roles) -> Indexed | St
     elif type(data) is tuple:
         data = tuple(map(as_column, data))
     if tensor_backend(data) or is_listlike_array(data) or isinstance(data, dict) or _is_tuple_of_columns(data):
-        return _ArraySource(data, batch_size or BATCH_SIZE)
+        return _ArraySource(data, batch_size or usual)
     if isinstance(data, (list, tuple)) and not (data and is_sample(data[0])):
         return Stream(data, batch_size)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__"):
-        return _DatasetSource(data, batch_size or BATCH_SIZE)
+        return _DatasetSource(data, batch_size or usual)
     if isinstance(data, Iterable):
         return Stream(data, batch_size)
     raise DataError(

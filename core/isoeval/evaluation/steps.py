@@ -14,7 +14,8 @@ from isoeval.evaluation.outputs import OutputNamer
 from isoeval.evaluation.roles import Parts, Roles
 from isoeval.evaluation.sources import Batch
 from isoeval.host import Array
-from isoeval.models.model import Model
+from isoeval.models.deployed import FileCallee
+from isoeval.models.model import BatchCall, Model
 from isoeval.runs.run import OWN_SECTION
 from isoeval.tensors.batches import to_columns, to_index
 from isoeval.tensors.columns import Column
@@ -68,7 +69,7 @@ class Stepper:
         }
         return Step(batch.data, indices, parts, {**sections, OWN_SECTION: {digests.FIELD: Column("int64", taken)}})
 
-    def compute(self, step: Step, call: Callable[[tuple[Any, ...], dict[str, Any], bool], Any]) -> Sections:
+    def compute(self, step: Step, call: BatchCall, batches_left: int | None = None) -> Sections:
         """Return all the sections of a batch, the model's outputs first."""
         inputs = step.parts.inputs
         args, kwargs = ((), inputs) if step.parts.by_keyword else (tuple(inputs.values()), {})
@@ -76,8 +77,7 @@ class Stepper:
             self._check_inputs(args, kwargs)
             self._checked = True
         try:
-            # On copies, since a model may work in place, and the data is the user's.
-            result = call(args, kwargs, True)
+            result = call(args, kwargs, batches_left)
         except (TypeError, AttributeError) as cause:
             if uneven := [key for key, value in inputs.items() if isinstance(value, Uneven)]:
                 raise DataError(
@@ -121,7 +121,7 @@ class Stepper:
         return np.arange(self._numbered - rows, self._numbered)
 
     def _check_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        signature = self._model._signature
+        signature = None if isinstance(self._model._callee, FileCallee) else self._model._callee.signature
         try:
             if signature is not None:
                 signature.bind(*args, **kwargs)

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from isoeval.errors import ModelError
-from isoeval.models.model import Model
+from isoeval.errors import DataError, ModelError
+from isoeval.models.callees import Callee
+from isoeval.models.deployed import FileCallee
+from isoeval.models.dumping import Dump
+from isoeval.models.files import Source, as_bytes, backend_for, find_file
+from isoeval.models.live import LiveCallee
+from isoeval.models.model import Callback, Model
 from isoeval.models.weights import devices_of
+from isoeval.paths import PathLike, as_path
+from isoeval.plugin_api import RunnerOptions
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend
 from isoeval.ranks.finding import launch_here
 from isoeval.references import is_factory, is_reference, referenced
 from isoeval.sizes import whole_number
 from isoeval.tensors.convert import as_backend
+
+MODES = ("eager", "compiled", "auto")
+
+_FOR_FILES = ("optimization", "keep_on_device", "profile", "save_optimized")
+_ONCE = ("profile", "save_optimized", "dump")
 
 
 def load_model(
@@ -23,28 +37,46 @@ def load_model(
     backend: str | Backend | None = None,
     device: object = None,
     threads: int | None = None,
+    mode: str = "eager",
     cast: bool = True,
+    outputs: str | Iterable[str] | None = None,
+    optimization: int | None = None,
+    keep_on_device: bool = False,
+    options: Mapping[str, Any] | None = None,
+    on_start: Callback | None = None,
+    on_finish: Callback | None = None,
+    profile: PathLike | None = None,
+    save_optimized: PathLike | None = None,
+    dump: PathLike | None = None,
 ) -> Model:
     """Return a model that takes tensors of any framework and runs in inference mode.
 
     Args:
         source: A framework's module or one of its methods, a function, a ``Model``, or a
             ``"file.py:name"`` or ``"package.module:name"`` of one. A named function or class with no required
-            parameter is called to build the model.
-        backend: The framework whose tensors a plain function takes; NumPy by default.
+            parameter is called to build the model. Or a model file: its path, its folder, or its bytes.
+        backend: The framework whose tensors a plain function takes, NumPy by default; or a file's engine.
         device: Where to run. A module that is elsewhere is copied there, and stays where it is.
         threads: The number of threads to compute on, during calls only.
-        cast: Whether to cast floating-point inputs to the dtype of the weights, with a warning.
+        mode: ``"eager"``, ``"compiled"``, or ``"auto"``, which times both and keeps the faster.
+        cast: Whether to cast floating-point inputs to the dtype that the model takes, with a warning.
+        outputs: The names of the only outputs to return.
+        optimization: How far the engine optimises a file, from 0 to 3.
+        keep_on_device: Whether a file's outputs stay on the device, in the engine's own type.
+        options: The engine's own options for a file. With a ``mode`` that compiles, the compiler's.
+        on_start: Called before each call, with the inputs by name.
+        on_finish: Called after each call, with the outputs by name.
+        profile: A new file for the engine's profile of a model file. It is complete after ``close()``.
+        save_optimized: A new file to save a model file to, as the engine has optimised it.
+        dump: A new or empty folder for a run with each call's inputs and outputs.
 
     >>> import numpy as np, torch
     >>> model = load_model(torch.nn.Linear(3, 2))
     >>> model(np.ones((5, 3), "float32")).shape
     torch.Size([5, 2])
     """
-    chosen = None if backend is None else as_backend(backend)
-    threads = None if threads is None else whole_number(threads, "threads")
-    if chosen is not None and device is not None:
-        _own_device(chosen, device)
+    defaults = load_model.__kwdefaults__ or {}
+    given = {name: value for name, value in locals().items() if name in defaults and not _is(value, defaults[name])}
     name = None
     if isinstance(source, (str, os.PathLike)):
         name = os.fsdecode(source)
@@ -52,58 +84,129 @@ def load_model(
     elif is_factory(source) and not inspect.signature(source).parameters:
         source = source()
     if isinstance(source, Model):
-        _check_backend(source.name, source.backend, chosen)
-        if device is None and threads is None and cast:
+        _check_backend(source.name, source._callee.backend, given.pop("backend", None))
+        if "device" in given and _own_device(source.backend, device) == source.device:
+            del given["device"]
+        if not given:
             return source
-        name, chosen, device = source.name, source.backend, source.device if device is None else device
-        threads, cast = threads or source._threads, cast and source._cast
-        source = source._function
-    return _wrap(source, name, chosen, device, threads, cast)
+        name, (source, earlier) = source.name, source._recipe
+        given = {**earlier, **given}
+    model = _load(source, name, {**defaults, **given})
+    model._recipe = source, {option: value for option, value in given.items() if option not in _ONCE}
+    return model
+
+
+def _is(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and value == default
 
 
 def _build(text: str) -> Any:
-    if not is_reference(text):
-        if text.endswith(".py"):
-            raise ModelError(f"{text!r} names a file but no model in it. Give {text}:name.")
-        problem = "is a file or folder" if os.path.exists(text) else "does not exist"
-        raise ModelError(
-            f"The model {text!r} {problem}. Give file.py:name or package.module:name, "
-            "where the name is a model or a function that builds one."
-        )
+    if text.endswith(".py"):
+        raise ModelError(f"{text!r} names a file but no model in it. Give {text}:name.")
+    if not is_reference(text) or os.path.exists(text):
+        return find_file(text)
     with referenced(text, ModelError) as found:
-        return found() if is_factory(found) else found
+        built = found() if is_factory(found) else found
+    return find_file(os.fsdecode(built)) if isinstance(built, (str, os.PathLike)) else built
 
 
-def _wrap(
-    function: Any, name: str | None, chosen: Backend | None, device: object, threads: int | None, cast: bool
-) -> Model:
-    shown = name or str(getattr(function, "__qualname__", type(function).__qualname__))
+def _load(source: Any, name: str | None, given: dict[str, Any]) -> Model:
+    if given["mode"] not in MODES:
+        raise DataError(f"mode must be 'eager', 'compiled' or 'auto', not {given['mode']!r}.")
+    for option, kind in (
+        ("on_start", callable),
+        ("on_finish", callable),
+        ("options", lambda v: isinstance(v, Mapping)),
+    ):
+        if given[option] is not None and not kind(given[option]):
+            raise DataError(
+                f"{option}= takes a {'dict' if option == 'options' else 'function'}, not {given[option]!r}."
+            )
+    chosen = None if given["backend"] is None else as_backend(given["backend"])
+    outputs = given["outputs"]
+    given = {
+        **given,
+        "threads": None if given["threads"] is None else whole_number(given["threads"], "threads"),
+        "outputs": None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs),
+        "options": dict(given["options"] or {}),
+    }
+    file = source if isinstance(source, Path) else as_bytes(source)
+    if file is None:
+        name = name or str(getattr(source, "__qualname__", type(source).__qualname__))
+        callee: Callee = _live(source, name, chosen, given)
+    else:
+        name = name or f"<{sum(map(len, file)):,} bytes>"  # type: ignore[arg-type]
+        callee = _deployed(file, name, chosen, given)
+    model = Model(name, callee, given["mode"], given["on_start"], given["on_finish"])
+    model._dump = None if given["dump"] is None else Dump(as_path(given["dump"], "dump"))
+    return model
+
+
+def _deployed(file: Source, name: str, chosen: Backend | None, given: dict[str, Any]) -> FileCallee:
+    backend = backend_for(file, name, chosen)
+    level, compiles = given["optimization"], given["mode"] != "eager"
+    if level is not None and whole_number(level, "optimization", least=0) > 3:
+        raise DataError(f"optimization must be 0, 1, 2 or 3, not {level}.")
+    options = RunnerOptions(
+        device=_own_device(backend, given["device"] or "cpu"),
+        threads=given["threads"],
+        optimization=level,
+        keep_on_device=bool(given["keep_on_device"]),
+        profile=_new_file(given["profile"], "profile"),
+        save_optimized=_new_file(given["save_optimized"], "save_optimized"),
+        engine={} if compiles else given["options"],
+    )
+    for_compiler = given["options"] if compiles else {}
+    return FileCallee(
+        file, name, backend, options, cast=given["cast"], chosen=given["outputs"], compiler_options=for_compiler
+    )
+
+
+def _live(function: Any, name: str, chosen: Backend | None, given: dict[str, Any]) -> LiveCallee:
     if inspect.isclass(function):
-        raise ModelError(f"{shown!r} is a class. Give an instance, or a function with no parameters that makes one.")
+        raise ModelError(f"{name!r} is a class. Give an instance, or a function with no parameters that makes one.")
     if not callable(function):
         raise ModelError(
-            f"The model{f' {name!r}' if name else ''} is of type {type(function).__qualname__}, "
+            f"The model {name!r} is of type {type(function).__qualname__}, "
             "which cannot be called. Give a module, a function, or a function with no parameters that returns one."
         )
-    module = function.__self__ if inspect.ismethod(function) else function
+    unusable = [option for option in _FOR_FILES if given[option] is not None and given[option] is not False]
+    if unusable := unusable or ["options"] * bool(given["options"] and given["mode"] == "eager"):
+        raise ModelError(f"{unusable[0]}= is for model files, and {name!r} is not one. Leave it out.")
+    device, module = given["device"], function.__self__ if inspect.ismethod(function) else function
     backend = module_backend(module)
     if backend is None:
-        backend = chosen or as_backend("numpy")
-        if threads is not None and "modules" not in backend.capabilities:
+        backend, module = chosen or as_backend("numpy"), None
+        _ = backend.tensors
+        if given["threads"] is not None and "modules" not in backend.capabilities:
             raise ModelError(f"The {backend.name} backend cannot set the number of threads. Leave threads= out.")
         place = _own_device(backend, "cpu" if device is None else device)
-        return Model(function, None, name=shown, backend=backend, device=place, threads=threads, cast=cast)
-    _check_backend(shown, backend, chosen)
-    if function is module or (function.__name__ == "forward" and backend.modules.unwrap(module) is not module):
-        function = module = backend.modules.unwrap(module)
-    homes = devices_of(backend, module)
-    if any(home.startswith("meta") for home in homes):
-        raise ModelError(f"{shown!r} has weights on the meta device, with no values. Load its weights first.")
-    place = next(iter(homes), "cpu") if device is None else _own_device(backend, device)
-    if device is not None and (homes or ["cpu"]) != [place]:
-        moved = backend.modules.copy_to(module, place)
-        function, module = moved if function is module else getattr(moved, function.__name__), moved
-    return Model(function, module, name=shown, backend=backend, device=place, threads=threads, cast=cast)
+    else:
+        _check_backend(name, backend, chosen)
+        if function is module or (function.__name__ == "forward" and backend.modules.unwrap(module) is not module):
+            function = module = backend.modules.unwrap(module)
+        homes = devices_of(backend, module)
+        if any(home.startswith("meta") for home in homes):
+            raise ModelError(f"{name!r} has weights on the meta device, with no values. Load its weights first.")
+        place = next(iter(homes), "cpu") if device is None else _own_device(backend, device)
+        if device is not None and (homes or ["cpu"]) != [place]:
+            moved = backend.modules.copy_to(module, place)
+            function, module = moved if function is module else getattr(moved, function.__name__), moved
+    settings = {"threads": given["threads"], "cast": given["cast"], "chosen": given["outputs"]}
+    return LiveCallee(function, module, backend, place, compiler_options=given["options"], **settings)
+
+
+def _new_file(path: Any, option: str) -> Path | None:
+    if path is None:
+        return None
+    file = as_path(path, option, ModelError)
+    if os.path.lexists(file):
+        raise ModelError(f"{option}={os.fspath(path)!r} exists already. Give a new file.")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as cause:
+        raise ModelError(f"{option}={os.fspath(path)!r} cannot be written: {cause.strerror}. Give another.") from None
+    return file
 
 
 def _own_device(backend: Backend, device: object) -> str:
@@ -111,6 +214,8 @@ def _own_device(backend: Backend, device: object) -> str:
     return backend.device(device, 0 if launch is None else launch[1].local_rank)
 
 
-def _check_backend(name: str, own: Backend, chosen: Backend | None) -> None:
-    if chosen is not None and chosen is not own:
-        raise ModelError(f"{name!r} is a {own.name} model, and cannot run on {chosen.name}. Leave the backend out.")
+def _check_backend(name: str, own: Backend, chosen: str | Backend | None) -> None:
+    if chosen is not None and as_backend(chosen) is not own:
+        raise ModelError(
+            f"{name!r} is a {own.name} model, and cannot run on {as_backend(chosen).name}. Leave the backend out."
+        )

@@ -1,134 +1,177 @@
-"""A loaded model: one way to call a module of any framework, or a plain function."""
+"""A loaded model: one way to call a module of any framework, a plain function, or a model file."""
 
 from __future__ import annotations
 
-import inspect
-import warnings
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
-from isoeval.cache.guard import captured_fingerprint
-from isoeval.errors import IsoevalWarning
-from isoeval.host import host_dtype, is_float
-from isoeval.models.weights import float_dtypes, weights_fingerprint
+from isoeval.errors import ModelError
+from isoeval.models.callees import Args, Callee, Kwargs
+from isoeval.models.choosing import Chooser, Decision, warn_of_eager
+from isoeval.models.deployed import FileCallee
+from isoeval.models.dumping import Dump
+from isoeval.models.refitting import in_fixed_batches
+from isoeval.plugin_api import TensorSpec
 from isoeval.plugins.backend import Backend
-from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.tensors.trees import map_leaves
+from isoeval.trees import map_leaves
 
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """An input or output of a model. What the model does not state is None."""
-
-    name: str
-    dtype: str | None = None
-    shape: tuple[int | str | None, ...] | None = None
+Callback = Callable[[dict[str, Any]], object]
+# Takes a batch's arguments, and how many more batches there will be if that is known.
+BatchCall = Callable[[Args, Kwargs, float | None], Any]
 
 
 class Model:
     """A model that takes tensors of any framework and runs in inference mode. ``load_model`` makes one.
 
+    As a context manager, it is closed when the block ends.
+
     Attributes:
         name: Its source string, or the name of its class or function.
-        backend: The backend that runs it, and whose tensors it returns.
-        device: The device that its inputs go to.
-        inputs: The named parameters of its ``forward`` or function.
-        outputs: Empty: a module or function does not state its outputs.
+        backend: The backend that runs it.
+        device: The device that it runs on.
+        mode: ``"eager"``, ``"compiled"`` or ``"auto"``.
+        inputs: What a file states of its inputs, or the named parameters of a ``forward`` or function.
+        outputs: What a file states of its outputs. A module or function states nothing.
     """
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        module: Any | None,
-        *,
         name: str,
-        backend: Backend,
-        device: str,
-        threads: int | None,
-        cast: bool,
+        callee: Callee,
+        mode: str = "eager",
+        on_start: Callback | None = None,
+        on_finish: Callback | None = None,
+        dump: Dump | None = None,
     ) -> None:
-        self.name = name
-        self.backend = backend
-        self.device = device
-        self._function = function
-        self._module = module
-        self._threads = threads
-        self._cast = cast
-        self._casts: dict[str, str] = {}
-        self._signature = _signature_of(backend.modules.forward_of(module) if function is module else function)
-        parameters = self._signature.parameters.values() if self._signature else ()
-        self.inputs = tuple(TensorSpec(p.name) for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-        self.outputs: tuple[TensorSpec, ...] = ()
+        self.name: str = name
+        self.backend: Backend = callee.backend
+        self.device: str = callee.device
+        self.mode: str = mode
+        self.inputs: tuple[TensorSpec, ...] = callee.inputs
+        self.outputs: tuple[TensorSpec, ...] = callee.outputs
+        self._open: Callee | None = callee
+        self._on_start = on_start
+        self._on_finish = on_finish
+        self._dump = dump
+        self._lock = threading.RLock()
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="isoeval-model")
+        self._chooser: Chooser | None = None
+        # What load_model needs to load it again with other options.
+        self._recipe: tuple[Any, dict[str, Any]] = None, {}
+        if mode != "eager":
+            self._prepare_compiling(callee)
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: {self.backend.name} on {self.device}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the model once. The module's modes are as before when this returns."""
-        with self._session() as call:
-            return call(args, kwargs, False)
+        """Run the model once. A module's modes are as before when this returns.
+
+        A module or function returns what it returns. A file returns its only output, or a dict of several.
+        """
+        with self._lock, self._callee.session():
+            return self._callee.present(self._run(args, kwargs, False, None))
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Queue a call on the model's own thread, with a copy of the inputs, and return its future."""
+        _ = self._callee
+        args, kwargs = map_leaves(_copied, (args, kwargs))
+        return self._worker.submit(self, *args, **kwargs)
+
+    def clone(self) -> Model:
+        """Return a model for another thread, which shares the weights where it can. It profiles and dumps nothing."""
+        with self._lock:
+            twin = Model(self.name, self._callee.clone(), self.mode, self._on_start, self._on_finish)
+        twin._recipe = self._recipe
+        return twin
+
+    @property
+    def decisions(self) -> tuple[Decision, ...]:
+        """Whether it runs eager or compiled, and why, for each shape of input so far. Empty in eager mode."""
+        return () if self._chooser is None else self._chooser.decisions
+
+    def close(self) -> None:
+        """Wait for the queued calls, finish the profile and the dump, and free the engine."""
+        self._worker.shutdown()
+        with self._lock:
+            callee, self._open, self._recipe = self._open, None, (None, {})
+            if self._chooser is not None:
+                self._chooser.release()
+            if self._dump is not None:
+                self._dump.close()
+            if callee is not None:
+                callee.close()
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def _callee(self) -> Callee:
+        if self._open is None:
+            raise ModelError(f"The model {self.name!r} is closed. Load it again.")
+        return self._open
 
     @contextmanager
-    def _session(self) -> Iterator[Callable[[tuple[Any, ...], dict[str, Any], bool], Any]]:
-        """Enter inference mode once, and yield ``call(args, kwargs, copy_inputs)``."""
-        floats = float_dtypes(self.backend, self._module) if self._cast and self._module is not None else set()
+    def _session(self) -> Iterator[BatchCall]:
+        """Enter inference mode once, for many batches. Each is copied, since a model may work in place."""
+        callee = self._callee
 
-        def call(args: tuple[Any, ...], kwargs: dict[str, Any], copy_inputs: bool) -> Any:
-            def prepare(leaf: Any) -> Any:
-                return self._prepare(leaf, floats, copy_inputs)
+        def call(args: Args, kwargs: Kwargs, calls_left: float | None) -> Any:
+            if not isinstance(callee, FileCallee):
+                result = self._run(args, kwargs, True, calls_left)
+                return callee.name_outputs(result) if callee.outputs else result
+            inputs = callee.bind(args, kwargs)
 
-            args = tuple(map_leaves(prepare, value) for value in args)
-            return self._function(*args, **{name: map_leaves(prepare, value) for name, value in kwargs.items()})
+            def once(named: dict[str, Any]) -> dict[str, Any]:
+                return callee.name_outputs(self._run((), named, callee.may_write, calls_left))
 
-        with ExitStack() as stack:
-            if "modules" in self.backend.capabilities:
-                if self._threads is not None:
-                    stack.enter_context(self.backend.modules.threads(self._threads))
-                stack.enter_context(self.backend.modules.inference(self._module))
+            size = callee.batch_size
+            return once(inputs) if size is None else in_fixed_batches(once, inputs, callee.inputs, size)
+
+        with callee.session():
             yield call
 
     def _provenance(self, for_resuming: bool) -> dict[str, Any]:
         """Return what a run records of the model. Call it within a session."""
-        has_modules = "modules" in self.backend.capabilities
-        return {
-            "model": self.name,
-            "backend": self.backend.name,
-            "device": self.device,
-            "numeric_state": self.backend.modules.numeric_state() if has_modules else {},
-            "weights": None if self._module is None else weights_fingerprint(self.backend, self._module),
-            "captured": captured_fingerprint(self._function) if self._module is None and for_resuming else None,
-        }
+        own = {"model": self.name, "backend": self.backend.name, "device": self.device, "mode": self.mode}
+        return {**own, **self._callee.provenance(for_resuming)}
 
-    def _prepare(self, leaf: Any, floats: set[str], copy: bool) -> Any:
-        source = tensor_backend(leaf)
-        if source is None:
-            return leaf
-        dtype = source.tensors.describe(leaf).dtype
-        wanted = _cast_for(dtype, floats)
-        if wanted != dtype:
-            if dtype not in self._casts:
-                self._casts[dtype] = wanted
-                message = f"The {dtype} inputs were cast to {wanted}, the dtype of the model's weights."
-                warnings.warn(message, IsoevalWarning, stacklevel=2)
-            leaf = source.tensors.to_host(leaf).astype(host_dtype(wanted))
-        elif copy:
-            leaf = source.tensors.clone(leaf)
-        return convert_leaf(leaf, self.backend, self.device)
+    def _run(self, args: Args, kwargs: Kwargs, copy: bool, calls_left: float | None) -> Any:
+        callee = self._callee
+        args, kwargs = callee.prepare(args, kwargs, copy)
+        if self._on_start is not None:
+            self._on_start(callee.name_inputs(args, kwargs))
+        dumped = {} if self._dump is None else map_leaves(_copied, callee.name_inputs(args, kwargs))
+        result = (
+            callee.function(*args, **kwargs) if self._chooser is None else self._chooser.run(args, kwargs, calls_left)
+        )
+        if self._dump is not None:
+            self._dump.add(dumped, callee.name_outputs(result))
+        if self._on_finish is not None:
+            self._on_finish(callee.name_outputs(result))
+        return result
 
+    def _prepare_compiling(self, callee: Callee) -> None:
+        def synchronize() -> None:
+            if "devices" in callee.backend.capabilities:
+                callee.backend.devices.synchronize(callee.device)
 
-def _cast_for(dtype: str, floats: set[str]) -> str:
-    if not is_float(dtype) or dtype in floats:
-        return dtype
-    if len(floats) == 1:
-        return next(iter(floats))
-    return "float32" if dtype == "float64" and "float32" in floats else dtype
+        try:
+            with callee.session():
+                self._chooser = Chooser(self.mode, callee.function, callee.compile(), synchronize)
+        except ModelError as error:
+            if self.mode != "auto" or error.__cause__ is None:
+                raise
+            warn_of_eager(f"it cannot be compiled. {error}")
 
 
-def _signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
-    try:
-        return inspect.signature(function)
-    except (TypeError, ValueError):  # Compiled code often has none.
-        return None
+def _copied(leaf: Any) -> Any:
+    backend = tensor_backend(leaf)
+    return leaf if backend is None else backend.tensors.clone(leaf)

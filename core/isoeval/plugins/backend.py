@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from isoeval.errors import BackendError, DeviceError, IsoevalError, UnsupportedError
-from isoeval.plugin_api import BackendSpec, Caching, Collectives, Devices, Loaders, Modules, Tensors
+from isoeval.plugin_api import BackendSpec, Caching, Collectives, Devices, Loaders, Modules, Runners, Tensors
 from isoeval.text import summary_of
 
 CAPABILITIES: dict[str, type] = {
@@ -20,6 +20,7 @@ CAPABILITIES: dict[str, type] = {
     "modules": Modules,
     "loaders": Loaders,
     "caching": Caching,
+    "runners": Runners,
 }
 
 
@@ -79,6 +80,11 @@ class Backend:
     def caching(self) -> Caching:
         """What a cache has to know of its modules."""
         return cast(Caching, self._capability("caching"))
+
+    @property
+    def runners(self) -> Runners:
+        """Its model files."""
+        return cast(Runners, self._capability("runners"))
 
     def device_of(self, tensor: Any) -> str:
         """Return the device that holds one of its tensors."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+import warnings
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from isoeval.errors import RunError, UnsupportedError
+from isoeval.errors import IsoevalWarning, RunError, UnsupportedError
 from isoeval.host import CARRIERS, Array, dtype_name, host_dtype
 from isoeval.runs import npz
 from isoeval.runs.files import damaged
@@ -32,11 +33,13 @@ class BareShard:
             self._index = members.pop(npz.INDEX_KEY, None)
             self._members = {key: member for key, member in members.items() if member.shape}
             lengths = {member.shape[0] for member in (*self._members.values(), *filter(None, [self._index]))}
-            if any(re.search(r"@(values|shapes)$", key) for key in members):
+            if self._index and any(key.endswith("@shapes") for key in members):
                 raise RunError(f"{str(path)!r} needs the record files of its run, which are gone. Restore them.")
             if len(lengths) != 1:
                 raise ValueError("its arrays do not all have one row for each sample")
-            self.fields = {key: _field_of(key, member) for key, member in self._members.items()}
+            fields = {key: _field_of(key, member) for key, member in self._members.items()}
+        self.fields = {key: field for key, field in fields.items() if field is not None}
+        self.unread = [f"{key!r} ({self._members[key].dtype})" for key in fields if key not in self.fields]
         self.rows = lengths.pop()
         held = sum(int(np.prod(member.shape)) * member.dtype.itemsize for member in self._members.values())
         self.row_bytes = held // max(self.rows, 1)
@@ -72,6 +75,9 @@ def find_shards(folder: Path) -> dict[str, list[Shard]]:
     for path in sorted(folder.iterdir()):
         if (match := _NAME.fullmatch(path.name)) and path.is_file():
             found.setdefault(match[1], []).append((int(match[2]), BareShard(path, unpacked)))
+    if unread := {name for numbered in found.values() for name in numbered[0][1].unread}:
+        message = f"These arrays in {str(folder)!r} are left out, for their types: {', '.join(sorted(unread))}."
+        warnings.warn(message, IsoevalWarning, stacklevel=4)
     for numbered in found.values():
         if not all(shard.has_index for _, shard in numbered):
             _number_rows(numbered)
@@ -80,7 +86,7 @@ def find_shards(folder: Path) -> dict[str, list[Shard]]:
     return {name: shards for name, shards in sections.items() if shards}
 
 
-def _field_of(key: str, member: npz.Member) -> Field:
+def _field_of(key: str, member: npz.Member) -> Field | None:
     if member.dtype.hasobject:
         raise ValueError(f"the array {key!r} holds pickled objects, which can run code and are not loaded")
     if member.dtype.kind in "US" and len(member.shape) == 1:
@@ -89,7 +95,7 @@ def _field_of(key: str, member: npz.Member) -> Field:
     try:
         name = narrow if "@" in key and CARRIERS.get(narrow) == member.dtype.name else dtype_name(member.dtype)
     except UnsupportedError:
-        raise ValueError(f"the array {key!r} has the dtype {member.dtype}, which isoeval does not read") from None
+        return None
     return Field(name, member.shape[1:])
 
 

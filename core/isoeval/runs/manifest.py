@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -86,6 +88,15 @@ def rewrite(folder: Path, manifest: Manifest, sync: bool) -> None:
         file.write(_encode(manifest))
     if sync:
         sync_folder(folder)
+
+
+def is_foreign(folder: Path) -> bool:
+    """Say whether a folder's manifest.json is another tool's: sound JSON that does not mention this format."""
+    path = folder / NAME
+    with suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and path.stat().st_size <= MAX_BYTES:
+            return FORMAT not in str(json.loads(path.read_bytes()))
+    return False
 
 
 def read(folder: Path) -> Manifest:

@@ -29,6 +29,6 @@ def _fill_value(name: str, dtype: str, fill: Any) -> Array:
     if given.ndim == 0 and given.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             value = given.astype(host_dtype(dtype))
-        if is_inexact(dtype) or value.item() == given.item():
+        if (is_inexact(dtype) and np.isfinite(value) == np.isfinite(given)) or value.item() == given.item():
             return value
     raise DataError(f"fill={fill!r} is not a value of {name!r}, which is {dtype}. Give one that it can hold.")

@@ -18,6 +18,8 @@ from isoeval.tensors.columns import TEXT_DTYPES, Column, Field, is_dense
 INDEX_KEY = "index"
 
 _PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+# Stored as float32, which every reader of Parquet knows.
+_NARROW = {**CARRIERS, "float16": "int16"}
 _EMPTY_SHAPES = b"isoeval.empty_shapes"
 
 
@@ -36,7 +38,7 @@ def keys_for(sections: Mapping[str, Sequence[str]]) -> dict[str, dict[str, str]]
 
     def key(section: str, name: str) -> str:
         text = name if counts[name] == 1 and "/" not in name else f"{section}/{name}"
-        plain = text.isprintable() and 0 < len(text) <= 256 and text[0] != "@"
+        plain = text.isprintable() and 0 < len(text) <= 256 and not text.startswith(("@", "__"))
         return text if plain else "@" + xxhash.xxh3_64_hexdigest(text.encode("utf-8", "surrogatepass"))
 
     return {section: {name: key(section, name) for name in names} for section, names in sections.items()}
@@ -79,10 +81,11 @@ def _to_arrow(column: Column) -> Any:
         except pa.ArrowInvalid:  # Lone surrogates, as in a file name that is not UTF-8.
             return array
     values, shapes = np.ascontiguousarray(column.values).reshape(-1), column.row_shapes()
+    real = _PARTS.get(column.dtype, column.dtype)
     if column.dtype in _PARTS:
-        values, shapes = values.view(_PARTS[column.dtype]), np.column_stack([shapes, np.full(len(shapes), 2)])
-    elif column.dtype in CARRIERS:
-        values = _as_float32(column.dtype)[values.view(f"u{values.itemsize}")].view(np.float32)
+        values, shapes = values.view(real), np.column_stack([shapes, np.full(len(shapes), 2)])
+    if real in _NARROW:
+        values = _as_float32(real)[values.view(f"u{values.itemsize}")].view(np.float32)
     array = pa.array(values.view(np.uint8) != 0 if column.dtype == "bool" else values)
     # Lists of any length also where all have one, so that the shards of a run have one schema.
     for axis in reversed(range(shapes.shape[1])):
@@ -105,12 +108,13 @@ def _from_arrow(array: Any, field: Field, empty: list[list[int]]) -> Column:
     for row, *shape in empty:
         shapes[row] = shape
     values = np.ascontiguousarray(array.to_numpy(zero_copy_only=False))
-    if values.dtype.name != _PARTS.get(field.dtype, "float32" if field.dtype in CARRIERS else field.dtype):
+    real = _PARTS.get(field.dtype, field.dtype)
+    if values.dtype.name != ("float32" if real in _NARROW else real):
         raise ValueError(f"a column is {values.dtype}, not {field.dtype}")
-    if field.dtype in CARRIERS and field.dtype not in _PARTS:
-        table = _as_float32(field.dtype)
+    if real in _NARROW:
+        table = _as_float32(real)
         order = np.argsort(table)
-        values = order[np.searchsorted(table[order], values.view(np.uint32))].astype(CARRIERS[field.dtype])
+        values = order[np.searchsorted(table[order], values.view(np.uint32))].astype(_NARROW[real])
     values = values.view(host_dtype(field.dtype))
     if is_dense(field):
         return Column(field.dtype, values.reshape(len(shapes), *(length or 0 for length in field.shape)))

@@ -35,9 +35,10 @@ def open_run(path: PathLike) -> Run:
         if not folder.is_dir():
             problem = "is a file" if folder.exists() else "does not exist"
             raise RunError(f"{os.fspath(path)!r} {problem}. Give the folder of a run.")
-        if os.path.lexists(folder / manifests.NAME):
+        has_records = bool(record_files(folder, Manifest("npz")))
+        if os.path.lexists(folder / manifests.NAME) and (has_records or not manifests.is_foreign(folder)):
             return load_run(folder, manifests.read(folder))
-        if record_files(folder, Manifest("npz")):  # Only the manifest could say that it is complete.
+        if has_records:  # Only the manifest could say that it is complete.
             return load_run(folder, Manifest("npz"))
         return _bare_run(folder, os.fspath(path))
     except OSError as cause:
@@ -85,7 +86,7 @@ def _bare_run(folder: Path, shown: str) -> Run:
     shards = find_shards(folder)
     if not shards:
         raise RunError(
-            f"{shown!r} has no manifest.json and no shard such as outputs-000000000000.npz, so it is not a run. "
+            f"{shown!r} has no run's manifest.json and no shard such as outputs-000000000000.npz, so it is not a run. "
             "Give a run's folder."
         )
     try:

@@ -77,7 +77,7 @@ class Run:
 
         Args:
             field: ``"section/field"``, or the field alone if one section has it.
-            index: The samples to read, in the order wanted. By default all.
+            index: The samples to read, in the order wanted, or a slice of ``run.index``. By default all.
             pad: Whether to pad rows of differing shapes, at the end of each axis, into one array.
             fill: What to pad with: by default NaN for floats, and else 0. Giving it turns ``pad`` on.
         """
@@ -137,7 +137,7 @@ class Run:
         return self._places[matches[0]]
 
     def _present(self, index: Any) -> Array:
-        wanted = to_index(index)
+        wanted = self.index[index] if isinstance(index, slice) else to_index(index)
         places = np.searchsorted(self.index, wanted).clip(max=len(self) - 1)
         absent = wanted[self.index[places] != wanted] if len(self) else wanted
         if len(absent):

@@ -33,6 +33,7 @@ from isoeval.text import first_few
 from isoeval.version import __version__
 
 SHARD_BYTES = 32 * 1024**2
+MAX_AXES = 32
 
 _Self = TypeVar("_Self", bound="RunWriter")
 
@@ -243,6 +244,9 @@ class ParquetWriter(FolderWriter):
 
 
 def _check_names(schemas: Mapping[str, Mapping[str, Field]]) -> None:
+    for section, fields in schemas.items():
+        if deep := [name for name, field in fields.items() if len(field.shape) >= MAX_AXES]:
+            raise DataError(f"Field {f'{section}/{deep[0]}'!r} has more than {MAX_AXES} axes. Reshape it.")
     names = Counter(f"{section}/{field}" for section, fields in schemas.items() for field in fields)
     name, count = names.most_common(1)[0]
     if count > 1:

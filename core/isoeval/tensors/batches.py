@@ -14,8 +14,8 @@ from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
 from isoeval.tensors.columns import Column, Field, widened
 from isoeval.tensors.leaves import host_array, is_listlike_array, tensor_backend
-from isoeval.tensors.trees import flatten
 from isoeval.text import counted, quoted
+from isoeval.trees import flatten
 
 _NUMBERS = (bool, int, float, complex)
 

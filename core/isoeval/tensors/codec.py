@@ -19,7 +19,7 @@ from isoeval.plugins.registry import get_backend
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.columns import Column, have_one_shape
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
-from isoeval.tensors.trees import Node, Structure, flatten, kind_of_type, rebuild
+from isoeval.trees import Node, Structure, flatten, kind_of_type, rebuild
 
 _ALIGNMENT = 64
 _FACTORIES = {"list": list, "dict": dict, "set": set, "tuple": tuple, "int": int, "float": float, "str": str}

@@ -7,7 +7,7 @@ from typing import Any
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import get_backend
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.tensors.trees import map_leaves
+from isoeval.trees import map_leaves
 
 
 def convert(tree: Any, to: str | Backend, *, device: object = None) -> Any:

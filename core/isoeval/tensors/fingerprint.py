@@ -13,8 +13,8 @@ import xxhash
 from isoeval.errors import DataError, UnsupportedError
 from isoeval.host import Update
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
-from isoeval.tensors.trees import Node, Structure, flatten, leaf_paths
 from isoeval.text import quoted
+from isoeval.trees import Node, Structure, flatten, leaf_paths
 
 _ALGORITHMS: dict[str, Callable[[], Any]] = {"xxh3": xxhash.xxh3_128, "sha256": hashlib.sha256}
 _count = struct.Struct("<Q").pack

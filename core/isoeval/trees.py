@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 from isoeval.errors import DataError
 
+# What a model's output is called if it has no name.
+UNNAMED = "output"
+
 MAX_DEPTH = 200
 MAX_NODES = 10_000_000
 
@@ -191,3 +194,20 @@ def _other_mapping(cls: Any, items: dict[Any, Any]) -> Any:
         return items if cls is dict else cls(items)
     except (TypeError, ValueError):  # A mapping over something else, such as an open file.
         return items
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """Return a model's result by name: ``output``, ``output_0``, ``logits``, ``hidden_states.2``. None is left out."""
+    leaves, structure = flatten(tree)
+    return {name: leaf for name, leaf in zip(_names(structure, ""), leaves, strict=True) if leaf is not None}
+
+
+def _names(node: Structure, path: str) -> Iterator[str]:
+    if node is None:
+        yield path or UNNAMED
+        return
+    keys: Iterable[Any] = node.keys or range(len(node.children))
+    if not node.keys and not path:
+        keys = [UNNAMED] if len(node.children) == 1 else [f"{UNNAMED}_{place}" for place in keys]
+    for key, child in zip(keys, node.children, strict=True):
+        yield from _names(child, f"{path}.{key}" if path else str(key))

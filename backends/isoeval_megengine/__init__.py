@@ -1,0 +1,1 @@
+"""The MegEngine Lite backend of isoeval."""

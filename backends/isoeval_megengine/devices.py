@@ -1,0 +1,28 @@
+"""MegEngine Lite's devices."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from isoeval_megengine.framework import lite, plain_errors
+
+
+class MegEngineDevices:
+    def __init__(self) -> None:
+        self._gpus = 0
+        with suppress(RuntimeError), plain_errors():
+            self._gpus = lite.LiteGlobal.get_device_count(lite.LiteDeviceType.LITE_CUDA)
+
+    def available(self) -> list[str]:
+        return ["cpu", *(f"cuda:{number}" for number in range(self._gpus))]
+
+    def device_of(self, tensor: Any) -> str:
+        return "cpu"
+
+    def move(self, tensor: Any, device: str) -> Any:
+        """A network takes host arrays, and moves them itself."""
+        return tensor
+
+    def synchronize(self, device: str) -> None:
+        """A run returns when it is done."""

@@ -1,0 +1,32 @@
+"""What the conformance rules need from ONNX."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+from onnx import helper, numpy_helper
+
+from isoeval.plugin_api import Array
+
+
+class OnnxKit:
+    def model_files(self, weights: Mapping[str, Array], folder: Path) -> dict[str, Path]:
+        norm = [f"norm.{role}" for role in ("weight", "bias", "running_mean", "running_var")]
+        nodes = [
+            helper.make_node("Conv", ["x", "conv.weight", "conv.bias"], ["conv"]),
+            helper.make_node("BatchNormalization", ["conv", *norm], ["norm"]),
+            helper.make_node("Flatten", ["norm"], ["flat"]),
+            helper.make_node("Gemm", ["flat", "fc.weight", "fc.bias"], ["y"], transB=1),
+        ]
+        x, y = (
+            helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s)
+            for n, s in (("x", ("n", 2, 3, 3)), ("y", ("n", 8)))
+        )
+        graph = helper.make_graph(nodes, "kit", [x], [y], [numpy_helper.from_array(a, n) for n, a in weights.items()])
+        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+        files = {"an ONNX file": folder / "whole.onnx", "an ONNX file with external data": folder / "split.onnx"}
+        onnx.save(model, folder / "whole.onnx")
+        onnx.save(model, folder / "split.onnx", save_as_external_data=True, location="split.data", size_threshold=0)
+        return files

@@ -1,0 +1,186 @@
+"""Rules for runners, on each kind of file that the kit writes."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import isoeval
+from isoeval.plugin_api import Array, RunnerOptions
+from isoeval_conformance.expectations import expect, expect_bits, expect_close, expect_equal, expect_refusal
+from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
+from isoeval_conformance.rule import rule
+from isoeval_conformance.subject import Subject
+
+
+def _files(subject: Subject, doing: str) -> Iterator[Path]:
+    subject.given("the kit's model files")
+    for kind, path in subject.model_files.items():
+        subject.given(f"{kind}: {doing}")
+        yield path
+
+
+def _load(subject: Subject, source: Any, **options: Any) -> isoeval.Model:
+    return isoeval.load_model(source, device=subject.device, **options)
+
+
+def _expect_result(result: Any, x: Array) -> None:
+    expect_close(isoeval.convert(result, "numpy"), model_outputs(model_weights(), x))
+
+
+def _files_of(subject: Subject, path: Path) -> list[Path]:
+    return list(subject.backend.runners.load(path, RunnerOptions()).files)
+
+
+@rule("RUN-001", "runners")
+def files_run(subject: Subject) -> None:
+    """A file is given to this backend by its ending, and computes what NumPy does, by position and by name."""
+    x = model_inputs()
+    for path in _files(subject, "5 samples"):
+        model = _load(subject, path)
+        expect_equal(model.backend.name, subject.name)
+        _expect_result(model(x), x)
+        _expect_result(model(**{model.inputs[0].name: x}), x)
+
+
+@rule("RUN-002", "runners")
+def specifications_are_true(subject: Subject) -> None:
+    """What a file states of its input and output is true, and there before it has run."""
+    for path in _files(subject, "its inputs and outputs"):
+        model = _load(subject, path)
+        expect_equal((len(model.inputs), len(model.outputs)), (1, 1))
+        for spec, shape in ((model.inputs[0], (5, 2, 3, 3)), (model.outputs[0], (5, 8))):
+            stated = spec.shape or shape
+            fits = stated[1:] == shape[1:] and (stated[0] == 5 or not isinstance(stated[0], int))
+            expect(fits and spec.dtype in (None, "float32"), str(spec), f"float32 {list(shape)}, or a dynamic batch")
+
+
+@rule("RUN-003", "runners")
+def results_and_inputs_stay(subject: Subject) -> None:
+    """Strided and read-only inputs are read right and stay as they are, and a later run changes no result."""
+    x = np.asfortranarray(model_inputs(10))
+    x.flags.writeable = False
+    for path in _files(subject, "x[::2], then x[1::2], of a read-only array in Fortran order"):
+        model = _load(subject, path)
+        first, second = model(x[::2]), model(x[1::2])
+        _expect_result(first, x[::2])
+        _expect_result(second, x[1::2])
+        if "tensors" in subject.backend.capabilities:
+            view = subject.kit.view(subject.tensor(x), (slice(1, None, 2),))
+            state = subject.kit.state(view)
+            _expect_result(model(view), x[1::2])
+            expect_equal(subject.kit.state(view), state)
+            expect_bits(subject.kit.values(view), x[1::2])
+
+
+@rule("RUN-004", "runners")
+def any_number_of_samples(subject: Subject) -> None:
+    """evaluate gives every sample's outputs, whatever batch size the file has."""
+    x = model_inputs(23)
+    for path in _files(subject, "23 samples in batches of 7"):
+        _expect_result(isoeval.evaluate(path, x, batch_size=7, device=subject.device).read(_output(subject, path)), x)
+
+
+def _output(subject: Subject, path: Path) -> str:
+    return _load(subject, path).outputs[0].name
+
+
+@rule("RUN-005", "runners")
+def bytes_load(subject: Subject) -> None:
+    """A model in one file loads from its bytes, which say whose they are."""
+    for path in _files(subject, "its bytes"):
+        parts = tuple(file.read_bytes() for file in _files_of(subject, path))
+        try:
+            model = _load(subject, parts)
+        except isoeval.ModelError:
+            if len(parts) == 1:
+                raise
+        else:
+            _expect_result(model(model_inputs()), model_inputs())
+
+
+@rule("RUN-006", "runners")
+def damaged_files_are_refused(subject: Subject) -> None:
+    """If any of a model's files is empty, cut short, foreign or missing, that is a ModelError and no crash."""
+    for path in _files(subject, "its files"):
+        folder = subject.folder() / "copy"
+        shutil.copytree(path.parent, folder)
+        files = _files_of(subject, folder / path.name)
+        for file in files:
+            good = file.read_bytes()
+            damages = {"empty": b"", "half": good[: len(good) // 2], "7 bytes short": good[:-7], "text": b"text\n" * 9}
+            for text, data in {**damages, "missing": None}.items():
+                subject.given(f"{file.name} of {path.name}: {text}")
+                file.unlink() if data is None else file.write_bytes(data)
+                expect_refusal(isoeval.ModelError, _load, subject, folder / path.name, backend=subject.name)
+            file.write_bytes(good)
+        subject.given(f"{path.name}, with only the files that its runner lists")
+        for other in set(folder.iterdir()) - set(files):
+            other.unlink()
+        _expect_result(_load(subject, folder / path.name)(model_inputs()), model_inputs())
+
+
+@rule("RUN-007", "runners")
+def wrong_inputs_are_refused(subject: Subject) -> None:
+    """A wrong name, dtype or shape of an input is an error, after which the model still runs."""
+    x = model_inputs()
+    for path in _files(subject, "a wrong name, integers, and other shapes"):
+        model = _load(subject, path)
+        expect_refusal(isoeval.DataError, model, no_such_input=x)
+        for wrong in (x.astype("int64"), x[:, :1], x[0, 0]):
+            expect_refusal(isoeval.IsoevalError, model, wrong)
+        _expect_result(model(x), x)
+
+
+@rule("RUN-008", "runners")
+def clones_run_side_by_side(subject: Subject) -> None:
+    """Clones give their own results in their own threads, also after the original is closed, as submit does."""
+    batches = np.split(model_inputs(100), 20)
+    for path in _files(subject, "two clones on two threads"):
+        with _load(subject, path) as model:
+            clones, futures = [model.clone(), model.clone()], [model.submit(x) for x in batches[:3]]
+        with ThreadPoolExecutor(2) as pool:
+            results = list(pool.map(lambda clone, part: [clone(x) for x in part], clones, (batches[:10], batches[10:])))
+        for result, x in zip(
+            [*(f.result() for f in futures), *results[0], *results[1]], [*batches[:3], *batches], strict=True
+        ):
+            _expect_result(result, x)
+
+
+@rule("RUN-009", "runners")
+def options_are_obeyed_or_refused(subject: Subject) -> None:
+    """Threads and optimisation levels keep the result or are refused, and an unknown option is refused."""
+    x = model_inputs()
+    for path in _files(subject, "options"):
+        expect_refusal(isoeval.ModelError, _load, subject, path, options={"no_such_option": 1})
+        for options in ({"threads": 2}, {"optimization": 0}, {"optimization": 3}):
+            subject.given(f"{path.name} with {options}")
+            model = None
+            with suppress(isoeval.ModelError):
+                model = _load(subject, path, **options)
+            if model is not None:
+                _expect_result(model(x), x)
+
+
+@rule("RUN-010", "runners")
+def profiles_and_saved_models_are_written(subject: Subject) -> None:
+    """A profile is written by the close, and a saved optimised model runs, unless the option is refused."""
+    x = model_inputs()
+    for path in _files(subject, "profile= and save_optimized="):
+        for option in ("profile", "save_optimized"):
+            target = subject.folder() / f"written{'.json' if option == 'profile' else path.suffix}"
+            try:
+                model = _load(subject, path, **{option: target})
+            except isoeval.ModelError:
+                continue
+            with model:
+                _expect_result(model(x), x)
+            expect(target.is_file() and target.stat().st_size > 100, f"{option}= wrote nothing", "a file")
+            if option == "save_optimized":
+                _expect_result(_load(subject, target)(x), x)

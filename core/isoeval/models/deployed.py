@@ -1,0 +1,200 @@
+"""A model file in its engine, as a callee."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import keyword
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from isoeval.errors import DataError, IsoevalError, ModelError
+from isoeval.host import DTYPES, host_dtype, is_float
+from isoeval.models.callees import Args, Casts, Kwargs
+from isoeval.models.files import Source, fingerprint_of
+from isoeval.models.live import choose, lone_or_all
+from isoeval.plugin_api import Compiled, RunnerOptions, TensorSpec
+from isoeval.plugins.backend import Backend
+from isoeval.plugins.registry import get_backend
+from isoeval.tensors.convert import convert_leaf
+from isoeval.tensors.leaves import tensor_backend
+from isoeval.text import quoted
+from isoeval.trees import map_leaves
+
+_INDEX_DTYPES = {"int32", "int64"}
+
+
+class FileCallee:
+    def __init__(
+        self,
+        source: Source,
+        name: str,
+        backend: Backend,
+        options: RunnerOptions,
+        *,
+        cast: bool,
+        chosen: tuple[str, ...] | None,
+        compiler_options: Mapping[str, Any],
+    ) -> None:
+        self.backend = backend
+        self.device = options.device
+        self.casts = Casts()
+        self._name = name
+        self._cast = cast
+        self._chosen = chosen
+        self._compiler_options = compiler_options
+        self._lock = threading.Lock()
+        runners = backend.runners
+        with self._blaming("could not load", " Check that the file is whole, and is for this engine."):
+            self._runner = runners.load(source, options)
+        self._framework = get_backend(self._runner.framework)
+        self._origin = {"file": fingerprint_of(source, self._runner.files), "optimization": options.optimization}
+        self.inputs = tuple(self._runner.inputs)
+        stated = {spec.name: spec for spec in self._runner.outputs}
+        self.outputs = tuple(choose(stated, chosen).values() if stated else map(TensorSpec, chosen or ()))
+        self.signature = _signature_of(self.inputs)
+
+    @property
+    def batch_size(self) -> int | None:
+        first = next((spec.shape[0] for spec in self.inputs if spec.shape), None)
+        return first if isinstance(first, int) and first > 0 else None
+
+    @property
+    def may_write(self) -> bool:
+        """Whether it may change its inputs. An engine that takes host arrays only reads them."""
+        return self._framework is self.backend
+
+    def session(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def function(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        with self._lock, self._blaming("failed on"):
+            return choose(self._runner.run(inputs, self._chosen), self._chosen)
+
+    def prepare(self, args: Args, kwargs: Kwargs, copy: bool) -> tuple[Args, Kwargs]:
+        given = self.bind(args, kwargs)
+        return (
+            {spec.name: self._checked(spec, given[spec.name], copy) for spec in self.inputs if spec.name in given},
+        ), {}
+
+    def bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        """Return inputs by name, given them by position, by keyword, or in one dict."""
+        names = [spec.name for spec in self.inputs]
+        whole: Any = next(iter(args), None) if len(args) == 1 else None
+        if isinstance(whole, Mapping) and (set(whole) <= set(names) or all(s.dtype in DTYPES for s in self.inputs)):
+            args, kwargs = (), {**whole, **kwargs}
+        given = dict(zip(names, args, strict=False))
+        missing = [spec.name for spec in self.inputs if not spec.optional and spec.name not in {*given, *kwargs}]
+        if len(args) > len(names):
+            problem = f"It was given {len(args)} inputs by position"
+        elif unknown := [name for name in kwargs if name not in names or name in given]:
+            problem = f"It has no further input {quoted(unknown)}"
+        elif missing:
+            problem = f"It was not given {quoted(missing)}"
+        else:
+            return {**given, **kwargs}
+        stated = ", ".join(f"{spec.name!r} ({spec})" for spec in self.inputs)
+        raise DataError(
+            f"{self._name!r} takes {stated}. {problem}. In evaluate, name the inputs with inputs= or --input."
+        )
+
+    def name_inputs(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        return dict(args[0])
+
+    def name_outputs(self, result: Any) -> dict[str, Any]:
+        return dict(result)
+
+    def present(self, result: Any) -> Any:
+        return lone_or_all(result)
+
+    def compile(self) -> Compiled:
+        compiled = self._runner.compile(self._compiler_options)
+
+        def function(inputs: Mapping[str, Any]) -> dict[str, Any]:
+            with self._lock:
+                return choose(compiled.function(inputs, self._chosen), self._chosen)
+
+        return Compiled(function, compiled.counts, compiled.seconds)
+
+    def provenance(self, for_resuming: bool) -> dict[str, Any]:
+        return {"numeric_state": {}, "weights": None, **self._origin}
+
+    def clone(self) -> FileCallee:
+        twin = copy.copy(self)
+        with self._lock, self._blaming("could not clone"):
+            twin._runner, twin._lock, twin.casts = self._runner.clone(), threading.Lock(), Casts()
+        return twin
+
+    def close(self) -> None:
+        with self._lock, self._blaming("could not close"):
+            self._runner.close()
+
+    def _checked(self, spec: TensorSpec, value: Any, copy: bool) -> Any:
+        if spec.dtype in (*DTYPES, "str") and isinstance(value, (list, tuple, int, float, str)):
+            value = self._as_array(spec, value)
+        source = tensor_backend(value)
+        if source is not None:
+            dtype, shape = source.tensors.describe(value)
+            self._check_shape(spec, shape)
+            if spec.dtype not in (None, dtype):
+                value, copy = self._cast_to(spec, source, value, dtype), False
+        device = self.device if self._framework is self.backend else None
+
+        def prepared(leaf: Any) -> Any:
+            owner = tensor_backend(leaf) if copy else None
+            return convert_leaf(leaf if owner is None else owner.tensors.clone(leaf), self._framework, device)
+
+        return map_leaves(prepared, value)
+
+    def _as_array(self, spec: TensorSpec, value: Any) -> Any:
+        try:
+            array = np.asarray(value, object if spec.dtype == "str" else None)
+        except ValueError:
+            raise DataError(f"The rows of the input {spec.name!r} differ in shape. Pad them to one: {spec}.") from None
+        # Python's numbers have no dtype of their own.
+        fits = array.dtype.kind in ("iuf" if is_float(str(spec.dtype)) else "iu") and str(spec.dtype) in DTYPES
+        return cast if fits and np.allclose(cast := array.astype(host_dtype(spec.dtype)), array, 0.01) else array
+
+    def _check_shape(self, spec: TensorSpec, shape: tuple[int, ...]) -> None:
+        if spec.shape is None:
+            return
+        axes = list(zip(spec.shape, shape, strict=False))[self._runner.resizes :]
+        if len(shape) != len(spec.shape) or any(isinstance(stated, int) and stated != got for stated, got in axes):
+            raise DataError(f"The input {spec.name!r} of {self._name!r} is {spec}, and was given the shape {shape}.")
+
+    def _cast_to(self, spec: TensorSpec, source: Backend, value: Any, dtype: str) -> Any:
+        wanted = str(spec.dtype)
+        if self._cast and ((is_float(dtype) and is_float(wanted)) or {dtype, wanted} == _INDEX_DTYPES):
+            array = self.casts.apply(source, value, dtype, wanted, f"the input {spec.name!r}")
+            if is_float(dtype) or np.array_equal(array, source.tensors.to_host(value)):
+                return array
+        raise DataError(f"The input {spec.name!r} of {self._name!r} is {spec}, and was given {dtype}. Cast it first.")
+
+    @contextmanager
+    def _blaming(self, verb: str, fix: str = "") -> Iterator[None]:
+        try:
+            yield
+        except IsoevalError:
+            raise
+        except Exception as cause:
+            # Engines add pages of their own stack. The first lines have the reason.
+            lines = [line.strip() for line in str(cause).splitlines() if line.strip()] or [type(cause).__name__]
+            reason = " ".join(lines[:3])[:500].rstrip(".")
+            error = ModelError(f"The {self.backend.name} backend {verb} {self._name!r}: {reason}.{fix}")
+        else:
+            return
+        raise error
+
+
+def _signature_of(inputs: tuple[TensorSpec, ...]) -> inspect.Signature | None:
+    """Return the inputs as parameters, which tell ``evaluate`` how many parts of a batch are inputs."""
+    parameters = []
+    for place, spec in enumerate(sorted(inputs, key=lambda spec: spec.optional)):
+        name = spec.name if spec.name.isidentifier() and not keyword.iskeyword(spec.name) else f"_{place}_"
+        default = None if spec.optional else inspect.Parameter.empty
+        parameters.append(inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default))
+    return inspect.Signature(parameters)

@@ -1,0 +1,34 @@
+"""Each call's inputs and outputs, as a run folder."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from isoeval.runs.writer import NpzWriter
+from isoeval.tensors.leaves import shape_of
+from isoeval.trees import named_leaves
+
+
+class Dump:
+    """Has a row for each sample. What has no row for each is stored whole with each."""
+
+    def __init__(self, folder: Path) -> None:
+        self._writer = NpzWriter(folder, sync=False, group=False)
+        self._has_rows: dict[tuple[str, str], bool] = {}
+        self.close = weakref.finalize(self, self._writer.close)
+
+    def add(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+        """Commit one call, at once, since a dump is for finding what goes wrong."""
+        sections = {"inputs": named_leaves(inputs), "outputs": named_leaves(outputs)}
+        shapes = (shape_of(value) for fields in sections.values() for value in fields.values())
+        rows = next((shape[0] for shape in shapes if shape), 1)
+        for section, fields in sections.items():
+            for name, value in fields.items():
+                fits = (shape_of(value) or getattr(value, "shape", ()))[:1] == (rows,)
+                if not self._has_rows.setdefault((section, name), fits) or not fits:
+                    fields[name] = [value] * rows
+        self._writer.write(None, **sections)
+        self._writer.flush()

@@ -1,0 +1,119 @@
+"""Model files: which one a path means, and whose it is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from isoeval.errors import ModelError
+from isoeval.host import CHUNK_BYTES
+from isoeval.plugin_api import BackendSpec
+from isoeval.plugins.backend import Backend
+from isoeval.plugins.registry import get_backend, registered_specs
+from isoeval.tensors.fingerprint import new_hasher
+from isoeval.text import quoted
+
+Source = Path | tuple[bytes, ...]
+
+_WEIGHTS_ONLY = (".pdparams", ".safetensors", ".ckpt", ".bin", ".pkl", ".h5")
+_HEAD_BYTES = 256
+
+
+def as_bytes(source: object) -> tuple[bytes, ...] | None:
+    """Return the bytes of a model's files, if a source is that."""
+    parts = source if isinstance(source, tuple) and source else (source,)
+    if all(isinstance(part, (bytes, bytearray, memoryview)) for part in parts):
+        return tuple(map(bytes, parts))
+    return None
+
+
+def is_model_path(text: str) -> bool:
+    """Say whether a path is meant for a model, as opposed to a run or arrays."""
+    if os.path.isdir(text):
+        return not os.path.exists(os.path.join(text, "manifest.json")) and bool(_models_among(Path(text).iterdir()))
+    path = Path(text)
+    if path.name == "manifest.json" or path.suffix.lower() in (".npz", ".npy"):
+        return False
+    if _claiming(path) or path.suffix.lower() in _WEIGHTS_ONLY or _recognising(_head(path)):
+        return True
+    return bool(_with_endings(path.with_suffix("") if path.is_file() else path))
+
+
+def find_file(text: str) -> Path:
+    """Return the model file that a path means: itself, the one in a folder, or the one that it is the stem of."""
+    path = Path(text).expanduser().absolute()
+    if path.is_file():
+        known = _claiming(path) or _recognising(_head(path)) or path.suffix.lower() in _WEIGHTS_ONLY
+        return next(iter([] if known else _with_endings(path.with_suffix(""))), path)  # As for a file of weights.
+    found = _models_among(path.iterdir()) if path.is_dir() else _with_endings(path)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise ModelError(f"{text!r} could mean any of {quoted(file.name for file in found)}. Give one of them.")
+    raise ModelError(
+        f"The model {text!r} {'holds no model file' if path.exists() else 'does not exist'}. Give a model file, or "
+        "file.py:name or package.module:name, where the name is a model or a function that builds one."
+    )
+
+
+def backend_for(source: Source, name: str, chosen: Backend | None) -> Backend:
+    """Return the backend that runs a file: the chosen one, else by its ending, else by its first bytes."""
+    head = _head(source) if isinstance(source, Path) else source[0][:_HEAD_BYTES]
+    if isinstance(source, Path) and source.suffix.lower() in _WEIGHTS_ONLY and not _recognising(head):
+        raise ModelError(
+            f"{name!r} holds weights but no model, and is not unpickled. Give file.py:name, "
+            "a function that builds the model and loads them."
+        )
+    if chosen is not None:
+        return chosen
+    specs = (_claiming(source) if isinstance(source, Path) else []) or _recognising(head)
+    if len(specs) > 1:
+        specs = [spec for spec in specs if spec in _recognising(head)] or specs
+    if len(specs) != 1:
+        endings = ", ".join(suffix for spec in registered_specs() for suffix in spec.suffixes)
+        problem = f"could be for {quoted(spec.name for spec in specs)}" if specs else f"is no model file ({endings})"
+        raise ModelError(f"{name!r} {problem}. Name its backend with backend= or --backend, or give file.py:name.")
+    return get_backend(specs[0].name)
+
+
+def fingerprint_of(source: Source, files: Iterable[Path]) -> str | None:
+    """Return a digest of a model's bytes, or None if its files are gone."""
+    hasher = new_hasher("xxh3")
+    try:
+        for part in files if isinstance(source, Path) else source:
+            if isinstance(part, bytes):
+                hasher.update(part)
+                continue
+            with part.open("rb") as file:
+                while chunk := file.read(CHUNK_BYTES):
+                    hasher.update(chunk)
+    except OSError:
+        return None
+    return str(hasher.hexdigest())
+
+
+def _head(path: Path) -> bytes:
+    if path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(_HEAD_BYTES)
+    return b""
+
+
+def _claiming(path: Path) -> list[BackendSpec]:
+    return [spec for spec in registered_specs() if path.suffix.lower() in spec.suffixes]
+
+
+def _recognising(head: bytes) -> list[BackendSpec]:
+    return [spec for spec in registered_specs() if spec.recognises is not None and spec.recognises(head)]
+
+
+def _models_among(paths: Iterable[Path]) -> list[Path]:
+    claimed = ((path, specs) for path in sorted(paths) if not path.name.startswith(".") and (specs := _claiming(path)))
+    return [path for path, specs in claimed if any(spec in specs for spec in _recognising(_head(path)))]
+
+
+def _with_endings(stem: Path) -> list[Path]:
+    suffixes = {suffix for spec in registered_specs() for suffix in spec.suffixes}
+    return _models_among(Path(f"{stem}{suffix}") for suffix in suffixes)

@@ -1,0 +1,144 @@
+"""A framework's module, one of its methods, or a plain function, as a callee."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from isoeval.cache.guard import captured_fingerprint
+from isoeval.errors import ModelError, UnsupportedError
+from isoeval.host import is_float
+from isoeval.models.callees import Args, Casts, Kwargs
+from isoeval.models.weights import float_dtypes, weights_fingerprint, weights_of
+from isoeval.plugin_api import Compiled, TensorSpec
+from isoeval.plugins.backend import Backend
+from isoeval.tensors.convert import convert_leaf
+from isoeval.tensors.leaves import tensor_backend
+from isoeval.text import quoted, summary_of
+from isoeval.trees import map_leaves, named_leaves
+
+
+class LiveCallee:
+    batch_size = None
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        module: Any | None,
+        backend: Backend,
+        device: str,
+        *,
+        threads: int | None,
+        cast: bool,
+        chosen: tuple[str, ...] | None,
+        compiler_options: Mapping[str, Any],
+    ) -> None:
+        self.function = function
+        self.module = module
+        self.backend = backend
+        self.device = device
+        self.casts = Casts()
+        self._threads = threads
+        self._cast = cast
+        self._chosen = chosen
+        self._compiler_options = compiler_options
+        self._floats: set[str] = set()
+        self.signature: inspect.Signature | None = None
+        with suppress(TypeError, ValueError):  # Compiled code often has none.
+            self.signature = inspect.signature(backend.modules.forward_of(module) if function is module else function)
+        parameters = self.signature.parameters.values() if self.signature else ()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.inputs = tuple(TensorSpec(p.name, optional=p.default is not p.empty) for p in named)
+        self.outputs = tuple(map(TensorSpec, chosen or ()))
+        self._positional = [p.name for p in named if p.kind is not p.KEYWORD_ONLY]
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        if self._cast and self.module is not None:
+            self._floats = float_dtypes(self.backend, self.module)
+        with ExitStack() as stack:
+            if "modules" in self.backend.capabilities:
+                if self._threads is not None:
+                    stack.enter_context(self.backend.modules.threads(self._threads))
+                stack.enter_context(self.backend.modules.inference(self.module))
+            yield
+
+    def prepare(self, args: Args, kwargs: Kwargs, copy: bool) -> tuple[Args, Kwargs]:
+        def prepared(leaf: Any) -> Any:
+            source = tensor_backend(leaf)
+            if source is None:
+                return leaf
+            dtype = source.tensors.describe(leaf).dtype
+            if (wanted := _cast_for(dtype, self._floats)) != dtype:
+                leaf = self.casts.apply(source, leaf, dtype, wanted, "the model's weights")
+            elif copy:
+                leaf = source.tensors.clone(leaf)
+            return convert_leaf(leaf, self.backend, self.device)
+
+        return tuple(map_leaves(prepared, arg) for arg in args), {k: map_leaves(prepared, v) for k, v in kwargs.items()}
+
+    def name_inputs(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        names = [*self._positional, *(f"input_{place}" for place in range(len(self._positional), len(args)))]
+        return {**dict(zip(names, args, strict=False)), **kwargs}
+
+    def name_outputs(self, result: Any) -> dict[str, Any]:
+        return choose(named_leaves(result), self._chosen)
+
+    def present(self, result: Any) -> Any:
+        return result if self._chosen is None else lone_or_all(self.name_outputs(result))
+
+    def compile(self) -> Compiled:
+        if "modules" not in self.backend.capabilities:
+            raise UnsupportedError(
+                f"The {self.backend.name} backend has no compiler. Leave mode= out, or give backend=."
+            )
+        # On a replica, since a compiler may change its module. It is in evaluation mode, as this one now is.
+        return self.backend.modules.compile(self.clone().function, self._compiler_options)
+
+    def provenance(self, for_resuming: bool) -> dict[str, Any]:
+        return {
+            "numeric_state": self.backend.modules.numeric_state() if "modules" in self.backend.capabilities else {},
+            "weights": None if self.module is None else weights_fingerprint(self.backend, self.module),
+            "captured": captured_fingerprint(self.function) if for_resuming else None,
+        }
+
+    def clone(self) -> LiveCallee:
+        """Return one whose module has modes of its own, and the very same weights."""
+        twin = copy.copy(self)
+        twin.casts = Casts()
+        if self.module is not None:
+            shared = {id(weight.tensor): weight.tensor for weight in weights_of(self.backend, self.module).values()}
+            try:
+                twin.module = copy.deepcopy(self.module, shared)
+            except Exception as cause:
+                raise ModelError(f"The module cannot be copied ({summary_of(cause)}), as this needs.") from cause
+            twin.function = (
+                twin.module if self.function is self.module else getattr(twin.module, self.function.__name__)
+            )
+        return twin
+
+    def close(self) -> None:
+        """The module is the user's."""
+
+
+def choose(outputs: Mapping[str, Any], chosen: tuple[str, ...] | None) -> dict[str, Any]:
+    """Return the chosen outputs, in the order chosen."""
+    if unknown := [name for name in chosen or () if name not in outputs]:
+        raise ModelError(f"The model has no output {quoted(unknown)}. It has: {quoted(outputs)}.")
+    return {name: outputs[name] for name in chosen or outputs}
+
+
+def lone_or_all(outputs: dict[str, Any]) -> Any:
+    """Return the only output itself, and several by name."""
+    return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+
+
+def _cast_for(dtype: str, floats: set[str]) -> str:
+    if not is_float(dtype) or dtype in floats:
+        return dtype
+    if len(floats) == 1:
+        return next(iter(floats))
+    return "float32" if dtype == "float64" and "float32" in floats else dtype

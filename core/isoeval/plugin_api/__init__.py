@@ -1,0 +1,80 @@
+"""What a backend supplies, and all that it may import from isoeval.
+
+A backend is a light module in the entry-point group ``isoeval`` with one hook, ``isoeval_backend``, which
+returns a ``BackendSpec``. The spec names one class for each capability that the backend has.
+"""
+
+import pluggy
+
+from isoeval.errors import BackendError, DeviceError, ModelError, RankError, RanksLostError, UnsupportedError
+from isoeval.host import (
+    CARRIERS,
+    DTYPES,
+    NUMPY_DTYPES,
+    Array,
+    Update,
+    chunks_of,
+    dtype_name,
+    feed_array,
+    host_dtype,
+)
+from isoeval.plugin_api.caching import Caching
+from isoeval.plugin_api.collectives import Channel, Collectives, Launch
+from isoeval.plugin_api.loaders import LoaderParts, Loaders
+from isoeval.plugin_api.modules import Compiled, Layer, Modules, Weight
+from isoeval.plugin_api.runners import Runner, RunnerOptions, Runners, TensorSpec, checked_options
+from isoeval.plugin_api.spec import BackendSpec, Launcher
+from isoeval.plugin_api.tensors import Devices, TensorInfo, Tensors
+from isoeval.plugin_api.traces import Trace
+from isoeval.processes import is_running
+from isoeval.sampling import HostSamples, sample_positions
+from isoeval.trees import named_leaves
+
+__all__ = [
+    "CARRIERS",
+    "DTYPES",
+    "NUMPY_DTYPES",
+    "PLUGIN_API_VERSION",
+    "Array",
+    "BackendError",
+    "BackendSpec",
+    "Caching",
+    "Channel",
+    "Collectives",
+    "Compiled",
+    "DeviceError",
+    "Devices",
+    "HostSamples",
+    "Launch",
+    "Launcher",
+    "Layer",
+    "LoaderParts",
+    "Loaders",
+    "ModelError",
+    "Modules",
+    "RankError",
+    "RanksLostError",
+    "Runner",
+    "RunnerOptions",
+    "Runners",
+    "TensorInfo",
+    "TensorSpec",
+    "Tensors",
+    "Trace",
+    "UnsupportedError",
+    "Update",
+    "Weight",
+    "checked_options",
+    "chunks_of",
+    "dtype_name",
+    "feed_array",
+    "hookimpl",
+    "host_dtype",
+    "is_running",
+    "named_leaves",
+    "sample_positions",
+]
+
+PLUGIN_API_VERSION = 1
+
+hookimpl = pluggy.HookimplMarker("isoeval")

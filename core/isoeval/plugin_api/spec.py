@@ -1,0 +1,46 @@
+"""How a backend describes itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """A launcher, and the environment variables in which it tells a process its place."""
+
+    name: str
+    rank: str
+    size: str
+    local_rank: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendSpec:
+    """A backend, described without importing its framework.
+
+    Attributes:
+        name: What users pass as ``backend=``. It is also the name of the entry point.
+        api_version: The plugin API version that the backend was written for, as a literal number.
+        requires: The top-level modules that must be installed.
+        install: The command that installs them.
+        owns: The top-level modules whose types (tensors, modules, loaders) belong to this backend.
+        capabilities: For each capability, ``"module:Class"``. The class is imported, and called without
+            arguments, when the capability is first used.
+        launchers: With ``collectives``, the launchers that belong to its engine.
+        engine_priority: Where any engine would do, the installed one with the highest is used.
+        suffixes: With ``runners``, the endings of its model files, such as ``".onnx"``.
+        recognises: Says whether some bytes are the start of one of its model files.
+    """
+
+    name: str
+    api_version: int
+    requires: tuple[str, ...] = ()
+    install: str = ""
+    owns: tuple[str, ...] = ()
+    capabilities: Mapping[str, str] = field(default_factory=dict)
+    launchers: tuple[Launcher, ...] = ()
+    engine_priority: int = 0
+    suffixes: tuple[str, ...] = ()
+    recognises: Callable[[bytes], bool] | None = None

@@ -1,0 +1,36 @@
+"""Noticing that a job on this machine is still writing to a folder, without a lock."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from isoeval.errors import RunError
+from isoeval.processes import identity_of
+
+_NAME = ".running"
+
+
+@contextmanager
+def occupying(folder: Path | None) -> Iterator[None]:
+    """Leave word in a run's folder, if there is one, of which process is writing to it."""
+    if folder is None:
+        yield
+        return
+    with suppress(OSError):
+        (folder / _NAME).write_text(f"{os.getpid()} {identity_of(os.getpid())}")
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            (folder / _NAME).unlink()
+
+
+def check_unoccupied(folder: Path) -> None:
+    """Raise if the process that left word is still running."""
+    with suppress(OSError, ValueError), (folder / _NAME).open() as file:
+        pid, _, identity = file.read(200).partition(" ")
+        if identity == identity_of(int(pid)):
+            raise RunError(f"Process {pid} is still writing the run in {str(folder)!r}. Wait for it, or stop it first.")
