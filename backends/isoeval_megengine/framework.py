@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+import ctypes
+import ctypes.util
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import megenginelite as lite
+__all__ = ["float_mode_kept", "lite", "plain_errors"]
 
-__all__ = ["lite", "plain_errors"]
+
+@contextmanager
+def float_mode_kept() -> Iterator[None]:
+    """Loading MegEngine's libraries makes the processor flush subnormal numbers to zero, for NumPy too."""
+    maths, saved = ctypes.CDLL(ctypes.util.find_library("m")), ctypes.create_string_buffer(256)
+    maths.fegetenv(saved)
+    try:
+        yield
+    finally:
+        maths.fesetenv(saved)
+
+
+with float_mode_kept():
+    import megenginelite as lite
 
 
 @contextmanager

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import megengine
 import numpy as np
-from megengine import functional
 
 from isoeval.plugin_api import Array
+from isoeval_megengine.framework import float_mode_kept
+
+with float_mode_kept():
+    import megengine
+    from megengine import functional
 
 
 class MegEngineKit:

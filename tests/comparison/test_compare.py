@@ -187,6 +187,7 @@ def test_different_labels_fail_and_absent_ones_are_noted():
     assert "only the reference has 'labels/labels'" in str(isoeval.assert_same(run, evaluate(lambda x: x, X)))
 
 
+@pytest.mark.frameworks
 def test_models_are_evaluated_on_the_data_even_an_iterator():
     assert isoeval.assert_same(classifier("torch"), classifier("paddle"), data=iter([X[:9], X[9:]])).samples == 23
     with pytest.raises(DataError, match="data="):

@@ -181,6 +181,7 @@ def test_doubtful_data_gets_a_warning():
         evaluate(lambda x: x, {"x": X[:4], "index": [0, 1, 0, 1]})
 
 
+@pytest.mark.frameworks
 def test_samples_of_different_shapes_ask_for_a_collate_function():
     with pytest.raises(DataError, match="collate function"):
         evaluate(classifier("torch"), dataset("torch", lambda i: (np.ones(i, "float32"), 0)))

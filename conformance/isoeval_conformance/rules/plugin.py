@@ -25,7 +25,7 @@ def listing_is_light(subject: Subject) -> None:
 
 @rule("PLUGIN-002", fresh=True)
 def loading_changes_nothing(subject: Subject) -> None:
-    """Loading the backend leaves signal handlers, logging and the thread settings in the environment as they were."""
+    """Loading the backend leaves signal handlers, logging, subnormal floats and the settings of threads as they were."""
     handled = []
     previous = signal.signal(signal.SIGTERM, lambda *_: handled.append(True))
     os.environ.pop("OMP_NUM_THREADS", None)
@@ -57,5 +57,6 @@ def _settings() -> dict[str, Any]:
         **{number.name: signal.getsignal(number) for number in signal.Signals},
         **{name: os.environ.get(name) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")},
         "root logging handlers": list(logging.root.handlers),
+        "half of the smallest normal float": (sys.float_info.min / 2).hex(),
         "root logging level": logging.root.level,
     }
