@@ -9,12 +9,12 @@ OLD := .venv-megengine
 # pyenv lists the versions that it has but has not made current.
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python; do \
 	"$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
-CORE_TESTS := $(addprefix tests/,accumulate cache/test_stores.py cache/test_memoize.py comparison/test_compare.py evaluation \
-	plugins ranks/test_merge.py runs tensors)
+CORE_TESTS := $(addprefix tests/,accumulate cache/test_stores.py cache/test_memoize.py comparison/test_compare.py \
+	comparison/test_verdict.py evaluation plugins ranks/test_merge.py runs tensors)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-hosts test-install test-kills test-megengine test-pretrained bench
+.PHONY: demo test lint test-browser test-hosts test-install test-kills test-megengine test-pretrained bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -27,6 +27,9 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-browser: $(VENV)/.test
+	$(BIN)/python -m pytest -m browser
 
 test-hosts: $(VENV)/.test
 	$(BIN)/python -m pytest -m hosts

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.plugin_api import Array, Layer, Weight
+from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, with_projections
 from isoeval_paddle.devices import PaddleDevices
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.tensors import PaddleTensors
@@ -27,6 +27,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "prelu": (nn.PReLU,),
     "bilinear": (nn.Bilinear,),
     "recurrent": (nn.layer.rnn.RNNBase, nn.RNNCellBase),
+    "attention": (nn.MultiHeadAttention, paddle.compat.nn.MultiheadAttention),
 }
 
 _ROLES = {
@@ -36,8 +37,18 @@ _ROLES = {
     ("prelu", "_weight"): "weight",
 }
 
+# A layer has each with or without an underscore before it.
+_SETTINGS = {
+    "kernel_size": "ksize",
+    "heads": "num_heads",
+    "groups": "num_groups",
+    "norm_first": "normalize_before",
+    **{name: name for name in ("epsilon", "stride", "padding", "padding_mode", "dilation", "ceil_mode")},
+    **{name: name for name in ("count_include_pad", "output_size", "negative_slope", "alpha")},
+}
 
-def describe_layer(path: str, module: Any) -> Layer:
+
+def describe_layer(path: str, module: Any, alias: str) -> list[Layer]:
     kind = next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), "other")
     weights = {}
     for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
@@ -51,7 +62,25 @@ def describe_layer(path: str, module: Any) -> Layer:
         elif kind == "layer_norm" and name in ("weight", "bias"):  # Kept flat.
             shape = tuple(module._normalized_shape)
         weights[_ROLES.get((kind, name), name)] = _weight(name, tensor, shape, transposed)
-    return Layer(path, kind, weights)
+    operation, settings = type(module).__name__.lower(), _settings_of(module, kind)
+    layer = Layer(path, kind, weights, module, operation, settings, alias if alias != path else None)
+    return with_projections(layer) if kind == "attention" else [layer]
+
+
+def _settings_of(module: Any, kind: str) -> dict[str, Any]:
+    if kind == "other" and not type(module).__module__.startswith(("paddle.nn.", "paddle.compat.nn")):
+        return {}
+    own = {name.lstrip("_"): value for name, value in vars(module).items()}
+    settings = {name: own.get(attribute, own.get(name)) for name, attribute in _SETTINGS.items()}
+    if "exclusive" in own:
+        settings["count_include_pad"] = not own["exclusive"]
+    if kind == "conv_transpose":
+        settings["output_padding"] = own["output_padding"]
+    if isinstance(module, nn.GELU):
+        settings["approximation"] = "tanh" if own["approximate"] in (True, "tanh") else "none"
+    if isinstance(module, nn.Upsample):
+        settings.update(interpolation=module.mode.lower(), align_corners=bool(module.align_corners))
+    return canonical_settings(**settings)
 
 
 def _weight(name: str, tensor: Any, shape: tuple[int, ...], transposed: bool) -> Weight:

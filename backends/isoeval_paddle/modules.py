@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from isoeval.plugin_api import Compiled, Layer, checked_options
@@ -79,7 +79,17 @@ class PaddleModules:
         return state
 
     def layers(self, module: Any) -> list[Layer]:
-        return [describe_layer(path, inner) for path, inner in _walk("", self.unwrap(module))]
+        layers, aliases = [], {"": ""}
+        for path, inner in _walk("", self.unwrap(module)):
+            for name in inner._sub_layers:
+                renamed = name == "cross_attn" and isinstance(inner, paddle.nn.TransformerDecoderLayer)
+                alias = f"{aliases[path]}.{'multihead_attn' if renamed else name}"
+                aliases[f"{path}.{name}".lstrip(".")] = alias.lstrip(".")
+            layers += describe_layer(path, inner, aliases[path])
+        return layers
+
+    def layer_by_layer(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def copy_to(self, module: Any, device: str) -> Any:
         copied = copy.deepcopy(module)

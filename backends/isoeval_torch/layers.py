@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
-from isoeval.plugin_api import Array, Layer, Weight
+from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, with_projections
 from isoeval_torch.framework import torch
 from isoeval_torch.tensors import TorchTensors, is_lazy
 
@@ -23,6 +24,15 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "prelu": (nn.PReLU,),
     "bilinear": (nn.Bilinear,),
     "recurrent": (nn.RNNBase, nn.RNNCellBase),
+    "attention": (nn.MultiheadAttention,),
+}
+
+_SETTINGS = {
+    "epsilon": "eps",
+    "approximation": "approximate",
+    "heads": "num_heads",
+    **{name: name for name in ("kernel_size", "stride", "padding", "padding_mode", "dilation", "groups", "ceil_mode")},
+    **{name: name for name in ("count_include_pad", "output_size", "negative_slope", "alpha", "norm_first")},
 }
 
 
@@ -41,12 +51,26 @@ def walk(path: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Mod
             yield from walk(f"{path}.{name}" if path else name, inner)
 
 
-def describe_layer(path: str, module: torch.nn.Module) -> Layer:
+def describe_layer(path: str, module: torch.nn.Module) -> list[Layer]:
     kind = next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), "other")
     # num_batches_tracked counts training steps: no output depends on it, and other frameworks lack it.
     unsaved = {*getattr(module, "_non_persistent_buffers_set", ()), "num_batches_tracked"}
     held = [*module._parameters.items(), *module._buffers.items()]
-    return Layer(path, kind, {n: _weight(n, t) for n, t in held if t is not None and n not in unsaved})
+    weights = {name: _weight(name, tensor) for name, tensor in held if tensor is not None and name not in unsaved}
+    layer = Layer(path, kind, weights, module, type(module).__name__.lower(), _settings_of(module, kind))
+    return with_projections(layer) if kind == "attention" else [layer]
+
+
+def _settings_of(module: torch.nn.Module, kind: str) -> dict[str, Any]:
+    if kind == "other" and not type(module).__module__.startswith("torch.nn."):
+        return {}
+    own = vars(module)
+    settings = {name: own.get(attribute) for name, attribute in _SETTINGS.items()}
+    if kind == "conv_transpose":
+        settings["output_padding"] = own["output_padding"]
+    if isinstance(module, nn.Upsample):
+        settings.update(interpolation=module.mode, align_corners=bool(module.align_corners))
+    return canonical_settings(**{**settings, "groups": own.get("num_groups", settings["groups"])})
 
 
 def _weight(name: str, tensor: torch.Tensor) -> Weight:

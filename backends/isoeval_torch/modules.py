@@ -85,7 +85,16 @@ class TorchModules:
         }
 
     def layers(self, module: torch.nn.Module) -> list[Layer]:
-        return [describe_layer(path, inner) for path, inner in walk("", module)]
+        return [layer for path, inner in walk("", module) for layer in describe_layer(path, inner)]
+
+    @contextmanager
+    def layer_by_layer(self) -> Iterator[None]:
+        before = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(before)
 
     def copy_to(self, module: torch.nn.Module, device: str) -> torch.nn.Module:
         return copy.deepcopy(module).to(device)

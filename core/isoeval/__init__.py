@@ -19,6 +19,9 @@ if _TYPE_CHECKING:
     from isoeval.cache.modules import cache_module as cache_module
     from isoeval.comparison.compare import assert_same as assert_same
     from isoeval.comparison.compare import compare as compare
+    from isoeval.comparison.locating.locate import locate as locate
+    from isoeval.comparison.locating.results import LayerComparison as LayerComparison
+    from isoeval.comparison.locating.results import Location as Location
     from isoeval.comparison.results import Comparison as Comparison
     from isoeval.comparison.results import FieldComparison as FieldComparison
     from isoeval.comparison.weights import copy_weights as copy_weights
@@ -67,6 +70,8 @@ _MODULES = {
     "cache.memory": ("MemoryCache",),
     "cache.modules": ("CacheHandle", "cache_module"),
     "comparison.compare": ("assert_same", "compare"),
+    "comparison.locating.locate": ("locate",),
+    "comparison.locating.results": ("LayerComparison", "Location"),
     "comparison.results": ("Comparison", "FieldComparison"),
     "comparison.weights": ("copy_weights",),
     "errors": (

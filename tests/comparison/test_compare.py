@@ -108,7 +108,7 @@ def test_bfloat16_cast_up_fails_with_a_hint_that_works():
     assert 'tolerance="bfloat16"' in str(compare(LOGITS, cast_up))
     assert not compare(LOGITS, cast_up).passed
     assert compare(LOGITS, cast_up, tolerance="bfloat16").passed
-    assert "hint" not in str(compare(LOGITS, LOGITS * f32(1.01)))
+    assert "bfloat16" not in str(compare(LOGITS, LOGITS * f32(1.01)))
 
 
 def test_other_padding_fails_with_a_hint_to_trim():
@@ -194,6 +194,5 @@ def test_models_are_evaluated_on_the_data_even_an_iterator():
         compare(classifier("torch"), X)
 
 
-@pytest.mark.frameworks
 def test_a_name_cannot_drive_the_terminal():
     assert "\\x1b[2J" in str(compare({"\x1b[2J": X}, {"\x1b[2J": X}))

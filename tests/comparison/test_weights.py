@@ -7,6 +7,7 @@ import torch
 
 import isoeval
 from isoeval import ModelError, copy_weights
+from tests.comparison.ports import TOKENS, TorchText, text_models
 from tests.support import classifier, nn_of
 
 RANDOM = np.random.default_rng(0)
@@ -116,3 +117,53 @@ def test_only_live_modules_with_values_are_taken():
         copy_weights("model.py:net", torch.nn.Linear(2, 2))
     with pytest.raises(ModelError, match="meta"):
         copy_weights(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, device="meta"))
+
+
+def test_a_transformer_with_packed_attention_and_tied_weights_goes_both_ways():
+    original, port = text_models()
+    isoeval.assert_same(original, port, data=TOKENS)
+    back = TorchText()
+    copy_weights(port, back)
+    assert isoeval.fingerprint(dict(back.state_dict())) == isoeval.fingerprint(dict(original.state_dict()))
+    assert back.head.weight is back.tokens.weight
+
+
+def test_a_decoder_and_attention_over_keys_of_another_width(framework):
+    x, memory = IMAGES[:, 0], IMAGES[:, 1]
+    nets = torch.nn.TransformerDecoderLayer(4, 2, 8, batch_first=True), paddle.nn.TransformerDecoderLayer(4, 2, 8)
+    source, target = nets if framework == "torch" else nets[::-1]
+    copy_weights(source, target)
+    isoeval.assert_same(source, target, data=(x, memory), labels=False)
+    assert isoeval.locate(source, target, (x, memory), labels=False)
+    nets = (
+        torch.nn.MultiheadAttention(4, 2, kdim=3, vdim=3, batch_first=True),
+        paddle.nn.MultiHeadAttention(4, 2, kdim=3, vdim=3),
+    )
+    copy_weights(randomised(nets[0]), nets[1])
+    isoeval.assert_same(*nets, data=(x, memory[..., :3], memory[..., 1:]), labels=False, outputs={"y": 0})
+
+
+def blocks(nn, name, **layers):
+    block = [nn.Sequential(OrderedDict({key: nn.Linear(4, width) for key, width in layers.items()})) for _ in range(2)]
+    return nn.Sequential(OrderedDict({name: nn.Sequential(*block)}))
+
+
+def test_a_name_map_renames_splits_joins_and_leaves_out():
+    packed, apart = blocks(torch.nn, "blocks", qkv=12, out=4, aux=1), blocks(paddle.nn, "layers", q=4, k=4, v=4, out=4)
+    three = ("layers.*.q", "layers.*.k", "layers.*.v")
+    copy_weights(packed, apart, names={"blocks": "layers", "blocks.*.qkv": three, "blocks.*.aux": None})
+    assert apart.layers[1].k.weight.T.tolist() == packed.blocks[1].qkv.weight[4:8].tolist()
+    again = blocks(torch.nn, "blocks", qkv=12, out=4, aux=1)
+    copy_weights(apart, again, names={"layers": "blocks", three: "blocks.*.qkv", "blocks.*.aux": None})
+    assert all(
+        torch.equal(a, b)
+        for (name, a), b in zip(packed.named_parameters(), again.parameters(), strict=True)
+        if "aux" not in name
+    )
+    copy_weights(
+        packed, renamed := blocks(paddle.nn, "b", qkv=12, out=4, aux=1), names=lambda name: name.replace("blocks", "b")
+    )
+    assert renamed.b[0].out.bias.tolist() == packed.blocks[0].out.bias.tolist()
+    for names, message in (({"blokcs": "b"}, "'blokcs', which matches no weight"), ({"blocks.*": "b.0"}, "takes both")):
+        with pytest.raises(ModelError, match=message):
+            copy_weights(packed, renamed, names=names)

@@ -205,3 +205,18 @@ def compiling_keeps_results_and_the_module(subject: Subject) -> None:
     expect_close(subject.kit.values(compiled(x)), model_outputs(doubled, x))
     expect_equal((set(vars(model)), dict(subject.kit.modes(model))), before)
     expect(compiled.decisions[0].graphs != 0, "no graph was compiled", "at least one")
+
+
+@rule("MODULE-012", *NEEDS)
+def settings_are_canonical(subject: Subject) -> None:
+    """Layers give their settings by canonical names, and their modules, whose forward can be stood in for."""
+    model = new_model(subject)
+    layers = {layer.path: layer for layer in subject.backend.modules.layers(model)}
+    expected = {"kernel size": 2, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+    expect_equal({name: layers["conv"].settings.get(name) for name in expected}, expected)
+    expect_equal((dict(layers["norm"].settings), layers["flat"].operation), ({"epsilon": 1e-5}, "flatten"))
+    subject.given("locate, on the kit's model and one whose convolution is transposed")
+    weights = {**model_weights(), "conv.weight": model_weights()["conv.weight"].transpose(1, 0, 2, 3).copy()}
+    found = isoeval.locate(model, new_model(subject, weights), model_inputs())
+    expect_equal([finding.layer for finding in found.findings], ["conv"])
+    expect_equal([layer.layer for layer in found.layers if layer.error is not None], [*list(layers)[1:], ""])

@@ -25,7 +25,7 @@ def listing_is_light(subject: Subject) -> None:
 
 @rule("PLUGIN-002", fresh=True)
 def loading_changes_nothing(subject: Subject) -> None:
-    """Loading the backend leaves signal handlers, logging, subnormal floats and the settings of threads as they were."""
+    """Loading the backend leaves signal handlers, logging, subnormal floats and thread settings as they were."""
     handled = []
     previous = signal.signal(signal.SIGTERM, lambda *_: handled.append(True))
     os.environ.pop("OMP_NUM_THREADS", None)

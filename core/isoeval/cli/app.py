@@ -2,12 +2,32 @@
 
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 import isoeval
 from isoeval.cli import summaries
+from isoeval.cli.options import (
+    DATA_HELP,
+    SIDE_HELP,
+    AllowGaps,
+    BatchSize,
+    Debug,
+    Device,
+    Html,
+    Inputs,
+    Json,
+    Keep,
+    Labels,
+    Metrics,
+    NoLabels,
+    Outputs,
+    Quiet,
+    columns_of,
+    option,
+    switch,
+)
 from isoeval.cli.shell import DIFFERENT, as_json, guarded, print_result, unwind_on_sigterm
 
 app = typer.Typer(
@@ -19,34 +39,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-def _option(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, show_default=False)
-
-
-def _switch(flag: str, text: str) -> Any:
-    return typer.Option(flag, help=text)
-
-
-_DATA_HELP = "An .npz or .npy file, or a file.py:name that gives the data."
-_SIDE_HELP = "A run folder, an .npz or .npy file, or with --data a model file or file.py:name."
-
-Json = Annotated[bool, _switch("--json", "Print the result as JSON.")]
-Debug = Annotated[bool, _switch("--debug", "Show the whole traceback of an error.")]
-Quiet = Annotated[bool, _switch("--quiet", "Show no progress.")]
-BatchSize = Annotated[int | None, _option("--batch-size", "N", "Samples in a batch: a loader's own, else 32.")]
-Device = Annotated[str | None, _option("--device", "D", "Where to run: cpu, cuda, cuda:1.")]
-Metrics = Annotated[
-    list[str] | None,
-    _option("--metric", "NAME", "accuracy, top5, mse, mae or module:function, then any ,option=value. Repeatable."),
-]
-Inputs = Annotated[list[str] | None, _option("--input", "COLUMN", "A column that goes to the model. Repeatable.")]
-Labels = Annotated[list[str] | None, _option("--labels", "COLUMN", "The column with the labels. Repeatable.")]
-NoLabels = Annotated[bool, _switch("--no-labels", "Take no column for labels.")]
-Keep = Annotated[list[str] | None, _option("--keep", "COLUMN", "A column to store beside the outputs. Repeatable.")]
-Outputs = Annotated[list[str] | None, _option("--output", "NAME", "An output to store; all by default. Repeatable.")]
-AllowGaps = Annotated[bool, _switch("--allow-gaps", "Let the data's index skip numbers.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -78,22 +70,22 @@ def backends(context: typer.Context, json: Json = False, debug: Debug = False) -
 def run(
     context: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A model file, file.py:name or package.module:name.")],
-    data: Annotated[str, _option("--data", "DATA", _DATA_HELP)],
-    out: Annotated[str, _option("--out", "DIR", "A new or empty folder for the run.")],
+    data: Annotated[str, option("--data", "DATA", DATA_HELP)],
+    out: Annotated[str, option("--out", "DIR", "A new or empty folder for the run.")],
     metric: Metrics = None,
     batch_size: BatchSize = None,
     format: Annotated[str, typer.Option("--format", metavar="npz|parquet", help="The format of the shards.")] = "npz",
-    resume: Annotated[bool, _switch("--resume", "Go on with the run in DIR, and compute only what it lacks.")] = False,
+    resume: Annotated[bool, switch("--resume", "Go on with the run in DIR, and compute only what it lacks.")] = False,
     backend: Annotated[
-        str | None, _option("--backend", "NAME", "A file's engine, or whose tensors a function takes.")
+        str | None, option("--backend", "NAME", "A file's engine, or whose tensors a function takes.")
     ] = None,
     device: Device = None,
-    threads: Annotated[int | None, _option("--threads", "N", "Threads for the model, on each rank.")] = None,
+    threads: Annotated[int | None, option("--threads", "N", "Threads for the model, on each rank.")] = None,
     mode: Annotated[str, typer.Option("--mode", metavar="M", help="eager, compiled or auto.")] = "eager",
-    optimization: Annotated[int | None, _option("--optimization", "N", "How far a file is optimised: 0 to 3.")] = None,
-    options: Annotated[list[str] | None, _option("--option", "KEY=JSON", "An engine's own option. Repeatable.")] = None,
-    nproc: Annotated[int | None, _option("--nproc", "N", "Start this many ranks on this machine.")] = None,
-    engine: Annotated[str | None, _option("--engine", "NAME", "The backend whose collectives join the ranks.")] = None,
+    optimization: Annotated[int | None, option("--optimization", "N", "How far a file is optimised: 0 to 3.")] = None,
+    options: Annotated[list[str] | None, option("--option", "KEY=JSON", "An engine's own option. Repeatable.")] = None,
+    nproc: Annotated[int | None, option("--nproc", "N", "Start this many ranks on this machine.")] = None,
+    engine: Annotated[str | None, option("--engine", "NAME", "The backend whose collectives join the ranks.")] = None,
     timeout: Annotated[float, typer.Option("--timeout", metavar="S", help="Seconds to wait for another rank.")] = 1800,
     inputs: Inputs = None,
     labels: Labels = None,
@@ -115,7 +107,7 @@ def run(
         else:
             group = ranks.join(engine, timeout)
             with group.guard():
-                columns = _columns(inputs, labels, no_labels, keep, outputs)
+                columns = columns_of(inputs, labels, no_labels, keep, outputs)
                 loaded: Any = model
                 threads = ranks.threads_for(model) if threads is None else threads
                 if threads is not None or mode != "eager" or optimization is not None or options:
@@ -153,20 +145,20 @@ def run(
 @app.command()
 def compare(
     context: typer.Context,
-    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help=_SIDE_HELP)],
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help=SIDE_HELP)],
     candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="Likewise.")],
-    data: Annotated[str | None, _option("--data", "DATA", _DATA_HELP)] = None,
+    data: Annotated[str | None, option("--data", "DATA", DATA_HELP)] = None,
     tolerance: Annotated[
         list[str] | None,
-        _option("--tolerance", "T", "1e-3, bfloat16 or atol=1e-5,rtol=1e-3; or FIELD:T, which is repeatable."),
+        option("--tolerance", "T", "1e-3, bfloat16 or atol=1e-5,rtol=1e-3; or FIELD:T, which is repeatable."),
     ] = None,
     field: Annotated[
         list[str] | None,
-        _option("--field", "NAME", "Compare only this field; or pair two, as A=B. Repeatable."),
+        option("--field", "NAME", "Compare only this field; or pair two, as A=B. Repeatable."),
     ] = None,
-    ignore: Annotated[list[str] | None, _option("--ignore", "NAME", "Leave a field out. Repeatable.")] = None,
-    equal_nan: Annotated[bool, _switch("--equal-nan", "Accept NaN in the same place on both sides.")] = False,
-    no_check_inputs: Annotated[bool, _switch("--no-check-inputs", "Accept runs over different inputs.")] = False,
+    ignore: Annotated[list[str] | None, option("--ignore", "NAME", "Leave a field out. Repeatable.")] = None,
+    equal_nan: Annotated[bool, switch("--equal-nan", "Accept NaN in the same place on both sides.")] = False,
+    no_check_inputs: Annotated[bool, switch("--no-check-inputs", "Accept runs over different inputs.")] = False,
     metric: Metrics = None,
     batch_size: BatchSize = None,
     device: Device = None,
@@ -177,6 +169,7 @@ def compare(
     outputs: Outputs = None,
     allow_gaps: AllowGaps = False,
     quiet: Quiet = False,
+    html: Html = None,
     json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -184,6 +177,7 @@ def compare(
     with guarded(debug or context.obj):
         from isoeval.cli.parsing import parse_fields, parse_tolerances
 
+        save = summaries.page_saver(html)
         result = isoeval.compare(
             reference,
             candidate,
@@ -197,18 +191,61 @@ def compare(
             device=device,
             allow_gaps=allow_gaps,
             progress=not quiet,
-            **_columns(inputs, labels, no_labels, keep, outputs),
+            **columns_of(inputs, labels, no_labels, keep, outputs),
         )
+        save(result)
     print_result(as_json(summaries.comparison_json(result)) if json else result)
-    if not result.passed:
-        raise typer.Exit(DIFFERENT)
+    raise typer.Exit(0 if result.passed else DIFFERENT)
+
+
+@app.command()
+def locate(
+    context: typer.Context,
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="A module, as file.py:name.")],
+    candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="Likewise.")],
+    data: Annotated[str, option("--data", "DATA", DATA_HELP)],
+    pair: Annotated[
+        list[str] | None, option("--pair", "A=B", "Pair two layers; A= leaves one out. Repeatable.")
+    ] = None,
+    samples: Annotated[int, typer.Option("--samples", metavar="N", help="The most samples to run.")] = 256,
+    sample: Annotated[list[int] | None, option("--sample", "I", "Run only this sample. Repeatable.")] = None,
+    tolerance: Annotated[str | None, option("--tolerance", "T", "A larger error for a layer: 1e-3, bfloat16.")] = None,
+    batch_size: Annotated[int | None, option("--batch-size", "N", "Samples in a batch: 8 by default.")] = None,
+    device: Device = None,
+    inputs: Inputs = None,
+    labels: Labels = None,
+    no_labels: NoLabels = False,
+    keep: Keep = None,
+    html: Html = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Find the layers at which two models part."""
+    with guarded(debug or context.obj):
+        from isoeval.cli.parsing import parse_pairs, parse_tolerances
+
+        save, limit = summaries.page_saver(html), parse_tolerances([tolerance] if tolerance else [])
+        result = isoeval.locate(
+            reference,
+            candidate,
+            data,
+            pairs=parse_pairs(pair or []),
+            samples=sample or samples,
+            tolerance=cast(Any, limit),
+            batch_size=batch_size,
+            device=device,
+            **columns_of(inputs, labels, no_labels, keep, None),
+        )
+        save(result)
+    print_result(as_json(summaries.location_json(result)) if json else result)
+    raise typer.Exit(0 if result.passed else DIFFERENT)
 
 
 @app.command()
 def show(
     context: typer.Context,
     path: Annotated[str, typer.Argument(metavar="RUN_OR_MODEL_FILE", help="A run folder or a model file.")],
-    verify: Annotated[bool, _switch("--verify", "Read every shard, and check it against its checksum.")] = False,
+    verify: Annotated[bool, switch("--verify", "Read every shard, and check it against its checksum.")] = False,
     json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -226,20 +263,6 @@ def show(
             text = summaries.run_text(result, path, origin=True) + "\nEvery shard is intact." * verify
             document = {**summaries.run_json(result), "verified": verify}
     print_result(as_json(document) if json else text)
-
-
-def _columns(
-    inputs: list[str] | None,
-    labels: list[str] | None,
-    no_labels: bool,
-    keep: list[str] | None,
-    outputs: list[str] | None,
-) -> dict[str, Any]:
-    if labels and no_labels:
-        raise isoeval.DataError("--labels and --no-labels contradict each other. Give one.")
-    named = {"inputs": inputs, "labels": labels, "keep": keep, "outputs": outputs}
-    given = {option: [int(k) if k.isdecimal() else k for k in keys] for option, keys in named.items() if keys}
-    return {**given, "labels": False} if no_labels else given
 
 
 def main() -> None:

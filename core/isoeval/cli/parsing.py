@@ -53,3 +53,10 @@ def parse_options(texts: Sequence[str]) -> dict[str, Any]:
         except (ValueError, RecursionError):
             options[name] = text
     return options
+
+
+def parse_pairs(texts: Sequence[str]) -> dict[str, str | None]:
+    """Return the pairs of layers, with None for one to leave out."""
+    if wrong := [text for text in texts if "=" not in text]:
+        raise DataError(f"--pair takes A=B, the paths in the reference and in the candidate, not {wrong[0]!r}.")
+    return {one: other or None for one, _, other in (text.partition("=") for text in texts)}

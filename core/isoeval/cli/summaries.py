@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import isoeval
+from isoeval.paths import as_path
 from isoeval.text import aligned, counted, metric_text, printable
 
 if TYPE_CHECKING:
-    from isoeval import BackendInfo, Comparison, Model, Run
+    from isoeval import BackendInfo, Comparison, Location, Model, Run
 
 JSON_VERSION = 1
 
@@ -75,6 +76,31 @@ def model_json(model: Model) -> dict[str, Any]:
 def comparison_json(result: Comparison) -> dict[str, Any]:
     fields = {name: {"passed": field.passed, **vars(field)} for name, field in result.fields.items()}
     return {"version": JSON_VERSION, "passed": result.passed, **vars(result), "fields": fields}
+
+
+def location_json(result: Location) -> dict[str, Any]:
+    layers = [{"passed": layer.passed, **vars(layer)} for layer in result.layers]
+    summary = {"version": JSON_VERSION, "passed": result.passed, "first": result.first}
+    return {**summary, "findings": [layer for layer in layers if not layer["passed"]], **vars(result), "layers": layers}
+
+
+def page_saver(path: str | None) -> Callable[[Comparison | Location], None]:
+    """Return what saves a result's page, having checked that it can, before the work."""
+    if path is None:
+        return lambda result: None
+    from isoeval.comparison.pages import templates
+    from isoeval.runs.files import replacing
+
+    templates()
+    file = as_path(path, "--html", isoeval.DataError)
+    if file.is_dir() or not file.parent.is_dir():
+        raise isoeval.DataError(f"--html {path!r} is not a file in a folder that exists. Give one such as report.html.")
+
+    def save(result: Comparison | Location) -> None:
+        with replacing(file, sync=False) as opened:
+            opened.write(result.to_html().encode())
+
+    return save
 
 
 def _flat(value: Any) -> str:

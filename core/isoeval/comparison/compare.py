@@ -61,6 +61,7 @@ def compare(
     >>> print(compare({"score": [1.0, 2.0, 3.0]}, {"score": [3.0, 2.0, 1.0]}))
     DIFFERENT  reference vs candidate, 3 samples, inputs not checked
     score  float64  error 6.7e-01 > 1.0e-09  in 2 samples, worst: 0, 2
+           largest difference 2.0e+00, cosine 0.714286, tolerance 0.67 would pass
     """
     if unknown := [name for name in options if name not in _EVALUATION_OPTIONS]:
         raise DataError(

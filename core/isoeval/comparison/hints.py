@@ -2,23 +2,112 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from isoeval.accumulate.scores import as_numbers
 from isoeval.host import Array, dtype_name, host_dtype, is_float
-from isoeval.tensors.closeness import DEFAULT_TOLERANCES
+from isoeval.tensors.closeness import DEFAULT_TOLERANCES, MASK_CEILING
+from isoeval.text import first_few
+
+Pairs = list[tuple[Array, Array]]
+
+_CLOSE = 1e-3
 
 
 def hints_for(reference: Sequence[Any], candidate: Sequence[Any], scaled_error: float, ragged: bool) -> list[str]:
     """Return what could explain why these rows of numbers differ."""
     pairs = [(np.asarray(one), np.asarray(other)) for one, other in zip(reference, candidate, strict=True)]
     with np.errstate(all="ignore"):
+        if transposed := list(_transposition(pairs)):
+            return transposed
         if any(one.shape != other.shape for one, other in pairs):
             return list(_padding(pairs, ragged))
-        return list(_precision(pairs, scaled_error))
+        numbers = [(as_numbers(one), as_numbers(other)) for one, other in pairs]
+        simple = (hint for explain in (_normalisation, _permutation, _arithmetic) for hint in explain(numbers))
+        return list(_precision(pairs, scaled_error)) or list(itertools.islice(simple, 1))
+
+
+def is_close(one: Array, other: Array, limit: float = _CLOSE) -> bool:
+    """Say whether two arrays of numbers agree to a share of the first one's largest."""
+    if one.shape != other.shape:
+        return False
+    if np.array_equal(one, other):
+        return True
+    with np.errstate(all="ignore"):
+        a = one.astype(np.result_type(one, other, np.float32), copy=False)
+        kept = ~((np.isnan(a) & np.isnan(other)) | ((a == other) & ~(np.abs(a) < -MASK_CEILING)))
+        return bool(
+            np.abs(a - other).max(where=kept, initial=0) <= limit * np.abs(a).max(where=kept, initial=0) < np.inf
+        )
+
+
+def constant_factor(one: Array, other: Array, limit: float = _CLOSE) -> float | None:
+    """Return what one array of real numbers has to be multiplied by to give the other, if any number does."""
+    if "c" in (one.dtype.kind, other.dtype.kind) or np.count_nonzero(one) < 2:
+        return None
+    a, b = one.astype(np.float64), other.astype(np.float64)
+    with np.errstate(all="ignore"):
+        factor = float((a * b).sum() / (a * a).sum())
+    fits = factor and np.isfinite(factor) and is_close(b, a * factor, min(limit, abs(factor - 1) / 10) or limit)
+    return factor if fits else None
+
+
+def _transposition(pairs: Pairs) -> Iterator[str]:
+    axes = pairs[0][0].ndim
+    alike = axes <= 5 and all(array.ndim == axes for pair in pairs for array in pair)
+    for order in list(itertools.permutations(range(axes)))[1:] if alike else ():
+        if all(is_close(as_numbers(one), as_numbers(other).transpose(order)) for one, other in pairs):
+            yield f"the candidate matches if its axes are transposed to {(0, *(axis + 1 for axis in order))}"
+            return
+
+
+def _normalisation(pairs: Pairs) -> Iterator[str]:
+    def log_softmax(x: Array) -> Array:
+        shifted = x - x.max(axis=-1, keepdims=True)
+        return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+
+    functions: dict[str, Callable[[Array], Array]] = {"sigmoid": lambda x: 1 / (1 + np.exp(-x))}
+    if all(one.ndim and one.shape[-1] > 1 for one, _ in pairs):
+        functions = {"softmax": lambda x: np.exp(log_softmax(x)), "log-softmax": log_softmax, **functions}
+    for name, function in functions.items() if pairs[0][0].dtype.kind == pairs[0][1].dtype.kind == "f" else ():
+        for side, role in ((1, "candidate"), (0, "reference")):
+            if all(is_close(pair[side], function(pair[1 - side].astype(np.float64))) for pair in pairs):
+                yield f"only the {role} applies {name}"
+
+
+def _permutation(pairs: Pairs) -> Iterator[str]:
+    if len({one.shape[-1:] for one, _ in pairs}) > 1 or not pairs[0][0].ndim or pairs[0][0].shape[-1] < 2:
+        return
+    a, b = (np.concatenate([pair[side].reshape(-1, pair[side].shape[-1]) for pair in pairs]) for side in range(2))
+    if "c" in (a.dtype.kind, b.dtype.kind) or not is_close(np.sort(a), np.sort(b)):
+        return
+    # Each class is known by a mix of its scores. Two whose mixes are close are told apart by all their scores.
+    mix = np.random.default_rng(0).normal(size=len(a))
+    ours, theirs = np.argsort(mix @ a), np.argsort(mix @ b)
+    near = theirs[(np.arange(len(ours))[:, None] + np.arange(-3, 4)).clip(0, len(ours) - 1)]
+    order = np.empty_like(ours)
+    order[ours] = near[
+        np.arange(len(ours)), np.abs(b[:64, near] - a[:64, ours, None].astype(float)).max(axis=0).argmin(axis=1)
+    ]
+    if is_close(a, b[:, order]) and len(moved := np.flatnonzero(order != np.arange(len(order)))):
+        shown = first_few((f"{number} is at {order[number]}" for number in moved), len(moved), 3)
+        is_reversed = (order == np.arange(len(order))[::-1]).all()
+        yield f"the classes along the last axis are permuted: {'they are reversed' if is_reversed else shown}"
+
+
+def _arithmetic(pairs: Pairs) -> Iterator[str]:
+    a, b = (np.concatenate([pair[side].reshape(-1) for pair in pairs]) for side in range(2))
+    if a.dtype.kind in "bc" or b.dtype.kind in "bc":
+        return
+    a, b = (side.astype(np.float64)[np.isfinite(a) & ((a > MASK_CEILING) | (a != b))] for side in (a, b))
+    if (factor := constant_factor(a, b)) is not None:
+        yield f"the candidate is the reference times a constant factor of {factor:.6g}"
+    elif len(a) > 1 and (offset := float(np.mean(b - a))) and np.abs(b - a - offset).max() <= abs(offset) / 100:
+        yield f"the candidate is the reference plus a constant of {offset:.6g}"
 
 
 def _padding(pairs: list[tuple[Array, Array]], ragged: bool) -> Iterator[str]:
@@ -42,7 +131,7 @@ def _precision(pairs: list[tuple[Array, Array]], scaled_error: float) -> Iterato
         other = np.concatenate([pair[1 - side].reshape(-1) for pair in pairs])
         for dtype in ("bfloat16", "float16", "float32"):
             if (
-                scaled_error <= DEFAULT_TOLERANCES[dtype]
+                0 < scaled_error <= DEFAULT_TOLERANCES[dtype]
                 and _was_cast_up(values, dtype)
                 and not _was_cast_up(other, dtype)
             ):

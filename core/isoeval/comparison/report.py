@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -12,13 +13,13 @@ from isoeval.text import aligned, counted, metric_text, printable
 if TYPE_CHECKING:
     from isoeval.comparison.results import Comparison, FieldComparison
 
-_INPUTS = {"same": "same inputs", "different": "different inputs", "not checked": "inputs not checked"}
+INPUTS = {"same": "same inputs", "different": "different inputs", "not checked": "inputs not checked"}
 
 
 def report(result: Comparison) -> str:
     """Return the verdict, then its causes, then a line or two for each field and metric."""
     verdict = "SAME" if result.passed else "DIFFERENT"
-    scope = f"{counted(result.samples, 'sample')}, {_INPUTS[result.inputs]}"
+    scope = f"{counted(result.samples, 'sample')}, {INPUTS[result.inputs]}"
     lines = [
         f"{verdict}  {result.reference} vs {result.candidate}, {scope}",
         *(f"Cause: {problem}" for problem in result.problems),
@@ -26,21 +27,46 @@ def report(result: Comparison) -> str:
     rows = []
     for field in result.fields.values():
         name = field.name if field.name == field.candidate_name else f"{field.name} = {field.candidate_name}"
-        rows += [(name if place == 0 else "", line) for place, line in enumerate(_field_lines(field))]
+        rows += [(name if place == 0 else "", line) for place, line in enumerate(field_lines(field))]
     rows += [(name, f"{metric_text(one)} -> {metric_text(other)}") for name, (one, other) in result.metrics.items()]
+    if result.origins:
+        said = (f"{k} {origin_text(a)} vs {origin_text(b)}" for k, (a, b) in result.origins.items())
+        rows.append(("origin", "; ".join(said)))
     lines += [*aligned(rows), *(f"Note: {note}" for note in result.notes)]
     if result.passed:
         lines.append("The two agree.")
+    elif result.next_step:
+        lines.append(f"Next: {result.next_step}")
     return "\n".join(map(printable, lines))
 
 
-def _field_lines(field: FieldComparison) -> Iterator[str]:
+def origin_text(value: object) -> str:
+    """Return one of a run's settings in a few words, and a fingerprint by its start."""
+    if isinstance(value, (list, dict)):
+        return "/".join(f"{key}:{value[key]}" if isinstance(value, dict) else str(key) for key in value) or "none"
+    return str(value)[:8] if re.fullmatch("[0-9a-f]{32}", str(value)) else str(value)
+
+
+def field_lines(field: FieldComparison) -> Iterator[str]:
+    """Yield the verdict on a field, and then what else there is to say of it."""
     dtypes = " vs ".join(dict.fromkeys([field.reference_field.dtype, field.candidate_field.dtype]))
     where = (
-        f"  in {counted(field.failing, 'sample')}, worst: {', '.join(map(str, field.worst))}" if field.failing else ""
+        f"  in {counted(field.failing, 'sample')}, worst: {', '.join(map(str, field.worst[:3]))}"
+        if field.failing
+        else ""
     )
     yield f"{dtypes}  {_measure(field)}{where}"
     yield from field.problems
+    if not field.passed and field.max_abs_error:
+        figures = [f"largest difference {field.max_abs_error:.1e}"]
+        figures += [] if field.cosine is None else [f"cosine {field.cosine:.6f}"]
+        figures += [] if field.passing_tolerance is None else [f"tolerance {field.passing_tolerance} would pass"]
+        yield ", ".join(figures)
+    if field.flips or (field.flips == 0 and not field.passed and not field.problems):
+        samples = sum(count for _, count in field.histogram)
+        verb = "is a near tie" if field.near_ties == 1 else "are near ties"
+        ties = f"; {field.near_ties} of the {counted(field.flips, 'flip')} {verb}" if field.flips else ", which is all"
+        yield f"top-1 agrees on {samples - field.flips:,}{ties}"
     for name, (one, other, both) in (("NaN", field.nan), ("infinities", field.inf)):
         if one or other:
             yield f"{name}: {one:,} in the reference, {other:,} in the candidate, {both:,} the same in both"

@@ -16,7 +16,13 @@ class FieldComparison:
     Attributes:
         tolerance: The largest scaled error allowed, or the rule for each element.
         failing: The number of samples that fail.
-        worst: The indices of the worst of them, worst first.
+        worst: The indices of the worst ten of them, worst first.
+        worst_errors: Their errors; infinite where shapes, text, NaN or infinities differ.
+        passing_tolerance: The least tolerance that would pass, if any would.
+        cosine: The cosine similarity of all finite values, without masks.
+        flips: For a row of scores, the number of samples whose best class differs.
+        near_ties: How many of those an error within the tolerance could flip.
+        histogram: For ranges of the error, each one's upper end and its number of samples.
         max_abs_error: The largest difference between finite numbers.
         scaled_error: That difference over the field's scale; under a ``Tolerance``, its share of what is allowed.
         nan: The NaN in the reference, in the candidate, and in the same place in both.
@@ -32,6 +38,12 @@ class FieldComparison:
     tolerance: float | Tolerance
     failing: int
     worst: tuple[int, ...] = ()
+    worst_errors: tuple[float, ...] = ()
+    passing_tolerance: float | Tolerance | None = None
+    cosine: float | None = None
+    flips: int | None = None
+    near_ties: int | None = None
+    histogram: tuple[tuple[float, int], ...] = ()
     max_abs_error: float = 0.0
     scaled_error: float = 0.0
     nan: tuple[int, ...] = (0, 0, 0)
@@ -58,6 +70,8 @@ class Comparison:
         fields: Each pair of fields, by the reference's name.
         metrics: Each metric's value on both sides, with None where one lacks it.
         notes: What was left out, and does not fail the comparison.
+        origins: What differs in where the runs came from, with both values.
+        next_step: The command that would find the layer at fault, if the runs say enough for one.
     """
 
     reference: str
@@ -68,11 +82,19 @@ class Comparison:
     fields: dict[str, FieldComparison] = field(default_factory=dict)
     metrics: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    origins: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    next_step: str | None = None
 
     @property
     def passed(self) -> bool:
         """Whether something was compared, and everything agrees."""
         return bool(self.fields) and not self.problems and all(field.passed for field in self.fields.values())
+
+    def to_html(self) -> str:
+        """Return the report as one self-contained page. It needs the extra ``report``."""
+        from isoeval.comparison.pages import comparison_page
+
+        return comparison_page(self)
 
     def __bool__(self) -> bool:
         return self.passed

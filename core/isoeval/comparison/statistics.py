@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,15 @@ from isoeval.host import Array
 from isoeval.tensors.closeness import MASK_CEILING, MASK_GAP, MASK_MAGNITUDE, NOISE_MAGNITUDE, Tolerance
 from isoeval.tensors.columns import Rows
 
+# Rows are taken in blocks that stay in the processor's cache over the several passes.
+_BLOCK_BYTES = 256 * 1024
+
 
 class Differences:
     """Keeps a number or three for each sample, since the field's scale is known only after the last one."""
 
-    def __init__(self, samples: int, elementwise: Tolerance | None, equal_nan: bool) -> None:
+    def __init__(self, samples: int, elementwise: Tolerance | None, equal_nan: bool, scores: bool = False) -> None:
+        self._scores = scores
         self.max_abs = 0.0
         self.nan = np.zeros(3, np.int64)  # In the reference, in the candidate, and in the same place in both.
         self.inf = np.zeros(3, np.int64)
@@ -32,6 +37,35 @@ class Differences:
         # share of the entry, and the largest magnitude.
         self._low_errors = np.zeros((2, samples))
         self._low_scale = 0.0
+        # The sums of a * a, a * (b - a) and (b - a) ** 2, from which a cosine near 1 loses no digits.
+        self._sums = np.zeros(3)
+        self._scored = 0
+        # For each sample whose best class differs, by how much the reference prefers its own.
+        self._margins: list[Array] = []
+
+    @property
+    def has_mismatch(self) -> bool:
+        """Whether a sample differs in a way that no tolerance allows."""
+        return bool(self._mismatched.any())
+
+    @property
+    def cosine(self) -> float | None:
+        """The cosine similarity of all finite values that are no mask, if neither side is all zeros."""
+        own, mixed, error = self._sums.tolist()
+        other = own + 2 * mixed + error
+        if not (own > 0 and other > 1e-6 * (own + error) and math.isfinite(other)):
+            return None
+        return max(min((own + mixed) / math.sqrt(own) / math.sqrt(other), 1.0), -1.0)
+
+    def flips(self, tolerance: float) -> tuple[int, int] | None:
+        """Return the samples whose best class differs, and those of them that an allowed error could flip."""
+        if not self._scored:
+            return None
+        margins = np.concatenate([np.empty(0), *self._margins])
+        allowed = tolerance * self._scale
+        if self._elementwise is not None:
+            allowed = self._elementwise.atol + self._elementwise.rtol * self._scale
+        return len(margins), int((margins <= 2 * allowed).sum())
 
     def errors(self) -> tuple[Array, float]:
         """Return each sample's error, and the largest one among finite numbers.
@@ -54,7 +88,12 @@ class Differences:
         """Take the next samples' rows."""
         start, self._done = self._done, self._done + len(reference)
         if isinstance(reference, np.ndarray) and isinstance(candidate, np.ndarray):
-            self._compare(reference, candidate, slice(start, self._done))
+            step = max(_BLOCK_BYTES * len(reference) // max(reference.nbytes, 1), 1)
+            if reference.shape != candidate.shape:
+                step = len(reference)
+            for first in range(0, len(reference), step):
+                rows = slice(first, min(first + step, len(reference)))
+                self._compare(reference[rows], candidate[rows], slice(start + rows.start, start + rows.stop))
             return
         for place, (one, other) in enumerate(zip(reference, candidate, strict=True), start):
             if isinstance(one, (str, bytes)):
@@ -75,28 +114,44 @@ class Differences:
             if a.dtype.kind in "biu" and b.dtype.kind in "biu":
                 # Above 2**53, float64 cannot tell neighbouring integers apart.
                 values = a.astype(np.float64)
-                self._measure(values, np.maximum(np.abs(values - b), a != b), samples)
+                signed = b - values
+                differences = np.maximum(np.abs(signed), a != b)
+                self._measure(values, signed, differences, differences.max(axis=1), samples)
                 return
             common = np.result_type(a, b, np.float32)
             a, b = a.astype(common, copy=False), b.astype(common, copy=False)
-            differences = np.abs(a - b)
-            if not np.isfinite(differences.max()):
-                a, differences = self._without_non_finite(a, b, samples)
-            self._measure(a, differences, samples)
+            if self._scores:
+                self._count_flips(a, b)
+            signed = b - a
+            differences = np.abs(signed)
+            errors = differences.max(axis=1)
+            if not np.isfinite(errors.max()):
+                a, signed = self._without_non_finite(a, b, samples)
+                differences = np.abs(signed)
+                errors = differences.max(axis=1)
+            self._measure(a, signed, differences, errors, samples)
 
-    def _measure(self, reference: Array, differences: Array, samples: slice) -> None:
-        magnitudes = np.abs(reference)
-        errors = differences.max(axis=1)
+    def _count_flips(self, a: Array, b: Array) -> None:
+        self._scored += len(a)
+        rows, ours, theirs = np.arange(len(a)), a.argmax(axis=1), b.argmax(axis=1)
+        # argmax takes NaN for the best score.
+        flipped = (ours != theirs) | (np.isnan(a[rows, ours]) != np.isnan(b[rows, theirs]))
+        if flipped.any():
+            margins = (a[rows, ours] - a[rows, theirs]).astype(np.float64)
+            self._margins.append(np.where(np.isnan(b[rows, theirs]), np.inf, margins)[flipped])
+
+    def _measure(self, reference: Array, signed: Array, differences: Array, errors: Array, samples: slice) -> None:
         self.max_abs = max(self.max_abs, float(errors.max()))
+        is_real = reference.dtype.kind != "c"
+        largest = float(max(reference.max(), -reference.min()) if is_real else np.abs(reference).max())
         if self._elementwise is not None:
-            allowed = self._elementwise.atol + self._elementwise.rtol * magnitudes.astype(np.float64)
-            self._errors[samples] = np.where(differences == 0, 0, differences / allowed).max(axis=1)
-            return
-        largest = float(magnitudes.max())
+            allowed = self._elementwise.atol + self._elementwise.rtol * np.abs(reference).astype(np.float64)
+            errors = np.where(differences == 0, 0, differences / allowed).max(axis=1)
         if largest >= MASK_MAGNITUDE:
+            magnitudes = np.abs(reference)
             masks = (magnitudes >= MASK_MAGNITUDE) & (differences == 0)
             low = (reference.real <= MASK_CEILING) & ~masks
-            if low.any():
+            if low.any() and self._elementwise is None:
                 errors = differences.max(axis=1, where=~low, initial=0)
                 for number, values in enumerate((differences, differences / magnitudes)):
                     self._low_errors[number, samples] = values.max(axis=1, where=low, initial=0)
@@ -105,11 +160,17 @@ class Differences:
             if masks.any():
                 self._masked = True
                 largest = float(magnitudes.max(where=~masks, initial=0))
+                if (far := masks & (reference.real <= MASK_CEILING)).any() and largest * MASK_GAP <= -MASK_CEILING:
+                    reference, signed = np.where(far, 0, reference), np.where(far, 0, signed)
         self._scale = max(self._scale, largest)
         self._errors[samples] = errors
+        sums = _sums_of(reference, signed)
+        if not (np.isfinite(sums).all() and sums[0] > 1e-30):  # Too large or too small for float32's squares.
+            sums = _sums_of(*(side.astype(np.result_type(side, np.float64)) for side in (reference, signed)))
+        self._sums += sums
 
     def _without_non_finite(self, a: Array, b: Array, samples: slice) -> tuple[Array, Array]:
-        """Count NaN and infinities, and return the reference and the differences with zeros in their places."""
+        """Count NaN and infinities, and return the reference and the signed differences with zeros in their places."""
         nan_a, nan_b, inf_a, inf_b = np.isnan(a), np.isnan(b), np.isinf(a), np.isinf(b)
         same_nan, same_inf = nan_a & nan_b, inf_a & (a == b)
         self.nan += [nan_a.sum(), nan_b.sum(), same_nan.sum()]
@@ -118,4 +179,9 @@ class Differences:
         self._mismatched[samples] = ~(finite | same_inf | (same_nan & self._equal_nan)).all(axis=1)
         wide: Any = np.result_type(a, np.float64)  # Two large float32 can be further apart than float32 holds.
         a, b = np.where(finite, a, 0).astype(wide), np.where(finite, b, 0).astype(wide)
-        return a, np.abs(a - b)
+        return a, b - a
+
+
+def _sums_of(reference: Array, signed: Array) -> Array:
+    a, d = (np.ascontiguousarray(side).view(side.real.dtype) for side in (reference, signed))
+    return np.array([np.einsum("ij,ij->i", *pair).sum(dtype=np.float64) for pair in ((a, a), (a, d), (d, d))])

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from isoeval.comparison.fields import FieldReader, compare_field
 from isoeval.comparison.inputs import check_inputs_of
+from isoeval.comparison.origins import next_command, origins_of
 from isoeval.comparison.pairing import FieldChoice, Pairing, find, pair_fields
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import Side
@@ -73,8 +75,19 @@ def judge(
     )
     if not (fields if chosen else list(results)):
         problems.append("the two have no field in common, so no output was compared")
+    provenances = reference.run.provenance, candidate.run.provenance
+    command = next_command(*provenances) if not problems and not all(f.passed for f in fields.values()) else None
     return Comparison(
-        reference.title, candidate.title, len(index), inputs, tuple(problems), fields, metrics, tuple(notes)
+        reference.title,
+        candidate.title,
+        len(index),
+        inputs,
+        tuple(problems),
+        fields,
+        metrics,
+        tuple(notes),
+        origins=origins_of(*provenances),
+        next_step=shlex.join(command) if command else None,
     )
 
 

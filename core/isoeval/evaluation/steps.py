@@ -71,11 +71,7 @@ class Stepper:
 
     def compute(self, step: Step, call: BatchCall, batches_left: int | None = None) -> Sections:
         """Return all the sections of a batch, the model's outputs first."""
-        inputs = step.parts.inputs
-        args, kwargs = ((), inputs) if step.parts.by_keyword else (tuple(inputs.values()), {})
-        if not self._checked:
-            self._check_inputs(args, kwargs)
-            self._checked = True
+        inputs, (args, kwargs) = step.parts.inputs, self.check_inputs(step)
         try:
             result = call(args, kwargs, batches_left)
         except (TypeError, AttributeError) as cause:
@@ -94,6 +90,15 @@ class Stepper:
             for first in filter(None, map(self.prepare, self.first_batch())):
                 self.compute(first, call)
         return {"outputs": self._namer.columns(result, len(step.indices)), **step.sections}
+
+    def check_inputs(self, step: Step) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return a batch's inputs as arguments. The first batch's are checked against the model's parameters."""
+        inputs = step.parts.inputs
+        args, kwargs = ((), inputs) if step.parts.by_keyword else (tuple(inputs.values()), {})
+        if not self._checked:
+            self._check_inputs(args, kwargs)
+            self._checked = True
+        return args, kwargs
 
     def _indices(self, batch: Batch, parts: Parts) -> Array:
         if self.carries_index not in (None, parts.indices is not None):

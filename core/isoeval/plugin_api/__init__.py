@@ -20,8 +20,9 @@ from isoeval.host import (
 )
 from isoeval.plugin_api.caching import Caching
 from isoeval.plugin_api.collectives import Channel, Collectives, Launch
+from isoeval.plugin_api.layers import Layer, Weight, canonical_settings, parts_of, with_projections
 from isoeval.plugin_api.loaders import LoaderParts, Loaders
-from isoeval.plugin_api.modules import Compiled, Layer, Modules, Weight
+from isoeval.plugin_api.modules import Compiled, Modules
 from isoeval.plugin_api.runners import Runner, RunnerOptions, Runners, TensorSpec, checked_options
 from isoeval.plugin_api.spec import BackendSpec, Launcher
 from isoeval.plugin_api.tensors import Devices, TensorInfo, Tensors
@@ -64,6 +65,7 @@ __all__ = [
     "UnsupportedError",
     "Update",
     "Weight",
+    "canonical_settings",
     "checked_options",
     "chunks_of",
     "dtype_name",
@@ -72,7 +74,9 @@ __all__ = [
     "host_dtype",
     "is_running",
     "named_leaves",
+    "parts_of",
     "sample_positions",
+    "with_projections",
 ]
 
 PLUGIN_API_VERSION = 1

@@ -7,43 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from isoeval.host import Array
-
-
-@dataclass(frozen=True)
-class Weight:
-    """A parameter or saved buffer of a layer.
-
-    Attributes:
-        name: The framework's own name for it within its layer.
-        tensor: The framework's tensor. Tied weights are the same object.
-        shape: Its shape in the canonical layout.
-        read: Returns its values in the canonical layout; perhaps a view of the tensor.
-        write: Sets its values, in place, from an array of its dtype in the canonical layout.
-    """
-
-    name: str
-    tensor: Any
-    shape: tuple[int, ...]
-    read: Callable[[], Array]
-    write: Callable[[Array], None]
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A module within a model, with the weights that it holds itself.
-
-    Attributes:
-        path: Its dotted path; empty for the model.
-        kind: ``linear``, ``conv``, ``conv_transpose``, ``embedding``, ``batch_norm``, ``instance_norm``,
-            ``layer_norm``, ``group_norm``, ``prelu``, ``bilinear``, ``recurrent``, or ``other``.
-        weights: By canonical role: ``weight``, ``bias``, ``running_mean``, ``running_var``, or else the
-            framework's own name. The canonical layout of a linear weight is ``[out, in]``.
-    """
-
-    path: str
-    kind: str
-    weights: Mapping[str, Weight]
+from isoeval.plugin_api.layers import Layer
 
 
 @dataclass(frozen=True)
@@ -84,6 +48,9 @@ class Modules(Protocol):
 
     def layers(self, module: Any) -> list[Layer]:
         """Return the module and all within it, in order of definition; a shared one under each path."""
+
+    def layer_by_layer(self) -> AbstractContextManager[None]:
+        """Turn off shortcuts by which a module computes without calling the ``forward`` of those within it."""
 
     def copy_to(self, module: Any, device: str) -> Any:
         """Return a copy of the module on a device. The given module stays where it is."""

@@ -1,0 +1,1 @@
+"""``locate``: the layers at which two implementations part."""

@@ -1,0 +1,246 @@
+"""``locate``."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from isoeval.comparison.locating.inspection import Inspector
+from isoeval.comparison.locating.pairs import Outline, Pairs
+from isoeval.comparison.locating.replay import Outcome, Replay, Stopped
+from isoeval.comparison.locating.results import LayerComparison, Location
+from isoeval.comparison.locating.values import arrays_in
+from isoeval.comparison.locating.watching import Call, Recorder, run_around
+from isoeval.comparison.names import is_within
+from isoeval.comparison.sides import title_of
+from isoeval.comparison.statistics import Differences
+from isoeval.errors import DataError, ModelError
+from isoeval.evaluation.outputs import OutputNamer
+from isoeval.evaluation.roles import Key, Keys, Roles
+from isoeval.evaluation.sources import Stream, open_source
+from isoeval.evaluation.steps import Step, Stepper
+from isoeval.host import dtype_name
+from isoeval.models.live import LiveCallee
+from isoeval.models.loading import load_model
+from isoeval.models.model import Model
+from isoeval.sizes import whole_number
+from isoeval.tensors.batches import to_index
+from isoeval.tensors.closeness import DEFAULT_TOLERANCES, Tolerance, default_tolerance, parse_tolerance
+
+BATCH_SIZE = 8
+SAMPLES = 256
+
+_OWN_CODE = "the fault is in its own code: the layers within it agree"
+
+
+def locate(
+    reference_model: Any,
+    candidate_model: Any,
+    data: Any,
+    *,
+    pairs: Mapping[str, str | None] | None = None,
+    samples: int | Iterable[int] = SAMPLES,
+    tolerance: float | str | None = None,
+    batch_size: int | None = None,
+    inputs: Keys | Mapping[str, Key] | None = None,
+    labels: Keys | bool | None = None,
+    keep: Keys = (),
+    device: object = None,
+) -> Location:
+    """Find the layers at which two models part, by running each layer of the candidate on the reference's input.
+
+    It stops after the first batch that shows a fault, and changes neither model.
+
+    Args:
+        reference_model: A module of a framework, or a source of one.
+        candidate_model: Likewise, in any framework.
+        data: Anything that ``evaluate`` takes.
+        pairs: From paths in the reference to paths in the candidate, where they do not pair by themselves.
+            ``*`` is any one part of a path, and None leaves a layer out.
+        samples: The most samples to run, or the positions of those to run, such as the worst of a comparison.
+        tolerance: The relative L2 error that a layer may have, if that is more than its dtype's default.
+        batch_size: 8 by default, since every layer's input and output are held for one batch.
+        inputs: As for ``evaluate``.
+        labels: As for ``evaluate``.
+        keep: Columns that are no inputs.
+        device: Where to run both.
+
+    >>> import numpy as np, paddle, torch, isoeval
+    >>> original = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU())
+    >>> port = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.GELU(approximate=True))
+    >>> isoeval.copy_weights(original, port)
+    >>> found = locate(original, port, np.ones((2, 4), "float32"))
+    >>> found.first, found.findings[0].causes
+    ('1', ('approximation none vs tanh',))
+    """
+    least = 0.0 if tolerance is None else parse_tolerance(tolerance)
+    if isinstance(least, Tolerance):
+        raise DataError("locate measures a relative error. Give tolerance= as a number or a dtype's name.")
+    models = [load_model(source, device=device) for source in (reference_model, candidate_model)]
+    search = _Search(_callee_of(models[0], "reference"), _callee_of(models[1], "candidate"), pairs or {}, least)
+    roles = Roles.of(inputs, labels, keep, models[0]._callee.signature)
+    count, layers = 0, []
+    for step in _steps(models[0], data, roles, samples, batch_size):
+        count, layers = count + len(step.indices), search.run(step)
+        if not all(layer.passed for layer in layers):
+            break
+    if search.pairs is None:
+        raise DataError("The data is empty: it has no samples. Check its source; an iterator can be used only once.")
+    return Location(
+        reference=title_of(reference_model, "reference"),
+        candidate=title_of(candidate_model, "candidate"),
+        samples=count,
+        layers=tuple(layers),
+        only_reference=tuple(search.pairs.unpaired(0)),
+        only_candidate=tuple(search.pairs.unpaired(1)),
+        output_error=search.output_error,
+    )
+
+
+def _callee_of(model: Model, role: str) -> LiveCallee:
+    callee = model._callee
+    if not isinstance(callee, LiveCallee) or callee.module is None:
+        raise ModelError(
+            f"The {role} {model.name!r} has no layers to look into. locate takes modules, such as a torch.nn.Module "
+            "or a paddle.nn.Layer. For a function or a model file, use compare."
+        )
+    return callee
+
+
+def _steps(model: Model, data: Any, roles: Roles, samples: Any, batch_size: int | None) -> Iterator[Step]:
+    size = BATCH_SIZE if batch_size is None else whole_number(batch_size, "batch_size")
+    source, stepper = open_source(data, None, roles, 1), Stepper(model, roles, OutputNamer(None, False), None)
+    most = None if isinstance(samples, Iterable) else whole_number(samples, "samples")
+    if isinstance(source, Stream):
+        if most is None:
+            raise DataError("An iterable's samples cannot be picked. Give samples= as a number, or give a data set.")
+        for step in filter(None, map(stepper.prepare, source.batches())):
+            yield step
+            if (most := most - len(step.indices)) <= 0:
+                return
+        return
+    positions = list(source.positions[:most]) if most else to_index(list(samples), source.length).tolist()
+    picked = [[position] for position in positions]
+    plan = [positions[start : start + size] for start in range(0, len(positions), size)] if most else picked
+    for step in filter(None, map(stepper.prepare, source.load(plan))):
+        stepper.check_inputs(step)
+        yield step
+
+
+class _Search:
+    def __init__(self, one: LiveCallee, other: LiveCallee, own: Mapping[str, str | None], least: float) -> None:
+        self.pairs: Pairs | None = None
+        self.output_error = 0.0
+        self._callees = one, other
+        self._own = own
+        self._outlines = [Outline(callee.backend.modules.layers(callee.module)) for callee in self._callees]
+        self._inspector = Inspector(*self._outlines)
+        self._causes: dict[str, list[str]] = {}
+        self._outcomes: dict[str, Outcome] = {}
+        self._orders: list[list[str]] = []
+        # TF32 has the precision of float16.
+        rounded = any(c.device != "cpu" and "tf32" in str(c.backend.modules.numeric_state()) for c in self._callees)
+        self._least = max(least, DEFAULT_TOLERANCES["float16"] / 5 * rounded)
+
+    def run(self, step: Step) -> list[LayerComparison]:
+        """Look at one more batch, and return what is known of each pair by now."""
+        recorder, order = Recorder(values=True), Recorder(values=False)
+        self._run(0, recorder, step)
+        result = None
+        with suppress(Exception):  # The replay finds where.
+            result = self._run(1, order, step)
+        agree = self._compare_outputs(recorder.calls[""][0], result)
+        if self.pairs is None:
+            self._orders = [recorder.order, order.order]
+            self.pairs = Pairs(self._outlines[0], self._outlines[1], self._own, self._orders)
+            self._causes = {path: self._inspector.causes(path, partner) for path, partner in self.pairs.items()}
+        paths = {partner: path for path, partner in self.pairs.items()}
+        called = [path for path in self.pairs if path in recorder.calls]
+        leaves = set(called) - {path[:end] for path in called for end in (0, *_dots(path)) if path}
+        replay = Replay(recorder.calls, paths, leaves, agree, self._least)
+        with suppress(Stopped):
+            self._run(1, replay, step)
+        for path, outcome in replay.outcomes.items():
+            if path not in self._outcomes or outcome.failed or (outcome.error or 0) > (self._outcomes[path].error or 0):
+                self._outcomes[path] = outcome
+        return self._layers(agree, leaves)
+
+    def _run(self, side: int, around: Any, step: Step) -> Any:
+        callee, inputs = self._callees[side], step.parts.inputs
+        # A port may call its parameters otherwise. They then go in the reference's order.
+        names = [spec.name for spec in callee.inputs]
+        by_keyword = step.parts.by_keyword and (not side or set(inputs) <= set(names) or len(names) < len(inputs))
+        ranks = {spec.name: rank for rank, spec in enumerate(self._callees[0].inputs)} if step.parts.by_keyword else {}
+        args = () if by_keyword else tuple(inputs[key] for key in sorted(inputs, key=lambda key: ranks.get(key, 0)))
+        return run_around(callee, self._outlines[side].layers, around, args, inputs if by_keyword else {})
+
+    def _compare_outputs(self, call: Call, result: Any) -> bool:
+        found = [np.atleast_1d(array) for _, array in arrays_in(result)]
+        agree = bool(found and call.outputs)
+        self.output_error = max(self.output_error, 0.0 if agree else math.inf)
+        for one, other in zip(map(np.atleast_1d, call.outputs), found, strict=False):
+            differences = Differences(len(one), None, equal_nan=False)
+            differences.update(one, other)
+            error = float(differences.errors()[0].max())
+            self.output_error = max(self.output_error, error)
+            agree &= error <= max(default_tolerance(dtype_name(one.dtype), dtype_name(other.dtype)), 5 * self._least)
+        return agree
+
+    def _layers(self, agree: bool, leaves: set[str]) -> list[LayerComparison]:
+        assert self.pairs is not None
+        causes = {path: self._causes_at(path, path in leaves) for path in self.pairs}
+        for path in sorted(self.pairs, key=len):  # A whole module in another's place is one finding.
+            within = [inner for inner in causes if causes[inner] and is_within(inner, path)]
+            if path and len(within) > 1 and (source := self._inspector.source_of(path, self.pairs[path])):
+                causes.update(
+                    {**{inner: [] for inner in within}, path: [f"it has the weights of the reference's {source!r}"]}
+                )
+                self._outcomes.setdefault(path, Outcome(0)).moment = min(map(self._moment, within))
+        if not agree and not any(causes.values()):
+            causes[""] = ["no layer is beyond the tolerance, but the outputs are: the errors add up, or are not finite"]
+        layers = []
+        for path in sorted(self.pairs, key=self._moment):
+            outcome = self._outcomes.get(path, Outcome(0))
+            layers.append(
+                LayerComparison(path, self.pairs[path], outcome.error, outcome.tolerance, tuple(causes[path]))
+            )
+        return layers
+
+    def _causes_at(self, path: str, is_leaf: bool) -> list[str]:
+        assert self.pairs is not None
+        outcome, stated = self._outcomes.get(path), self._causes[path]
+        if outcome is None or not outcome.failed:
+            return [] if outcome is not None and outcome.compensated else stated
+        # A layer that does not run by itself, as a packed projection does not, shows its fault in the one around it.
+        hidden = [inner for inner in self._causes if is_within(inner, path) and inner not in self._outcomes]
+        if not stated and any(self._causes[inner] for inner in hidden):
+            return []
+        clues = [] if stated else [*self._inspector.clues(path, self.pairs[path]), *self._order_clue(path)]
+        causes = [*stated, *clues, *outcome.causes]
+        return (causes or ["it computes something else"]) if is_leaf or stated else [_OWN_CODE, *causes]
+
+    def _order_clue(self, path: str) -> list[str]:
+        assert self.pairs is not None
+        own = {partner: p for p, partner in self.pairs.items() if p and p.rpartition(".")[0] == path}
+        theirs = list(dict.fromkeys(own[partner] for partner in self._orders[1] if partner in own))
+        ours = list(dict.fromkeys(p for p in self._orders[0] if p in own.values()))
+        skipped = [p for p in ours if p not in theirs and "dropout" not in self._outlines[0].layers[p].operation]
+        if skipped and math.isfinite(self.output_error):
+            return [f"it never runs {skipped[0]!r}"]
+        swapped = [(a, b) for a, b in zip(ours, theirs, strict=False) if a != b]
+        return [f"it runs {b!r} where the reference runs {a!r}" for a, b in swapped[:1]]
+
+    def _moment(self, path: str) -> float:
+        """Return when a layer ran, or else just before the nearest module around it."""
+        inner = path
+        while path and path not in self._outcomes:
+            path = path.rpartition(".")[0]
+        return (self._outcomes[path].moment if path in self._outcomes else math.inf) - 0.5 * (inner != path)
+
+
+def _dots(path: str) -> Iterator[int]:
+    return (place for place, char in enumerate(path) if char == ".")

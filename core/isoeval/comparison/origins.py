@@ -1,0 +1,42 @@
+"""What differs in where two runs came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+_KEYS = ("backend", "device", "mode", "optimization", "weights", "file", "batch_size", "ranks")
+
+
+def origins_of(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Return both values of all that both provenances state, where they differ."""
+    flat = [
+        {
+            **{key: p.get(key) for key in _KEYS},
+            **_part(p, "numeric_state"),
+            **_part(p, "versions"),
+            "casts": p.get("casts"),
+        }
+        for p in (one, other)
+    ]
+    pairs: dict[str, Any] = {key: (value, flat[1].get(key)) for key, value in flat[0].items()}
+    if all(isinstance(part, list) for part in pairs.get("kernels", [None])):  # Only those that one side lacks.
+        a, b = pairs["kernels"]
+        pairs["kernels"] = [name for name in a if name not in b], [name for name in b if name not in a]
+    return {key: (a, b) for key, (a, b) in pairs.items() if a != b and a is not None and b is not None}
+
+
+def next_command(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str] | None:
+    """Return the arguments of ``locate`` for two runs, if both are of modules that a command line can name."""
+    models, data = [p.get("model") for p in (one, other)], one.get("data")
+    named = (
+        all(isinstance(model, str) and ":" in model for model in models) and one.get("weights") and other.get("weights")
+    )
+    if named and isinstance(data, str) and (":" in data or data.lower().endswith((".npz", ".npy"))):
+        return ["isoeval", "locate", *map(str, models), "--data", data]
+    return None
+
+
+def _part(provenance: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    part = provenance.get(key)
+    return part if isinstance(part, Mapping) else {}

@@ -1,0 +1,119 @@
+"""A model's layers and weights, in a form that all frameworks share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from isoeval.host import Array
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or saved buffer of a layer.
+
+    Attributes:
+        name: The framework's own name for it within its layer.
+        tensor: The framework's tensor. Tied weights are the same object.
+        shape: Its shape in the canonical layout.
+        read: Returns its values in the canonical layout; perhaps a view of the tensor.
+        write: Sets its values, in place, from an array of its dtype in the canonical layout.
+        part: Which of several weights that are packed in the tensor it is, if it is one.
+    """
+
+    name: str
+    tensor: Any
+    shape: tuple[int, ...]
+    read: Callable[[], Array]
+    write: Callable[[Array], None]
+    part: int | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module within a model, with the weights that it holds itself.
+
+    Attributes:
+        path: Its dotted path; empty for the model.
+        kind: ``linear``, ``conv``, ``conv_transpose``, ``embedding``, ``batch_norm``, ``instance_norm``,
+            ``layer_norm``, ``group_norm``, ``prelu``, ``bilinear``, ``recurrent``, ``attention``, or ``other``.
+        weights: By canonical role: ``weight``, ``bias``, ``running_mean``, ``running_var``, or else the
+            framework's own name. The canonical layout of a linear weight is ``[out, in]``.
+        module: The framework's object, or None for a projection that is packed in an attention layer.
+        operation: Its class's name as torch would spell it, in lower case, such as ``maxpool2d``.
+        settings: What its result depends on, by the names that ``canonical_settings`` lists.
+        alias: The path that it has in other frameworks' layers of the same design, if that is another.
+    """
+
+    path: str
+    kind: str
+    weights: Mapping[str, Weight]
+    module: Any = None
+    operation: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    alias: str | None = None
+
+
+def canonical_settings(**settings: Any) -> dict[str, Any]:
+    """Return a layer's settings in one spelling, without those that are None or cannot matter.
+
+    The names are ``epsilon``, ``kernel_size``, ``stride``, ``padding``, ``padding_mode``, ``output_padding``,
+    ``dilation``, ``groups``, ``ceil_mode``, ``count_include_pad``, ``output_size``, ``approximation``,
+    ``negative_slope``, ``alpha``, ``heads``, ``norm_first``, ``interpolation`` and ``align_corners``.
+    """
+    found = {name: _plain(value) for name, value in settings.items() if value is not None}
+    if "kernel_size" in found:
+        found.setdefault("stride", found["kernel_size"])
+    if isinstance(padding := found.get("padding"), str):  # What "same" comes to depends on the input.
+        found.pop("padding")
+        found.update({"padding": 0} if padding.lower() == "valid" else {})
+    for name in ("count_include_pad", "padding_mode") if not padding else ():
+        found.pop(name, None)
+    return {name.replace("_", " "): value for name, value in found.items()}
+
+
+def parts_of(weight: Weight, count: int) -> list[Weight]:
+    """Return the equal parts of a weight along its first axis."""
+    rows = weight.shape[0] // count
+
+    def part(number: int) -> Weight:
+        span = slice(number * rows, (number + 1) * rows)
+
+        def write(array: Array) -> None:
+            whole = np.array(weight.read())
+            whole[span] = array
+            weight.write(whole)
+
+        return Weight(weight.name, weight.tensor, (rows, *weight.shape[1:]), lambda: weight.read()[span], write, number)
+
+    return [part(number) for number in range(count)]
+
+
+def with_projections(attention: Layer) -> list[Layer]:
+    """Return an attention layer, and as linear layers ``q_proj``, ``k_proj`` and ``v_proj`` if it packs them."""
+    weights = dict(attention.weights)
+    projections: list[dict[str, Weight]] = [{}, {}, {}]
+    for role in ("weight", "bias"):
+        packed = weights.pop(f"in_proj_{role}", None)
+        apart = [weights.pop(f"{letter}_proj_{role}", None) for letter in "qkv"]
+        for projection, weight in zip(projections, parts_of(packed, 3) if packed else apart, strict=True):
+            projection.update({role: dataclasses.replace(weight, name=role)} if weight else {})
+    prefix = f"{attention.path}." if attention.path else ""
+    inner = [
+        Layer(f"{prefix}{letter}_proj", "linear", own, None, "linear")
+        for letter, own in zip("qkv", projections, strict=True)
+        if own
+    ]
+    return [dataclasses.replace(attention, weights=weights), *inner]
+
+
+def _plain(value: Any) -> Any:
+    """Return a size that is the same along every axis as one number."""
+    if not isinstance(value, (list, tuple)):
+        return value
+    items = tuple(map(_plain, value))
+    return items[0] if len(set(items)) == 1 else items
