@@ -14,10 +14,13 @@ CORE_TESTS := $(addprefix tests/,accumulate cache/test_stores.py cache/test_memo
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-browser test-hosts test-install test-kills test-megengine test-pretrained bench
+.PHONY: demo docs test lint test-browser test-hosts test-install test-kills test-megengine test-pretrained bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
+
+docs: $(VENV)/.test
+	$(BIN)/mkdocs build --strict --quiet
 
 test: lint
 	$(BIN)/python -m pytest -n 2

@@ -15,7 +15,8 @@ from timing import Figure, medians
 import isoeval
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-IMAGES, BATCH = 256, 32
+# Paddle's eager convolutions are several times slower on a CPU, so it gets fewer.
+IMAGES, BATCH = {"torch": 128, "Paddle": 16, "ONNX Runtime": 256}, 8
 
 
 def overhead(folder: Path) -> Iterator[Figure]:
@@ -24,7 +25,7 @@ def overhead(folder: Path) -> Iterator[Figure]:
 
     models = runpy.run_path(str(EXAMPLES / "resnet18" / "models.py"))
     original, port = models["torch_net"](), models["paddle_net"]()
-    images = np.resize(models["photos"]()["image"], (IMAGES, 3, 224, 224))
+    images = np.resize(models["photos"]()["image"], (max(IMAGES.values()), 3, 224, 224))
     onnx_file = runpy.run_path(str(EXAMPLES / "digits" / "export.py"))["export"](original, port, images[:2], folder)[2]
     session = onnxruntime.InferenceSession(onnx_file, providers=["CPUExecutionProvider"])
     engines = {
@@ -33,7 +34,7 @@ def overhead(folder: Path) -> Iterator[Figure]:
         "ONNX Runtime": (isoeval.load_model(onnx_file), lambda x: session.run(None, {"image": x})[0]),
     }
     for name, (model, bare) in engines.items():
-        yield side_by_side(name, model, bare, images, folder / "run")
+        yield side_by_side(name, model, bare, images[: IMAGES[name]], folder / "run")
 
 
 def side_by_side(name: str, model: Any, bare: Callable[[Any], Any], images: Any, out: Path) -> Figure:
@@ -54,7 +55,7 @@ def side_by_side(name: str, model: Any, bare: Callable[[Any], Any], images: Any,
         ratios.append(((time.perf_counter() - start - sum(spent)) * 1000, sum(spent) * 1000))
         isoeval.assert_same(np.concatenate(expected), run)
     ours, theirs = sorted(ratios[1:], key=lambda pair: pair[0] / pair[1])[1]
-    return Figure(f"{name}, {IMAGES} images into a folder, vs a bare loop", ours, theirs, at_most=1.03)
+    return Figure(f"{name}, {len(images)} images into a folder, vs a bare loop", ours, theirs, at_most=1.03)
 
 
 class Pointwise(torch.nn.Module):

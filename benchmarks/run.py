@@ -1,13 +1,47 @@
-"""Run the benchmarks and print one table: python benchmarks/run.py [NAME ...]"""
+"""Run the benchmarks, print one table and write it as JSON: python benchmarks/run.py [NAME ...]"""
 
+import argparse
 import importlib
-import sys
+import json
+import multiprocessing
+import platform
+from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata
+from pathlib import Path
 
-NAMES = ("accumulating", "caching", "writing", "evaluating")
+from timing import Figure, peak_memory
+
+NAMES = ("accumulating", "caching", "writing", "evaluating", "comparing", "starting")
+
+
+def measure(name: str) -> tuple[str, list[Figure], float]:
+    """Return a benchmark's summary and figures, and the most MiB that its process held, with the peers'."""
+    module, figures, peak = importlib.import_module(name), [], 0.0
+    for figure in module.figures():
+        figures.append(figure)
+        peak = max(peak, peak_memory())
+    return str(module.__doc__), figures, peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default")
+    parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"), help="where to write the figures")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(NAMES)}")
+    versions = {name: metadata.version(name) for name in ("isoeval", "numpy", "torch", "paddlepaddle")}
+    document: dict[str, object] = {"platform": platform.platform(), "python": platform.python_version(), **versions}
+    for name in options.names or NAMES:
+        # A process each, so that none inherits another's memory or threads.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            summary, figures, peak = pool.submit(measure, name).result()
+        print(f"{name}: {summary} Peak memory {peak:,.0f} MiB.", *figures, sep="\n  ", flush=True)
+        rows = [{**figure._asdict(), "ratio": figure.ratio, "met": figure.met} for figure in figures]
+        document[name] = {"peak_mib": peak, "figures": rows}
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        options.json.write_text(json.dumps(document, indent=1, default=lambda number: number.item()) + "\n")
+
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or NAMES:
-        module = importlib.import_module(name)
-        print(f"{name}: {module.__doc__}")
-        for figure in module.figures():
-            print(f"  {figure}", flush=True)
+    main()

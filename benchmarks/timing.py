@@ -17,14 +17,22 @@ class Figure(NamedTuple):
     at_least: float | None = None
     at_most: float | None = None
 
+    @property
+    def ratio(self) -> float:
+        """How many times faster, or under an upper bound how many times as much."""
+        return self.theirs / self.ours if self.at_most is None else self.ours / self.theirs
+
+    @property
+    def met(self) -> bool | None:
+        if self.at_most is not None:
+            return self.ratio <= self.at_most
+        return None if self.at_least is None else self.ratio >= self.at_least
+
     def __str__(self) -> str:
-        faster = self.at_most is None
-        ratio = self.theirs / self.ours if faster else self.ours / self.theirs
-        met = ratio >= (self.at_least or 0) if faster else ratio <= (self.at_most or 0)
-        bound = self.at_least or self.at_most
-        goal = f"goal {'>=' if faster else '<='} {bound:g}: {'met' if met else 'MISSED'}" if bound else ""
+        faster, bound = self.at_most is None, self.at_least or self.at_most
+        goal = f"goal {'>=' if faster else '<='} {bound:g}: {'met' if self.met else 'MISSED'}" if bound else ""
         sides = f"{self.ours:10.3f} vs {self.theirs:10.3f} {self.unit:<3}"
-        return f"{self.name:<72}{sides} {ratio:6.2f}x {'faster' if faster else 'of it '}  {goal}"
+        return f"{self.name:<84}{sides} {self.ratio:6.2f}x {'faster' if faster else 'of it '}  {goal}"
 
 
 def medians(

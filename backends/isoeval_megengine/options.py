@@ -10,8 +10,8 @@ from isoeval.plugin_api import ModelError, RunnerOptions, checked_options
 from isoeval_megengine.framework import lite
 
 _FLAGS = [name for name, _ in lite.LiteOptions._fields_ if name != "graph_opt_level"]
-# Lite would leave the outputs unwritten, or wait for memory that this runner does not give it.
-_UNUSABLE = ("fake_next_exec", "force_output_use_user_specified_memory")
+# Lite would leave the outputs unwritten, give them the last call's shape, or wait for memory that it is not given.
+_UNUSABLE = ("fake_next_exec", "force_output_dynamic_alloc", "force_output_use_user_specified_memory")
 _TYPES: dict[str, Any] = {
     **dict.fromkeys((name for name in _FLAGS if name not in _UNUSABLE), int),
     "inplace": bool,

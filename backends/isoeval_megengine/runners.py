@@ -27,6 +27,7 @@ class MegEngineRunners:
 class MegEngineRunner:
     framework = "numpy"
     resizes = True
+    ordered = False
 
     def __init__(self, source: Path | tuple[bytes, ...], options: RunnerOptions) -> None:
         if not isinstance(source, Path) and len(source) != 1:

@@ -43,6 +43,7 @@ class OnnxRunners:
 class OnnxRunner:
     framework = "numpy"
     resizes = False
+    ordered = True
 
     def __init__(self, source: Path | tuple[bytes, ...], options: RunnerOptions) -> None:
         if not isinstance(source, Path) and len(source) != 1:

@@ -60,6 +60,7 @@ class PaddleRunners:
 class PaddleRunner:
     framework = "paddle"
     resizes = False
+    ordered = True
 
     def __init__(self, path: Path, options: RunnerOptions) -> None:
         program, weights = read_program(path), path.with_suffix(".pdiparams")
@@ -75,7 +76,13 @@ class PaddleRunner:
         stated = {spec.name: spec for spec in program.inputs}
         self.inputs = [stated[name] for name in self._predictor.get_input_names()]
         self.outputs = program.outputs
-        if all(re.fullmatch(r"fetch_name_\d+|.*\.tmp_\d+", spec.name) for spec in self.outputs):  # Paddle made them up.
+        if len({spec.name for spec in self.outputs}) < len(self.outputs):
+            raise ModelError(
+                "Several outputs of this model have one name, and Paddle's predictor mixes those up. "
+                "Export it with each output as a tensor of its own, such as x.clone()."
+            )
+        made_up = r"fetch_name_\d+|.*\.tmp_\d+"
+        if all(spec.name in stated or re.fullmatch(made_up, spec.name) for spec in self.outputs):
             names = named_leaves([0] * len(self.outputs))
             self.outputs = [dataclasses.replace(s, name=name) for s, name in zip(self.outputs, names, strict=True)]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
@@ -12,6 +13,7 @@ from isoeval.plugin_api import Compiled, Layer, ModelError, checked_options
 from isoeval_torch.framework import torch
 from isoeval_torch.layers import describe_layer, walk
 
+_entries = itertools.count()
 _PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul"), ("mkldnn", "conv"))
 _SWITCHES = {
     "onednn": "_get_mkldnn_enabled",
@@ -113,7 +115,12 @@ class TorchModules:
             counts.update(graphs=counts["graphs"] + 1, operations=counts["operations"] + operations)
             return compiled
 
-        return Compiled(torch.compile(function, backend=counting, **own), counts.copy, seconds=5.0)
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        # torch counts recompilations for each piece of code, and runs it eagerly past 8. So each model has its own.
+        entry.__code__ = entry.__code__.replace(co_name=f"entry_{next(_entries)}")
+        return Compiled(torch.compile(entry, backend=counting, **own), counts.copy, seconds=5.0)
 
 
 def _set_mode(module: torch.nn.Module, training: bool) -> None:

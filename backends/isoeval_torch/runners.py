@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import io
 import logging
+import re
+import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,6 +53,7 @@ class TorchRunners:
 class TorchRunner:
     framework = "torch"
     resizes = False
+    ordered = True
 
     def __init__(self, file: Any, options: RunnerOptions, scripted: bool) -> None:
         self.files: list[Path] = []
@@ -117,13 +120,7 @@ class TorchRunner:
             raise ModelError(
                 "torch runs an exported program as it is. Leave optimization= and save_optimized= out, and see mode=."
             )
-        with _failures_kept() as failures:
-            try:
-                program = torch.export.load(file)
-            except Exception:
-                if failures:
-                    raise failures[0] from None
-                raise
+        program = _read_program(file)
         program = import_module("torch.export.passes").move_to_device_pass(program, self._options.device)
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         signature, spec = program.graph_signature, program.call_spec
@@ -137,6 +134,24 @@ class TorchRunner:
         leaves = [arg.value if hasattr(arg, "value") else values[arg.name] for arg in outputs]
         self.outputs = [_spec_of(*pair) for pair in named_leaves(_trees.tree_unflatten(leaves, spec.out_spec)).items()]
         return program.module()
+
+
+def _read_program(file: Any) -> Any:
+    with _failures_kept() as failures:
+        try:
+            return torch.export.load(file)
+        except Exception as error:
+            cause = failures[0] if failures else error
+    # A class of inputs or outputs, such as those of transformers, is known to torch once its module is imported.
+    unknown = re.search(r"Deserializing ([\w.]+)\.\w+ in pytree is not registered", str(cause))
+    if unknown is None or unknown[1] in sys.modules:
+        raise cause
+    try:
+        import_module(unknown[1])
+    except ImportError:
+        raise ModelError(f"The model takes or returns a class of the module {unknown[1]!r}. Install it.") from None
+    file.seek(0)
+    return _read_program(file)
 
 
 def _spec_of(name: str, value: Any) -> TensorSpec:

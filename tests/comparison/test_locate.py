@@ -197,3 +197,14 @@ def test_compare_prints_the_command_that_finds_the_layer(tmp_path):
     assert (done.returncode, document["version"], document["first"]) == (1, 1, "0")
     assert document["findings"][0]["causes"] == ["weight matches if transposed"]
     assert "weight matches if transposed" in (tmp_path / "found.html").read_text()
+
+
+def test_the_failure_of_assert_same_names_the_layer(framework):
+    port = classifier(framework)
+    isoeval.convert(port[3].bias, "numpy")[...] *= 2
+    for data in (X, [X[:8], X[8:]]):
+        with pytest.raises(AssertionError, match=r"(?s)Layer by layer.*\n3 .*bias is 2 times"):
+            isoeval.assert_same(classifier("torch"), port, data=data)
+    with pytest.raises(AssertionError, match="DIFFERENT") as failure:
+        isoeval.assert_same(classifier("torch"), lambda x: x[:, :3], data=X)
+    assert "Layer by layer" not in str(failure.value)

@@ -120,3 +120,19 @@ def test_the_command_line_shows_and_runs_it_on_two_ranks(path, tmp_path):
     done = cli("run", path, "--data", "x.npy", "--out", "out", "--nproc", 2, "--batch-size", 3, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     isoeval.assert_same(EXPECTED.astype("float32"), tmp_path / "out")
+
+
+def test_several_inputs_go_only_by_name(tmp_path):
+    import megengine
+
+    traced = megengine.jit.trace(lambda z, a: z - a, symbolic=True, capture_as_const=True)
+    traced(megengine.Tensor(X), megengine.Tensor(X))
+    traced.dump(str(tmp_path / "m.mge"), arg_names=["z", "a"], optimize_for_inference=False)
+    np.testing.assert_array_equal(load_model(tmp_path / "m.mge")(z=X * 2, a=X), X)
+    with pytest.raises(isoeval.DataError, match="cannot go by position"):
+        load_model(tmp_path / "m.mge")(X * 2, X)
+
+
+def test_the_option_that_gives_stale_shapes_is_refused(path):
+    with pytest.raises(ModelError, match="has no option"):
+        load_model(path, options={"force_output_dynamic_alloc": True})

@@ -3,11 +3,13 @@ import pickle
 import threading
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 import isoeval
 from isoeval import DataError, IsoevalWarning, ModelError, UnsupportedError, load_model
+from tests.cache.nets import module
 from tests.support import add_plugin, classifier, cli, run_python, samples
 
 X, SCALE = samples(3)[0], np.float32([[1], [2], [3]])
@@ -209,3 +211,80 @@ def test_a_file_runs_on_two_ranks_and_resumes_only_as_itself(files, tmp_path):
     other = files["onnx"].read_bytes().replace(np.eye(4, dtype="float32").tobytes(), bytes(64))
     with pytest.raises(isoeval.RunError, match="model file has changed"):
         isoeval.evaluate(other, data, out=tmp_path / "out", resume=True)
+
+
+def onnx_of(operation, kind, *names):
+    inputs = [onnx.helper.make_tensor_value_info(name, kind, None) for name in names]
+    node, result = (
+        onnx.helper.make_node(operation, names, ["out"]),
+        onnx.helper.make_tensor_value_info("out", kind, None),
+    )
+    graph, opsets = onnx.helper.make_graph([node], "g", inputs, [result]), [onnx.helper.make_opsetid("", 17)]
+    return load_model(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString())
+
+
+def test_the_other_byte_order_gives_the_same_result(path):
+    np.testing.assert_allclose(host(load_model(path)(X.astype(">f4"), SCALE)["output_0"]), X * SCALE)
+
+
+def test_bytes_are_decoded_for_an_input_of_strings():
+    model, words = onnx_of("Identity", onnx.TensorProto.STRING, "s"), np.array([b"cat", "né".encode()])
+    assert model(words).tolist() == list(isoeval.evaluate(model, {"s": words}).read("out")) == ["cat", "né"]
+    for wrong in (np.array([b"\xff"]), np.ones(2)):
+        with pytest.raises(DataError, match="Give it strings"):
+            model(wrong)
+
+
+def test_a_numpy_scalar_and_an_input_that_is_called_like_labels():
+    model = onnx_of("Sub", onnx.TensorProto.FLOAT, "x", "y")
+    np.testing.assert_array_equal(model(X, np.float32(2)), X - 2)
+    np.testing.assert_array_equal(isoeval.evaluate(model, {"y": X * 2, "x": X}).read("out"), -X)
+
+
+def test_torchscript_gives_the_reason_of_a_failure(files):
+    with pytest.raises(ModelError, match="must match the size"):
+        load_model(files["script"])(X, np.ones((7, 7), "float32"))
+
+
+def paddle_file(forward, folder):
+    import paddle
+
+    layer = module("paddle", forward)
+    paddle.jit.save(layer, str(folder / "m"), [paddle.static.InputSpec([None, 4], "float32", "x")])
+    return layer, folder / "m.json"
+
+
+def test_paddle_outputs_are_never_dropped(tmp_path):
+    def forward(self, x):
+        return x, self.fc(x)
+
+    def doubled(self, x):
+        return [x + number for number in range(3)]
+
+    assert list(load_model(paddle_file(forward, tmp_path / "a")[1])(samples()[0])) == ["output_0", "output_1"]
+    with pytest.raises(ModelError, match="have one name"):
+        load_model(paddle_file(doubled, tmp_path / "b")[1])
+
+
+def test_outputs_that_an_export_has_sorted_get_a_note(tmp_path):
+    def forward(self, x):
+        return {"z": self.fc(x), "a": -self.fc(x)}
+
+    layer, file = paddle_file(forward, tmp_path)
+    assert "an export may have sorted them" in str(isoeval.compare(layer, file, data=samples()[0]))
+    assert isoeval.compare(layer, file, data=samples()[0], fields={"a": "output_0", "z": "output_1"})
+
+
+def test_a_program_that_returns_a_class_of_another_package_loads_in_a_new_process(tmp_path):
+    from transformers.modeling_outputs import SequenceClassifierOutput
+
+    net = module("torch", lambda self, x: SequenceClassifierOutput(logits=self.fc(x)))
+    torch.export.save(torch.export.export(net, (torch.ones(2, 4),)), tmp_path / "m.pt2")
+    assert "logits" in cli("show", tmp_path / "m.pt2").stdout
+
+
+def test_a_model_closes_from_its_own_thread(files):
+    model = load_model(files["onnx"], on_finish=lambda _: model.close())
+    assert list(model.submit(X, SCALE).result()) == ["output_0", "output_1"]
+    with pytest.raises(ModelError, match="is closed"):
+        model(X, SCALE)

@@ -118,3 +118,10 @@ def test_a_real_failure_to_compile_falls_back():
     model = isoeval.load_model(net, mode="auto")
     with pytest.warns(IsoevalWarning, match="compiling failed"):
         assert [model(X).tolist() for _ in range(9)] == [[2, 2]] * 9
+
+
+def test_models_do_not_share_the_limit_on_recompiling():
+    for width in range(1, 11):
+        model = isoeval.load_model(nn_of("torch").Linear(2, width), mode="compiled", options={"backend": "eager"})
+        model(np.ones((3, 2), "float32"))
+        assert model.decisions[0].graphs == 1

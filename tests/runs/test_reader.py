@@ -134,3 +134,17 @@ def test_a_stored_run_of_format_version_1_opens_whole(name):
     assert (run.read("logits").dtype.name, run.read("logits").tolist()) == ("bfloat16", [[0, 1.5], [1, 1.5], [2, 1.5]])
     assert [row.shape for row in run.read("a/b")] == [(0, 4), (1, 4), (2, 4)]
     assert (run.read("file"), run.read("labels").tolist()) == (["a.jpg", "猫.png", ""], [1, 1, 1])
+
+
+@pytest.mark.frameworks
+def test_a_run_as_a_pandas_table(tmp_path):
+    import ml_dtypes
+
+    with NpzWriter(tmp_path, allow_gaps=True) as writer:
+        outputs = {"logits": ROWS[:2], "score": np.array([0.5, 2], ml_dtypes.bfloat16), "ids": [[1], [2, 3]]}
+        writer.write(index=[7, 3], outputs=outputs, keep={"text": ["seven", "three"]})
+    table = open_run(tmp_path).to_pandas()
+    assert (table.index.tolist(), table["keep/text"].tolist()) == ([3, 7], ["three", "seven"])
+    assert (table["outputs/score"].tolist(), table["outputs/ids"][3].tolist()) == ([2, 0.5], [2, 3])
+    np.testing.assert_array_equal(np.stack(table["outputs/logits"]), ROWS[1::-1])
+    assert list(open_run(tmp_path).to_pandas(["text"])) == ["text"]

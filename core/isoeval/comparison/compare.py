@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from isoeval.comparison.locating.locate import SAMPLES, locate
 from isoeval.comparison.pairing import FieldChoice
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import Side, is_model_source, open_side, title_of
@@ -93,6 +94,8 @@ def compare(
 def assert_same(reference: Any, candidate: Any, **arguments: Any) -> Comparison:
     """Like ``compare``, but raise ``MismatchError``, an ``AssertionError``, with the report if they differ.
 
+    If both sides are modules, the message also has what ``locate`` finds.
+
     >>> import numpy as np
     >>> assert_same(np.float32([1000]), np.float32([1000.01])).passed
     True
@@ -100,5 +103,20 @@ def assert_same(reference: Any, candidate: Any, **arguments: Any) -> Comparison:
     __tracebackhide__ = True
     result = compare(reference, candidate, **arguments)
     if not result.passed:
-        raise MismatchError(str(result))
+        raise MismatchError("\n\n".join([str(result), *_faults(reference, candidate, result, arguments)]))
     return result
+
+
+def _faults(reference: Any, candidate: Any, result: Comparison, arguments: dict[str, Any]) -> list[str]:
+    """Return the report of ``locate``, on the worst samples or else the first, if it applies and finds something."""
+    data, tolerance = arguments.get("data"), arguments.get("tolerance")
+    if isinstance(data, Iterator) or not (is_model_source(reference) and is_model_source(candidate)):
+        return []
+    options = {name: value for name, value in arguments.items() if name in ("inputs", "labels", "keep", "device")}
+    options["tolerance"] = tolerance if isinstance(tolerance, (float, str)) else None
+    worst = [index for field in result.fields.values() for index in field.worst[:2]][:4]
+    for samples in (worst, SAMPLES) if worst else ():
+        with suppress(Exception):  # The verdict must reach the user whatever happens here.
+            if not (found := locate(reference, candidate, data, samples=samples, **options)):
+                return [f"Layer by layer: {found}"]
+    return []

@@ -11,9 +11,10 @@ from isoeval.comparison.fields import FieldReader, compare_field
 from isoeval.comparison.inputs import check_inputs_of
 from isoeval.comparison.origins import next_command, origins_of
 from isoeval.comparison.pairing import FieldChoice, Pairing, find, pair_fields
-from isoeval.comparison.results import Comparison
+from isoeval.comparison.results import Comparison, FieldComparison
 from isoeval.comparison.sides import Side
 from isoeval.errors import DataError
+from isoeval.evaluation.outputs import is_unnamed
 from isoeval.host import Array, is_inexact
 from isoeval.tensors.closeness import Tolerance, default_tolerance
 from isoeval.text import counted, first_few, quoted
@@ -62,7 +63,7 @@ def judge(
             inputs = "different" if is_input else inputs
             problems.append(f"the runs saw different {'inputs' if is_input else 'data'}: {one!r} differs")
 
-    notes = []
+    notes = list(_order_note(reference, candidate, fields))
     for (role, side), unpaired in zip(sides.items(), pairing[1:], strict=True):
         if data := [name for name in unpaired if side.holds_data(name) and not chosen]:
             notes.append(f"only the {role} has {quoted(data)}, which was not compared")
@@ -130,3 +131,13 @@ def _limits(
         results = [a for a, b in pairing.pairs.items() if not (reference.holds_data(a) or candidate.holds_data(b))]
         limits.update(dict.fromkeys([n for n in results if all(map(is_inexact, dtypes[n]))] or results, tolerance))
     return limits
+
+
+def _order_note(reference: Side, candidate: Side, fields: Mapping[str, FieldComparison]) -> Iterator[str]:
+    by_position = [
+        name
+        for name, field in fields.items()
+        if is_unnamed(reference.short_name(name)) != is_unnamed(candidate.short_name(field.candidate_name))
+    ]
+    if sum(not fields[name].passed for name in by_position) > 1:
+        yield "the fields were paired by position, and an export may have sorted them: see fields= or --field"

@@ -68,6 +68,9 @@ class Roles:
             # A kept column that the model names as a parameter is still an input: a mask, for example.
             skipped = {"index", *labels, *(key for key in self.keep if key not in self.parameters)}
             inputs = {key: value for key, value in columns.items() if key not in skipped}
+            needed = self.parameters[: self.required or 0]
+            if inputs and len(inputs) < len(needed):  # So are labels that the model cannot do without.
+                inputs.update({key: columns[key] for key in labels if key in needed and key in columns})
             inputs = inputs or {key: columns[key] for key in self.keep if key in columns}
         if not inputs:
             raise DataError(f"The data has no inputs: its columns are {quoted(columns)}. Name one with inputs=.")

@@ -89,7 +89,9 @@ class FileCallee:
             args, kwargs = (), {**whole, **kwargs}
         given = dict(zip(names, args, strict=False))
         missing = [spec.name for spec in self.inputs if not spec.optional and spec.name not in {*given, *kwargs}]
-        if len(args) > len(names):
+        if args and len(names) > 1 and not self._runner.ordered:
+            problem = "Its engine does not keep their order, so they cannot go by position"
+        elif len(args) > len(names):
             problem = f"It was given {len(args)} inputs by position"
         elif unknown := [name for name in kwargs if name not in names or name in given]:
             problem = f"It has no further input {quoted(unknown)}"
@@ -134,7 +136,11 @@ class FileCallee:
             self._runner.close()
 
     def _checked(self, spec: TensorSpec, value: Any, copy: bool) -> Any:
-        if spec.dtype in (*DTYPES, "str") and isinstance(value, (list, tuple, int, float, str)):
+        if isinstance(value, (np.generic, np.ndarray)):  # An engine takes the bytes to be in this machine's order.
+            value = np.asarray(value, None if value.dtype.isnative else value.dtype.newbyteorder("="))
+        if spec.dtype == "str":
+            value = _as_text(spec, self._as_array(spec, value))
+        elif spec.dtype in DTYPES and isinstance(value, (list, tuple, int, float, str)):
             value = self._as_array(spec, value)
         source = tensor_backend(value)
         if source is not None:
@@ -183,11 +189,20 @@ class FileCallee:
         except Exception as cause:
             # Engines add pages of their own stack. The first lines have the reason.
             lines = [line.strip() for line in str(cause).splitlines() if line.strip()] or [type(cause).__name__]
-            reason = " ".join(lines[:3])[:500].rstrip(".")
+            has_traceback = any(line.startswith("Traceback") for line in lines)  # Then the last has.
+            reason = " ".join(lines[-1:] if has_traceback else lines[:3])[:500].rstrip(".")
             error = ModelError(f"The {self.backend.name} backend {verb} {self._name!r}: {reason}.{fix}")
         else:
             return
         raise error
+
+
+def _as_text(spec: TensorSpec, array: Any) -> Any:
+    try:
+        texts = [item if isinstance(item, str) else item.decode() for item in array.flat]
+    except (AttributeError, UnicodeDecodeError):
+        raise DataError(f"The input {spec.name!r} is {spec}. Give it strings, or bytes in UTF-8.") from None
+    return np.array(texts, object).reshape(array.shape)
 
 
 def _signature_of(inputs: tuple[TensorSpec, ...]) -> inspect.Signature | None:

@@ -124,6 +124,8 @@ def _load(source: Any, name: str | None, given: dict[str, Any]) -> Model:
             )
     chosen = None if given["backend"] is None else as_backend(given["backend"])
     outputs = given["outputs"]
+    if isinstance(outputs, (list, tuple, set)) and not outputs:
+        raise ModelError("outputs= is empty. Name at least one, or leave it out for all.")
     given = {
         **given,
         "threads": None if given["threads"] is None else whole_number(given["threads"], "threads"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from isoeval.errors import ModelError
@@ -96,7 +96,8 @@ class Model:
 
     def close(self) -> None:
         """Wait for the queued calls, finish the profile and the dump, and free the engine."""
-        self._worker.shutdown()
+        with suppress(RuntimeError):  # From a callback on its own thread, there is no waiting for that thread.
+            self._worker.shutdown()
         with self._lock:
             callee, self._open, self._recipe = self._open, None, (None, {})
             if self._chooser is not None:

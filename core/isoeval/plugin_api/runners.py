@@ -80,6 +80,10 @@ class Runner(Protocol):
     def resizes(self) -> bool:
         """Whether the engine may take other lengths than its inputs state, which are then only an example's."""
 
+    @property
+    def ordered(self) -> bool:
+        """Whether ``inputs`` is in the order in which they were exported. If not, several go only by name."""
+
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None) -> Mapping[str, Any]:
         """Return at least the wanted outputs, or with None all, by name. Later runs do not change them."""
 
@@ -105,5 +109,8 @@ def checked_options(options: Mapping[str, Any], known: Collection[str], engine: 
     for name in options:
         if name not in known:
             close = difflib.get_close_matches(str(name), list(known), n=8, cutoff=0)
-            raise ModelError(f"{engine} has no option {name!r}. The closest that it has: {quoted(close)}.")
+            raise ModelError(
+                f"{engine} has no option {name!r} here. The closest that it has: {quoted(close)}. "
+                "The device, threads, optimisation and profile have arguments of their own in load_model."
+            )
     return dict(options)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from isoeval.errors import DataError
+from isoeval.accumulate.scores import as_numbers
+from isoeval.errors import DataError, UnsupportedError
 from isoeval.host import Array, host_dtype
 from isoeval.runs.padding import padded
 from isoeval.runs.sections import Section
@@ -85,6 +87,23 @@ class Run:
         rows = section.read(name, self.index if index is None else self._present(index))
         return padded(field, section.fields[name], rows, fill) if pad or fill is not None else rows
 
+    def to_pandas(self, fields: Iterable[str] | None = None) -> Any:
+        """Return a ``pandas.DataFrame`` by sample index, with a column ``section/field`` for each field or those named.
+
+        A cell holds a number, a string, or a row as a NumPy array. All of it is read into memory.
+        """
+        try:
+            pandas = import_module("pandas")
+        except ImportError:
+            raise UnsupportedError("to_pandas needs pandas. Install it: pip install pandas") from None
+        columns = {}
+        for name in self._names(fields):
+            rows = self.read(name)
+            flat = isinstance(rows, np.ndarray) and rows.ndim == 1
+            kind = None if len(rows) and isinstance(rows[0], str) else object
+            columns[name] = as_numbers(np.asarray(rows)) if flat else pandas.Series(list(rows), self.index, kind)
+        return pandas.DataFrame(columns, pandas.Index(self.index, name="index", copy=True))
+
     def verify(self) -> None:
         """Read every shard, and raise ``RunError`` for the first that is damaged."""
         self._verify(0, 1)
@@ -97,13 +116,16 @@ class Run:
         ``pad`` and ``fill`` are those of ``read``. Each batch is padded to its own longest row.
         """
         batch_size = whole_number(batch_size, "batch_size")
-        names = list(self.fields if fields is None else [fields] if isinstance(fields, str) else fields)
+        names = self._names(fields)
         step = max(self._rows_per_window(names) // batch_size, 1) * batch_size
         batches = self._batches(names, batch_size, step)
         if not pad and fill is None:
             return batches
         kinds = {name: section.fields[field] for name in names for section, field in [self._locate(name)]}
         return ({**batch, **{n: padded(n, kind, batch[n], fill) for n, kind in kinds.items()}} for batch in batches)
+
+    def _names(self, fields: Iterable[str] | None) -> list[str]:
+        return list(self.fields if fields is None else [fields] if isinstance(fields, str) else fields)
 
     def _verify(self, rank: int, ranks: int) -> None:
         for shard in [shard for section in self._sections.values() for shard in section.shards][rank::ranks]:

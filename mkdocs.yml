@@ -1,0 +1,26 @@
+site_name: isoeval
+site_dir: build/site
+theme: readthedocs
+exclude_docs: generate.py
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions: [tables, fenced_code]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [core]
+          options:
+            filters: ["!^_"]
+            show_source: false
+            show_root_heading: true
+            show_root_full_path: false
+nav:
+  - index.md
+  - Evaluating: [evaluating.md, model-files.md, compiling.md, metrics.md, own-loop.md, resuming.md, many-ranks.md, caching.md]
+  - Porting: [comparing.md, locating.md, copying-weights.md]
+  - Backends: [backends.md, write-a-backend.md, conformance.md, rules.md]
+  - Reference: [command-line.md, api.md, fingerprints.md, run-format.md, compatibility.md, benchmarks.md]
+  - The project: [architecture.md, contributing.md]
