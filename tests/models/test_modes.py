@@ -12,7 +12,7 @@ from isoeval.models.choosing import Chooser
 from isoeval.plugin_api import Compiled
 from isoeval_conformance import check_backend
 from tests.cache.nets import module
-from tests.support import classifier, classifier_logits, samples
+from tests.support import classifier, classifier_logits, nn_of, samples
 
 X = np.ones(2, "float32")
 COUNTDOWN = itertools.count(3, -1)
