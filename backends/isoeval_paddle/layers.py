@@ -76,6 +76,11 @@ def _settings_of(module: Any, kind: str) -> dict[str, Any]:
         settings["count_include_pad"] = not own["exclusive"]
     if kind == "conv_transpose":
         settings["output_padding"] = own["output_padding"]
+    settings["activation"] = own.get("activation")
+    if kind == "embedding":
+        settings["max_norm"] = own.get("max_norm") or 0
+    if kind == "batch_norm" and not isinstance(module, nn.BatchNorm):
+        settings["batch_statistics"] = own.get("use_global_stats") is False
     if isinstance(module, nn.GELU):
         settings["approximation"] = "tanh" if own["approximate"] in (True, "tanh") else "none"
     if isinstance(module, nn.Upsample):

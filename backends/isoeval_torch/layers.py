@@ -68,6 +68,11 @@ def _settings_of(module: torch.nn.Module, kind: str) -> dict[str, Any]:
     settings = {name: own.get(attribute) for name, attribute in _SETTINGS.items()}
     if kind == "conv_transpose":
         settings["output_padding"] = own["output_padding"]
+    settings["activation"] = own.get("activation", own.get("nonlinearity"))
+    if kind == "embedding":
+        settings["max_norm"] = own.get("max_norm") or 0
+    if kind == "batch_norm":
+        settings["batch_statistics"] = module.running_mean is None
     if isinstance(module, nn.Upsample):
         settings.update(interpolation=module.mode, align_corners=bool(module.align_corners))
     return canonical_settings(**{**settings, "groups": own.get("num_groups", settings["groups"])})

@@ -208,3 +208,48 @@ def test_the_failure_of_assert_same_names_the_layer(framework):
     with pytest.raises(AssertionError, match="DIFFERENT") as failure:
         isoeval.assert_same(classifier("torch"), lambda x: x[:, :3], data=X)
     assert "Layer by layer" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        (lambda self, x: {"q": -self.fc(x), "p": self.fc(x)}, "No layer differs"),
+        (lambda self, x: (self.fc(x), -self.fc(x)), "No layer differs"),
+        (lambda self, x: {"q": self.fc(x), "p": -self.fc(x)}, "in its own code"),
+        (lambda self, x: {"p": self.fc(x)}, "it returns 'p', and the reference 'p', 'q'"),
+        (lambda self, x: None, "it returns no tensor"),
+    ],
+)
+def test_outputs_pair_by_key_and_none_may_be_missing(framework, forward, words):
+    original, port = module("torch", lambda self, x: {"p": self.fc(x), "q": -self.fc(x)}), module(framework, forward)
+    isoeval.copy_weights(original, port)
+    found = locate(original, port, X)
+    assert (words in str(found), found.passed) == (True, words == "No layer differs"), str(found)
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "cause"),
+    [
+        (
+            lambda t, p: (t.BatchNorm1d(4), p.BatchNorm1D(4, use_global_stats=False)),
+            X,
+            "batch statistics False vs True",
+        ),
+        (lambda t, p: (t.Embedding(9, 6, max_norm=0.5), p.Embedding(9, 6)), np.arange(9), "max norm 0.5 vs 0"),
+        (lambda t, p: (t.ReLU(), p.ReLU6()), X / 100, "relu vs relu6"),
+        (
+            lambda t, p: (
+                t.TransformerEncoderLayer(4, 2, 8, batch_first=True),
+                p.TransformerEncoderLayer(4, 2, 8, activation="gelu"),
+            ),
+            X[:20].reshape(4, 5, 4),
+            "activation relu vs gelu",
+        ),
+    ],
+)
+def test_a_setting_is_named_and_what_a_layer_writes_to_its_weights_is_undone(make, data, cause):
+    nets = [nn.Sequential(layer) for nn, layer in zip((torch.nn, paddle.nn), make(torch.nn, paddle.nn), strict=True)]
+    isoeval.copy_weights(*nets)
+    before = isoeval.fingerprint([dict(net.state_dict()) for net in nets])
+    assert [finding.causes[0] for finding in locate(*nets, data).findings] == [cause]
+    assert isoeval.fingerprint([dict(net.state_dict()) for net in nets]) == before

@@ -90,3 +90,15 @@ def test_the_json_is_valid_where_there_is_nan(tmp_path):
         "Infinity",
         None,
     )
+
+
+@pytest.mark.parametrize("mask", [-1e9, -1e4])
+def test_a_mask_misleads_no_hint(mask):
+    masks = np.full_like(LOGITS, mask)
+    (hint,) = field_of(np.hstack([LOGITS, masks]), np.hstack([-LOGITS, masks])).hints
+    assert hint.endswith("a constant factor of -1")
+
+
+def test_large_integers_that_are_off_by_one_get_the_offset_as_a_hint():
+    (hint,) = field_of(np.arange(10**6, 10**6 + 9), np.arange(10**6, 10**6 + 9) + 1).hints
+    assert hint.endswith("plus a constant of 1")

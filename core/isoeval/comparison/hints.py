@@ -39,7 +39,8 @@ def is_close(one: Array, other: Array, limit: float = _CLOSE) -> bool:
         return True
     with np.errstate(all="ignore"):
         a = one.astype(np.result_type(one, other, np.float32), copy=False)
-        kept = ~((np.isnan(a) & np.isnan(other)) | ((a == other) & ~(np.abs(a) < -MASK_CEILING)))
+        masks = (a.real <= MASK_CEILING) & (other.real <= MASK_CEILING) & (np.abs(a - other) <= limit * np.abs(a))
+        kept = ~(masks | (np.isnan(a) & np.isnan(other)) | ((a == other) & ~(np.abs(a) < -MASK_CEILING)))
         return bool(
             np.abs(a - other).max(where=kept, initial=0) <= limit * np.abs(a).max(where=kept, initial=0) < np.inf
         )
@@ -104,10 +105,10 @@ def _arithmetic(pairs: Pairs) -> Iterator[str]:
     if a.dtype.kind in "bc" or b.dtype.kind in "bc":
         return
     a, b = (side.astype(np.float64)[np.isfinite(a) & ((a > MASK_CEILING) | (a != b))] for side in (a, b))
-    if (factor := constant_factor(a, b)) is not None:
-        yield f"the candidate is the reference times a constant factor of {factor:.6g}"
-    elif len(a) > 1 and (offset := float(np.mean(b - a))) and np.abs(b - a - offset).max() <= abs(offset) / 100:
+    if len(a) > 1 and (offset := float(np.mean(b - a))) and np.abs(b - a - offset).max() <= abs(offset) / 100:
         yield f"the candidate is the reference plus a constant of {offset:.6g}"
+    elif (factor := constant_factor(a, b)) is not None:
+        yield f"the candidate is the reference times a constant factor of {factor:.6g}"
 
 
 def _padding(pairs: list[tuple[Array, Array]], ragged: bool) -> Iterator[str]:

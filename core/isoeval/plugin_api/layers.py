@@ -63,9 +63,16 @@ def canonical_settings(**settings: Any) -> dict[str, Any]:
 
     The names are ``epsilon``, ``kernel_size``, ``stride``, ``padding``, ``padding_mode``, ``output_padding``,
     ``dilation``, ``groups``, ``ceil_mode``, ``count_include_pad``, ``output_size``, ``approximation``,
-    ``negative_slope``, ``alpha``, ``heads``, ``norm_first``, ``interpolation`` and ``align_corners``.
+    ``negative_slope``, ``alpha``, ``heads``, ``norm_first``, ``interpolation``, ``align_corners``, ``activation``,
+    ``max_norm`` (0 for none) and ``batch_statistics``.
     """
     found = {name: _plain(value) for name, value in settings.items() if value is not None}
+    if "activation" in found:  # A function or a recurrent layer's mode. Others have no name in common.
+        activation = found.pop("activation")
+        name = str(getattr(activation, "__name__", activation)).lower().rpartition("_")[2]
+        found.update(
+            {"activation": name} if name in ("relu", "gelu", "tanh") and "leaky" not in str(activation) else {}
+        )
     if "kernel_size" in found:
         found.setdefault("stride", found["kernel_size"])
     if isinstance(padding := found.get("padding"), str):  # What "same" comes to depends on the input.

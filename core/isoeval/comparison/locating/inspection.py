@@ -38,6 +38,8 @@ class Inspector:
             for name in one.settings
             if name in other.settings and not _same_setting(one.settings[name], other.settings[name])
         ]
+        if {one.operation, other.operation} == {"relu", "relu6"}:  # They agree on most inputs.
+            causes.append(f"{one.operation} vs {other.operation}")
         with suppress(UnsupportedError):
             weights = list(_weight_causes(one, other))
             source = weights and self.source_of(path, partner)
@@ -118,5 +120,7 @@ def _how_it_differs(a: Array, b: Array, limit: float) -> str:
         return f"is {factor:.6g} times the reference's"
     if b.size > 1 and (b == b.flat[0]).all():
         return f"is all {b.flat[0]:g}, as if it was never loaded"
+    if np.isnan(b).any() != np.isnan(a).any():
+        return f"has NaN in the {'candidate' if np.isnan(b).any() else 'reference'} only"
     differences = np.abs(a.astype(np.result_type(a, np.float64)) - b)
     return f"differs in {np.count_nonzero(differences):,} of {a.size:,} values, by up to {differences.max():.1e}"

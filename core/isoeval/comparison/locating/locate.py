@@ -13,27 +13,30 @@ from isoeval.comparison.locating.inspection import Inspector
 from isoeval.comparison.locating.pairs import Outline, Pairs
 from isoeval.comparison.locating.replay import Outcome, Replay, Stopped
 from isoeval.comparison.locating.results import LayerComparison, Location
-from isoeval.comparison.locating.values import arrays_in
-from isoeval.comparison.locating.watching import Call, Recorder, run_around
+from isoeval.comparison.locating.watching import Recorder, run_around
 from isoeval.comparison.names import is_within
 from isoeval.comparison.sides import title_of
 from isoeval.comparison.statistics import Differences
-from isoeval.errors import DataError, ModelError
+from isoeval.errors import DataError, IsoevalError, ModelError
 from isoeval.evaluation.outputs import OutputNamer
 from isoeval.evaluation.roles import Key, Keys, Roles
 from isoeval.evaluation.sources import Stream, open_source
 from isoeval.evaluation.steps import Step, Stepper
-from isoeval.host import dtype_name
+from isoeval.host import Array, dtype_name
 from isoeval.models.live import LiveCallee
 from isoeval.models.loading import load_model
 from isoeval.models.model import Model
 from isoeval.sizes import whole_number
 from isoeval.tensors.batches import to_index
 from isoeval.tensors.closeness import DEFAULT_TOLERANCES, Tolerance, default_tolerance, parse_tolerance
+from isoeval.tensors.leaves import host_array
+from isoeval.text import quoted
+from isoeval.trees import named_leaves
 
 BATCH_SIZE = 8
 SAMPLES = 256
 
+_RAISED = object()
 _OWN_CODE = "the fault is in its own code: the layers within it agree"
 
 
@@ -137,6 +140,7 @@ class _Search:
         self.output_error = 0.0
         self._callees = one, other
         self._own = own
+        self._misfit: str | None = None
         self._outlines = [Outline(callee.backend.modules.layers(callee.module)) for callee in self._callees]
         self._inspector = Inspector(*self._outlines)
         self._causes: dict[str, list[str]] = {}
@@ -149,11 +153,10 @@ class _Search:
     def run(self, step: Step) -> list[LayerComparison]:
         """Look at one more batch, and return what is known of each pair by now."""
         recorder, order = Recorder(values=True), Recorder(values=False)
-        self._run(0, recorder, step)
-        result = None
+        expected, result = self._run(0, recorder, step), _RAISED
         with suppress(Exception):  # The replay finds where.
             result = self._run(1, order, step)
-        agree = self._compare_outputs(recorder.calls[""][0], result)
+        agree = self._compare_outputs(expected, result)
         if self.pairs is None:
             self._orders = [recorder.order, order.order]
             self.pairs = Pairs(self._outlines[0], self._outlines[1], self._own, self._orders)
@@ -178,11 +181,20 @@ class _Search:
         args = () if by_keyword else tuple(inputs[key] for key in sorted(inputs, key=lambda key: ranks.get(key, 0)))
         return run_around(callee, self._outlines[side].layers, around, args, inputs if by_keyword else {})
 
-    def _compare_outputs(self, call: Call, result: Any) -> bool:
-        found = [np.atleast_1d(array) for _, array in arrays_in(result)]
-        agree = bool(found and call.outputs)
-        self.output_error = max(self.output_error, 0.0 if agree else math.inf)
-        for one, other in zip(map(np.atleast_1d, call.outputs), found, strict=False):
+    def _compare_outputs(self, expected: Any, result: Any) -> bool:
+        ours, theirs = _outputs_of(expected), _outputs_of(result)
+        if shared := ours.keys() & theirs.keys():
+            pairs = [(ours[name], theirs[name]) for name in shared]
+        else:
+            pairs = list(zip(ours.values(), theirs.values(), strict=False))
+        agree = 0 < len(pairs) == len(ours) == len(theirs)
+        if not agree:
+            self.output_error = math.inf
+            if result is not _RAISED:
+                self._misfit = (
+                    f"it returns {quoted(theirs) if theirs else 'no tensor'}, and the reference {quoted(ours)}"
+                )
+        for one, other in pairs:
             differences = Differences(len(one), None, equal_nan=False)
             differences.update(one, other)
             error = float(differences.errors()[0].max())
@@ -200,7 +212,9 @@ class _Search:
                     {**{inner: [] for inner in within}, path: [f"it has the weights of the reference's {source!r}"]}
                 )
                 self._outcomes.setdefault(path, Outcome(0)).moment = min(map(self._moment, within))
-        if not agree and not any(causes.values()):
+        if self._misfit:
+            causes[""] = [self._misfit, *causes[""]]
+        elif not agree and not any(causes.values()):
             causes[""] = ["no layer is beyond the tolerance, but the outputs are: the errors add up, or are not finite"]
         layers = []
         for path in sorted(self.pairs, key=self._moment):
@@ -240,6 +254,15 @@ class _Search:
         while path and path not in self._outcomes:
             path = path.rpartition(".")[0]
         return (self._outcomes[path].moment if path in self._outcomes else math.inf) - 0.5 * (inner != path)
+
+
+def _outputs_of(result: Any) -> dict[str, Array]:
+    found = {}
+    for name, leaf in named_leaves(result).items():
+        with suppress(IsoevalError):
+            if (array := host_array(leaf)) is not None:
+                found[name] = np.atleast_1d(array)
+    return found
 
 
 def _dots(path: str) -> Iterator[int]:

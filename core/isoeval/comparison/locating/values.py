@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from isoeval.host import Array, dtype_name
 from isoeval.tensors.closeness import MASK_CEILING, default_tolerance
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import host_array, tensor_backend
-from isoeval.trees import flatten, rebuild
+from isoeval.trees import flatten, leaf_paths, rebuild
 
 # Beyond this error, two tensors are not the same quantity slightly off, but different things.
 FAR = 0.05
@@ -54,21 +54,32 @@ def arrays_in(tree: Any) -> Iterator[tuple[int, Array]]:
                 yield place, array
 
 
-def copies_of(tree: Any) -> list[Array]:
-    """Return a tree's tensors as they are now, since a later layer may work in place."""
-    return [array.copy() for _, array in arrays_in(tree)]
+def copies_of(tree: Any) -> dict[str, Array]:
+    """Return a tree's tensors by their paths, as they are now, since a later layer may work in place."""
+    return {path: array.copy() for path, _, array in _with_paths(tree)}
+
+
+def _with_paths(tree: Any) -> list[tuple[str, int, Array]]:
+    found = list(arrays_in(tree))
+    paths = list(leaf_paths(flatten(tree)[1])) if found else []
+    return [(paths[place], place, array) for place, array in found]
 
 
 def match(
-    expected: Sequence[Array], tree: Any, least: float, any_layout: bool = True, usual: Axes = None
+    expected: Mapping[str, Array], tree: Any, least: float, any_layout: bool = True, usual: Axes = None
 ) -> list[Match]:
-    """Pair a tree's tensors with the reference's in order. After the first, only those that have a like one count.
+    """Pair a tree's tensors with the reference's, by their keys or else in order.
 
+    After the first, only those that have a like one count.
     ``usual`` is the order of axes to go on with if no layout fits.
     """
     matches: list[Match] = []
-    left = list(expected)
-    for place, array in arrays_in(tree):
+    own, left = _with_paths(tree), list(expected.values())
+    paths = {path for path, _, _ in own}
+    if paths <= expected.keys() or expected.keys() <= paths:
+        own = [entry for entry in own if entry[0] in expected]
+        left = [expected[path] for path, _, _ in own]
+    for _, place, array in own:
         fitting = (n for n, other in enumerate(left) if not matches or other.size == array.size)
         if (number := next(fitting, None)) is None:
             continue

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from isoeval.cache.intercepting import without_interception
 from isoeval.comparison.locating.values import copies_of
+from isoeval.errors import UnsupportedError
 from isoeval.host import Array
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.live import LiveCallee
-from isoeval.plugin_api import Layer
+from isoeval.plugin_api import Layer, Weight
 
 Forward = Callable[..., Any]
 Around = Callable[[str, Forward, Args, Kwargs], Any]
@@ -23,14 +26,15 @@ Around = Callable[[str, Forward, Args, Kwargs], Any]
 class Call(NamedTuple):
     """One call of a layer of the reference."""
 
-    inputs: list[Array]
-    outputs: list[Array]
+    inputs: dict[str, Array]
+    outputs: dict[str, Array]
 
 
 def run_around(callee: LiveCallee, layers: Mapping[str, Layer], around: Around, args: Args, kwargs: Kwargs) -> Any:
     """Run a model, with ``around(path, forward, args, kwargs)`` in place of the model's and each layer's call."""
     with ExitStack() as stack:
         stack.enter_context(callee.session())
+        stack.enter_context(_weights_kept(layers.values()))
         stack.enter_context(callee.backend.modules.layer_by_layer())
         for path, layer in layers.items():
             if layer.module is not None:
@@ -51,11 +55,27 @@ class Recorder:
         self.order.append(path)
         if not self._values:
             return forward(*args, **kwargs)
-        call = Call(copies_of((args, kwargs)), [])
+        call = Call(copies_of((args, kwargs)), {})
         self.calls[path].append(call)
         result = forward(*args, **kwargs)
-        call.outputs.extend(copies_of(result))
+        call.outputs.update(copies_of(result))
         return result
+
+
+@contextmanager
+def _weights_kept(layers: Iterable[Layer]) -> Iterator[None]:
+    """Undo what layers write to their own weights, as a norm that uses the batch's statistics does."""
+    kept: list[tuple[Weight, Array]] = []
+    for layer in layers:
+        if layer.kind in ("batch_norm", "instance_norm", "other") or layer.settings.get("max norm"):
+            with suppress(UnsupportedError):
+                kept += [(weight, np.array(weight.read())) for weight in layer.weights.values()]
+    try:
+        yield
+    finally:
+        for weight, before in kept:
+            if (now := weight.read()).shape == before.shape and now.tobytes() != before.tobytes():
+                weight.write(before)
 
 
 @contextmanager
