@@ -35,21 +35,31 @@ class HostSamples:
 
     def __init__(self, arrays: Sequence[Array]) -> None:
         self._arrays = [array for array in arrays if array.size]
-        words = np.unique(np.concatenate([np.empty(0, np.int64), *map(_words, self._arrays)]))
+        parts = [(np.empty(0, np.int64), np.empty((0, _WORD.itemsize), np.uint8)), *map(_words, self._arrays)]
+        words, places = np.unique(np.concatenate([part[0] for part in parts]), return_inverse=True)
+        own = np.zeros((len(words), _WORD.itemsize), np.uint8)
+        np.bitwise_or.at(own, places, np.concatenate([part[1] for part in parts]))
+        self._own = own.reshape(-1).view(np.uint64)
         first, last = (int(words[0]), int(words[-1])) if len(words) else (0, 0)
         window: Any = (ctypes.c_char * (_WORD.itemsize * (last - first + 1))).from_address(_WORD.itemsize * first)
         self._take: Any = np.frombuffer(window, _WORD).take if len(words) else words.take
         self._places = words - first
 
     def __call__(self) -> bytes:
-        return bytes(self._take(self._places, mode="clip").tobytes())
+        return bytes((self._take(self._places, mode="clip").view(np.uint64) & self._own).tobytes())
 
     def __reduce__(self) -> str:
         raise TypeError("Samples of memory cannot be copied or pickled.")  # That would read the whole window.
 
 
-def _words(array: Array) -> Array:
+def _words(array: Array) -> tuple[Array, Array]:
+    """Return the sampled words, and a mask of their bytes without those before and after the array."""
     flat = np.atleast_1d(array)
     indices = np.unravel_index(sample_positions(flat.size), flat.shape)
     offsets = sum(index * stride for index, stride in zip(indices, flat.strides, strict=True))
-    return np.asarray((flat.__array_interface__["data"][0] + offsets) // _WORD.itemsize)
+    start = flat.__array_interface__["data"][0]
+    words = np.asarray((start + offsets) // _WORD.itemsize)
+    reaches = [(length - 1) * stride for length, stride in zip(flat.shape, flat.strides, strict=True)]
+    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + flat.itemsize
+    places = words[:, None] * _WORD.itemsize + np.arange(_WORD.itemsize) - start
+    return words, ((low <= places) & (places < high)) * np.uint8(255)

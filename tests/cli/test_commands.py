@@ -49,7 +49,7 @@ def test_run_show_and_compare(folder):
     assert all(part in done.stderr for part in ("chatter", "23/23 samples", "samples/s", "left"))
     shown = cli("show", folder / "a").stdout
     assert all(part in shown for part in ("文件 [red]", "23 samples, complete", "float32 [3]", "accuracy", "m.py:net"))
-    assert json.loads(cli("show", folder / "a", "--json").stdout) == json.loads(done.stdout)
+    assert json.loads(cli("show", folder / "a", "--json").stdout) == {**json.loads(done.stdout), "verified": False}
 
     same = cli("compare", "a", "m:net", "--data", "d.npz", "--batch-size", 5, cwd=folder)
     assert (same.returncode, same.stdout.split()[0]) == (0, "SAME")
