@@ -214,7 +214,8 @@ def settings_are_canonical(subject: Subject) -> None:
     layers = {layer.path: layer for layer in subject.backend.modules.layers(model)}
     expected = {"kernel size": 2, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
     expect_equal({name: layers["conv"].settings.get(name) for name in expected}, expected)
-    expect_equal((dict(layers["norm"].settings), layers["flat"].operation), ({"epsilon": 1e-5}, "flatten"))
+    norm = {"batch statistics": False, **layers["norm"].settings}
+    expect_equal((norm, layers["flat"].operation), ({"batch statistics": False, "epsilon": 1e-5}, "flatten"))
     subject.given("locate, on the kit's model and one whose convolution is transposed")
     weights = {**model_weights(), "conv.weight": model_weights()["conv.weight"].transpose(1, 0, 2, 3).copy()}
     found = isoeval.locate(model, new_model(subject, weights), model_inputs())
