@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,13 @@ _SETTINGS = {
     **{name: name for name in ("epsilon", "stride", "padding", "padding_mode", "dilation", "ceil_mode")},
     **{name: name for name in ("count_include_pad", "output_size", "negative_slope", "alpha")},
 }
+
+
+def walk(path: str, module: Any) -> Iterator[tuple[str, Any]]:
+    yield path, module
+    for name, inner in module._sub_layers.items():
+        if inner is not None:
+            yield from walk(f"{path}.{name}" if path else name, inner)
 
 
 def describe_layer(path: str, module: Any, alias: str) -> list[Layer]:

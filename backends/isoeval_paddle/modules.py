@@ -10,7 +10,7 @@ from typing import Any
 from isoeval.plugin_api import Compiled, Layer, checked_options
 from isoeval_paddle.devices import PaddleDevices, place_of
 from isoeval_paddle.framework import paddle
-from isoeval_paddle.layers import describe_layer
+from isoeval_paddle.layers import describe_layer, walk
 
 _flags = paddle.base.core.globals()
 # A build without CUDA lacks CUDA's flags.
@@ -38,7 +38,7 @@ class PaddleModules:
 
     @contextmanager
     def inference(self, module: Any | None) -> Iterator[None]:
-        modes = [] if module is None else [(inner, inner.training) for _, inner in _walk("", module)]
+        modes = [] if module is None else [(inner, inner.training) for _, inner in walk("", module)]
         # eval() and train() also switch a flag that is global to the process.
         tracer = paddle.base.framework._dygraph_tracer()
         tracing = tracer._train_mode
@@ -80,7 +80,7 @@ class PaddleModules:
 
     def layers(self, module: Any) -> list[Layer]:
         layers, aliases = [], {"": ""}
-        for path, inner in _walk("", self.unwrap(module)):
+        for path, inner in walk("", self.unwrap(module)):
             for name in inner._sub_layers:
                 renamed = name == "cross_attn" and isinstance(inner, paddle.nn.TransformerDecoderLayer)
                 alias = f"{aliases[path]}.{'multihead_attn' if renamed else name}"
@@ -108,13 +108,6 @@ class PaddleModules:
             return {"graphs": len(programs), "operations": operations} if own.get("full_graph", True) else {}
 
         return Compiled(compiled, counts, seconds=0.5)
-
-
-def _walk(path: str, module: Any) -> Iterator[tuple[str, Any]]:
-    yield path, module
-    for name, inner in module._sub_layers.items():
-        if inner is not None:
-            yield from _walk(f"{path}.{name}" if path else name, inner)
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import time
 import numpy as np
 
 from isoeval.plugin_api import TensorInfo
-from isoeval_numpy.collectives import MpiChannel, NumpyCollectives
+from isoeval_numpy.channel import MpiChannel
+from isoeval_numpy.collectives import NumpyCollectives
 from isoeval_numpy.devices import NumpyDevices
 from isoeval_numpy.tensors import NumpyTensors
 
