@@ -3,33 +3,23 @@
 from __future__ import annotations
 
 import copyreg
-import enum
-import functools
-import io
 import sys
 import uuid
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import (
-    BuiltinFunctionType,
-    CellType,
     CodeType,
     FunctionType,
     MappingProxyType,
-    MethodDescriptorType,
-    MethodType,
     ModuleType,
     SimpleNamespace,
-    WrapperDescriptorType,
 )
 from typing import Any
 
-import numpy as np
-
 from isoeval.cache.bytecode import assigned_in, code_digest, is_library, names_in, qualified, tallies_in
 from isoeval.cache.intercepting import original_of, without_interception
+from isoeval.cache.objects import UNSET, code_of, content_of, is_plain_object, only_writes, parts_of, reduced
 from isoeval.cache.watchlist import Watchlist
 from isoeval.errors import UnsupportedError
 from isoeval.plugins.backend import Backend
@@ -39,11 +29,9 @@ from isoeval.tensors.leaves import tensor_backend
 MAX_VALUES = 2_000_000
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
-_NATIVE_CALLABLES = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, np.ufunc)
 _CLASS_NOISE = frozenset({"__doc__", "__module__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__"})
 # No result depends on the state of their objects: locks, queues, pools and loggers.
 _PLUMBING = frozenset({"_thread", "threading", "_queue", "queue", "concurrent", "multiprocessing", "logging", "tqdm"})
-_UNSET = SimpleNamespace()
 
 # For each object that cannot be looked into: the object, so that its id stays its own, and a name for it.
 Tokens = dict[int, tuple[Any, str]]
@@ -80,7 +68,7 @@ class Outline:
         self._registered: dict[int, bool] = {}
         self._seen: dict[int, tuple[int, Any]] = {}
         self._pending = deque(("", root) for root in roots)
-        self._entries.update(code for _, root in self._pending if (code := _code_of(root)))
+        self._entries.update(code for _, root in self._pending if (code := code_of(root)))
         while self._pending:
             path, value = self._pending.popleft()
             if len(self.words) + len(self._pending) > MAX_VALUES:
@@ -117,7 +105,7 @@ class Outline:
         elif isinstance(value, ModuleType):
             self.words.append(qualified(SimpleNamespace(__module__=value.__name__)))
             self._namespaces += [] if is_library(value.__name__) else [(path, value, set())]
-        elif (parts := _parts_of(value)) is not None:
+        elif (parts := parts_of(value)) is not None:
             self._add(qualified(type(value)), [(path, part) for part in parts])
         else:
             self._object(path, value)
@@ -153,7 +141,7 @@ class Outline:
             self.training = path
         for hooks in backend.caching.hooks_of(module):
             self.watchlist.identity(hooks)
-        self._entries.update(filter(None, [_code_of(backend.modules.forward_of(module))]))
+        self._entries.update(filter(None, [code_of(backend.modules.forward_of(module))]))
         items = self._attributes(vars(module), partial(backend.caching.settings_of, module))
         # What is in the framework's own containers has its place in the paths without their names.
         inner = {name: items.pop(name) for name in backend.caching.containers if isinstance(items.get(name), dict)}
@@ -198,8 +186,8 @@ class Outline:
     def _class(self, path: str, cls: type) -> None:
         library, members, replaceable = is_library(cls.__module__), {}, set()
         for name, member in vars(cls).items():
-            functions = [part for part in _parts_of(member) or [member] if isinstance(part, FunctionType)]
-            self._codes.update(filter(None, map(_code_of, functions)))
+            functions = [part for part in parts_of(member) or [member] if isinstance(part, FunctionType)]
+            self._codes.update(filter(None, map(code_of, functions)))
             replaceable.update([name] if functions else [])
             if name in _CLASS_NOISE or f".{name}" in self._ignored:
                 continue
@@ -216,11 +204,11 @@ class Outline:
         self._codes.add(code)
         self._names.update(() if is_library(scope.get("__name__")) else names_in(code)[1])
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        getters: dict[str, Callable[[], Any]] = {name: partial(_content_of, cell) for name, cell in cells}
+        getters: dict[str, Callable[[], Any]] = {name: partial(content_of, cell) for name, cell in cells}
         if is_library(scope.get("__name__")):
             captured = {name: getter() for name, getter in getters.items()}
         else:
-            getters.update({name: partial(scope.get, name, _UNSET) for name in names_in(code)[0] if name in scope})
+            getters.update({name: partial(scope.get, name, UNSET) for name in names_in(code)[0] if name in scope})
             captured = {n: self.watchlist.binding(get) for n, get in getters.items() if n not in self._ignored}
             self.watchlist.binding(partial(getattr, function, "__code__"))
         defaults = function.__defaults__, function.__kwdefaults__
@@ -240,13 +228,13 @@ class Outline:
         package = cls.__module__.partition(".")[0]
         if isinstance(value, Backend):
             self.words.append(value.name)
-        elif package in _PLUMBING or cls.__module__.startswith("isoeval.cache.") or _only_writes(value):
+        elif package in _PLUMBING or cls.__module__.startswith("isoeval.cache.") or only_writes(value):
             self.words.append(qualified(cls))
-        elif _is_plain_object(value, package):
+        elif is_plain_object(value, package):
             slots = [name for name in copyreg._slotnames(cls) if f".{name}" not in self._ignored]  # type: ignore[attr-defined]
-            items = {name: self.watchlist.binding(partial(getattr, value, name, _UNSET)) for name in slots}
+            items = {name: self.watchlist.binding(partial(getattr, value, name, UNSET)) for name in slots}
             self._named("object", path, {**items, **self._attributes(getattr(value, "__dict__", {}))}, [cls])
-        elif (state := _reduced(value)) is not None:
+        elif (state := reduced(value)) is not None:
             self._add("state", [(path, cls), (path, state)])
         elif owner_of(value) is not None:
             self.unreadable = f"{path!r} is a {cls.__qualname__}, whose weights cannot be seen. Cache an eager module"
@@ -262,70 +250,3 @@ def outline_of(roots: Iterable[Any], tokens: Tokens, read_or_not: bool = False) 
     if read_or_not:
         ignored |= {name for code in outline._entries for name in assigned_in(code)}
     return Outline(roots, tokens, ignored) if ignored else outline
-
-
-def _code_of(function: Any) -> CodeType | None:
-    """Return the code within a function's decorators."""
-    code = None
-    for _ in range(20):
-        if not isinstance(function, (FunctionType, MethodType)):
-            break
-        code, function = getattr(function, "__code__", None), getattr(function, "__wrapped__", None)
-    return code
-
-
-def _parts_of(value: Any) -> list[Any] | None:
-    """Return what one of Python's own wrappers and constants stands for, and None for any other value."""
-    if isinstance(value, MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, (staticmethod, classmethod)):
-        return [value.__func__]
-    if isinstance(value, (property, functools.cached_property)):
-        return [value.fget if isinstance(value, property) else value.func]
-    if isinstance(value, functools._lru_cache_wrapper):
-        return [value.__wrapped__]
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, weakref.ref):
-        return [value()]
-    if isinstance(value, enum.Enum):
-        return [value.name, value.value]
-    if isinstance(value, _NATIVE_CALLABLES):
-        owner = getattr(value, "__self__", None)
-        return [
-            qualified(value),
-            value.__name__,
-            None if isinstance(owner, ModuleType) or not _reduced(owner) else owner,
-        ]
-    return None
-
-
-def _is_plain_object(value: Any, package: str) -> bool:
-    """Say whether an object's attributes are all its state. The standard library's often cache things in theirs."""
-    if isinstance(value, SimpleNamespace) or package == "argparse":
-        return True
-    native = any(isinstance(vars(base).get("__new__"), BuiltinFunctionType) for base in type(value).__mro__[:-1])
-    return not native and package not in sys.stdlib_module_names
-
-
-def _reduced(value: Any) -> Any:
-    """Return the state that an object gives for copying it, or None if it gives none."""
-    try:
-        reducer = copyreg.dispatch_table.get(type(value))
-        state = reducer(value) if reducer else value.__reduce_ex__(4)
-    except Exception:
-        return None
-    if isinstance(state, str):
-        return state
-    return (*state[1:3], *(list(items or ()) for items in state[3:5]))
-
-
-def _only_writes(value: Any) -> bool:
-    return isinstance(value, io.IOBase) and (value.closed or not value.readable() or value in (sys.stdout, sys.stderr))
-
-
-def _content_of(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _UNSET

@@ -2,43 +2,33 @@
 
 from __future__ import annotations
 
-import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from isoeval.accumulate.means import MeanMetrics, call_metric
 from isoeval.accumulate.metrics import Metric, Metrics, describe_metrics, fields_for, resolve_metrics
-from isoeval.errors import DataError, IsoevalWarning, MetricError
-from isoeval.evaluation import digests
+from isoeval.errors import DataError, MetricError
 from isoeval.evaluation.dealing import deal
+from isoeval.evaluation.loop import Loop
 from isoeval.evaluation.outputs import Choice, OutputNamer
-from isoeval.evaluation.progress import progress_of
+from isoeval.evaluation.provenance import check_ranks_agree, completed, provenance_of
 from isoeval.evaluation.resuming import find_earlier
 from isoeval.evaluation.roles import Key, Keys, Roles
-from isoeval.evaluation.sources import Indexed, Stream, open_source
-from isoeval.evaluation.steps import Sections, Step, Stepper
-from isoeval.host import Array
+from isoeval.evaluation.sources import open_source
+from isoeval.evaluation.steps import Step, Stepper
 from isoeval.models.loading import load_model
-from isoeval.models.model import Model
 from isoeval.paths import PathLike, as_path
 from isoeval.plugins.backend import Backend
 from isoeval.protocols import Writer
 from isoeval.ranks.finding import find_group
-from isoeval.ranks.group import TIMEOUT, Group, same_on_all
+from isoeval.ranks.group import TIMEOUT, Group
 from isoeval.ranks.link import marked
-from isoeval.ranks.watch import Watch
 from isoeval.runs.manifest import check_free
-from isoeval.runs.occupancy import occupying
-from isoeval.runs.run import OWN_SECTION, Run
+from isoeval.runs.run import Run
 from isoeval.runs.shard_files import checked_format
 from isoeval.runs.sinks import FolderSink, MemorySink, Sink
-from isoeval.runs.writer import RunWriter, base_provenance
+from isoeval.runs.writer import RunWriter
 from isoeval.sizes import whole_number
-from isoeval.tensors.indices import describe_gaps
 
 
 def evaluate(
@@ -114,15 +104,14 @@ def evaluate(
         hand = deal(source, ranks, stepper)
 
         with loaded._session() as call:
-            provenance = {**_provenance(loaded, data, source, folder), "samples": hand.total, "ranks": ranks.size}
-            named = {"inputs": inputs, "outputs": outputs}
-            provenance.update({name: str(dict(value)) for name, value in named.items() if isinstance(value, Mapping)})
-            _check_ranks_agree(ranks, describe_metrics(chosen), folder, provenance)
+            provenance = provenance_of(loaded, data, source, folder, inputs=inputs, outputs=outputs)
+            provenance.update(samples=hand.total, ranks=ranks.size)
+            check_ranks_agree(ranks, describe_metrics(chosen), folder, provenance)
             earlier = find_earlier(folder, ranks) if folder is not None and resume else None
             if earlier is None:
                 steps: Iterator[Step] = filter(None, map(stepper.prepare, hand.batches))
             else:
-                earlier.check_origin(provenance)
+                earlier.check_origin(provenance, format)
                 steps = earlier.remaining(hand, source, stepper)
                 if earlier.run.complete and not list(steps) and chosen.keys() <= earlier.run.metrics.keys():
                     earlier.check_all_seen()
@@ -132,42 +121,14 @@ def evaluate(
             if folder is not None:
                 manifest = None if earlier is None else earlier.manifest
                 sink = FolderSink(folder, provenance, ranks, shard_format=format, earlier=manifest)
-            store, watch = RunWriter(sink), Watch(ranks)
-            total = hand.total and hand.total - (0 if earlier is None else len(earlier.run))
-            try:
-                with (
-                    occupying(folder if ranks.rank == 0 else None),
-                    progress_of(total, progress if ranks.rank == 0 else False) as show,
-                    watch.running(show),
-                ):
-                    for step in steps:
-                        left = None if total is None else (total - watch.total) // (ranks.size * len(step.indices))
-                        index, sections = step.indices, stepper.compute(step, call, left)
-                        if earlier is not None:
-                            index, sections = earlier.new_rows(step, sections)
-                        means.update(index, sections["outputs"], sections.get("labels", {}))
-                        store._write_columns(index, sections, len(index))
-                        if writer is not None:
-                            _hand_over(writer, index, sections)
-                        watch.advance(len(index))
-                if earlier is not None:
-                    earlier.check_all_seen()
-                run = store._finish()
-                _check_samples(run, any(ranks.share("evaluate(): the index", stepper.carries_index)) and not allow_gaps)
-            except BaseException:
-                store._abandon()
-                if earlier is not None and earlier.refused and isinstance(sink, FolderSink):
-                    sink.take_back()  # An iterable may show only at its end that it is other data.
-                elif not watch.total:
-                    sink.discard_if_empty()
-                raise
+            store, loop = RunWriter(sink), Loop(ranks, stepper, means, writer, earlier, allow_gaps, progress)
+            run = loop.run(steps, call, store, hand.total)
         if writer is not None:
             writer.flush()
 
-        late: dict[str, Any] = {"casts": {**run.provenance.get("casts", {}), **loaded._callee.casts}}
-        if loaded.decisions:
-            late["decisions"] = [vars(decision) for decision in loaded.decisions]
-        run.provenance = ranks.on_first("evaluate(): the provenance", lambda: {**provenance, **run.provenance, **late})
+        run.provenance = ranks.on_first(
+            "evaluate(): the provenance", lambda: completed(provenance, run.provenance, loaded)
+        )
         stored, run.metrics = run.metrics, means.accumulate()
         failure = _add_function_metrics(run, chosen, ranks)
         run.metrics = {**stored, **run.metrics}
@@ -175,49 +136,6 @@ def evaluate(
     if failure is not None:
         raise marked(failure)
     return run
-
-
-def _provenance(model: Model, data: Any, source: Indexed | Stream, folder: Path | None) -> dict[str, Any]:
-    provenance = {**base_provenance(), **model._provenance(for_resuming=folder is not None)}
-    provenance["versions"].update(model.backend.versions)
-    provenance["data"] = os.fsdecode(data) if isinstance(data, (str, os.PathLike)) else type(data).__qualname__
-    return {**provenance, "batch_size": source.batch_size, "input_stage": source.stage}
-
-
-def _check_ranks_agree(ranks: Group, metrics: list[str], folder: Path | None, provenance: dict[str, Any]) -> None:
-    shared = ranks.share("evaluate(): the options", [metrics, "a folder" if folder else None, provenance["weights"]])
-    for place, option in enumerate(("metrics", "out")):
-        same_on_all([values[place] for values in shared], option, "Give every rank the same.")
-    if ranks.rank == 0 and (others := [rank for rank, values in enumerate(shared) if values[2] != shared[0][2]]):
-        message = (
-            f"The model's weights differ between rank 0 and rank {others[0]}, so the result depends on the number of "
-            "ranks. Load the same weights and buffers on every rank, or seed their initialisation."
-        )
-        warnings.warn(message, IsoevalWarning, stacklevel=3)
-
-
-def _hand_over(writer: Writer, indices: Array, sections: Sections) -> None:
-    rows = {
-        section: {name: column.copy().rows() for name, column in columns.items()}
-        for section, columns in sections.items()
-        if section != OWN_SECTION
-    }
-    writer.write(index=indices.copy(), **rows)
-
-
-def _check_samples(run: Run, no_gaps: bool) -> None:
-    if not len(run):
-        raise DataError("The data is empty: it has no samples. Check its source; an iterator can be used only once.")
-    if no_gaps and (gaps := describe_gaps(run.index, None)):
-        raise DataError(f"In the data's 'index', {gaps}. Pass allow_gaps=True or --allow-gaps if that is meant.")
-    for index, first, later in run._sections[OWN_SECTION].repeats(digests.FIELD):
-        if len(other := index[digests.differ(np.asarray(first), np.asarray(later))]):
-            message = (
-                f"Index {other[0]} came twice with different inputs, and only the first counts. "
-                "If these are two samples, number them by their place in the whole data set."
-            )
-            warnings.warn(message, IsoevalWarning, stacklevel=3)
-            break
 
 
 def _add_function_metrics(run: Run, metrics: Mapping[str, Metric], ranks: Group) -> MetricError | None:

@@ -36,6 +36,10 @@ class Sink(Protocol):
 
     group: Group
 
+    @property
+    def folder(self) -> Path | None:
+        """Where the shards go, unless they stay in memory."""
+
     def commit(self, sections: Mapping[str, Sequence[Block]], together: bool) -> None:
         """Store one shard for each section: all of them, or none. ``together`` says that every batch has had all."""
 
@@ -51,6 +55,8 @@ class Sink(Protocol):
 
 class MemorySink:
     """Keeps the shards of a run that has no folder. In the end every rank has them all."""
+
+    folder = None
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -93,7 +99,7 @@ class FolderSink:
     ) -> None:
         """``earlier`` is the manifest of the run to go on with, with the commits that count."""
         self.group = group
-        self._folder = folder
+        self.folder = folder
         self._sync = sync
         self._commits = 0
         self._all_commits = {} if earlier is None else earlier.commits
@@ -116,16 +122,16 @@ class FolderSink:
     def commit(self, sections: Mapping[str, Sequence[Block]], together: bool) -> None:
         entries = self._files.write(sections, together)
         if self._sync:
-            sync_folder(self._folder)
-        append_commit(self._folder / self._record, entries, self._sync)
+            sync_folder(self.folder)
+        append_commit(self.folder / self._record, entries, self._sync)
         if self._sync and not self._commits:
-            sync_folder(self._folder)
+            sync_folder(self.folder)
         self._commits += 1
 
     def read_back(self) -> Run:
         commits = {name: count for name, count in self.group.share("close()", [self._record, self._commits]) if count}
         self._all_commits = {**self._all_commits, **commits}
-        return load_run(self._folder, dataclasses.replace(self._manifest, commits=self._all_commits))
+        return load_run(self.folder, dataclasses.replace(self._manifest, commits=self._all_commits))
 
     def complete(self, run: Run) -> None:
         final = dataclasses.replace(
@@ -137,62 +143,62 @@ class FolderSink:
             metrics=run.metrics,
             provenance=run.provenance,
         )
-        self.group.on_first("completing the run", lambda: manifests.rewrite(self._folder, final, self._sync))
+        self.group.on_first("completing the run", lambda: manifests.rewrite(self.folder, final, self._sync))
         if self._attempt and self.group.rank == 0:
             with suppress(OSError):
                 self._remove_leftovers()
 
     def discard_if_empty(self) -> None:
-        record = self._folder / self._record
+        record = self.folder / self._record
         with suppress(OSError):
             if self.group.rank == 0 and self._attempt and not record.stat().st_size:
                 record.unlink()
-            elif self.group.rank == 0 and not self._attempt and os.listdir(self._folder) == [manifests.NAME]:
-                (self._folder / manifests.NAME).unlink()
+            elif self.group.rank == 0 and not self._attempt and os.listdir(self.folder) == [manifests.NAME]:
+                (self.folder / manifests.NAME).unlink()
                 for folder in self._created:
                     folder.rmdir()
 
     def take_back(self) -> None:
         """Remove what this rank has committed in this attempt."""
         with suppress(OSError, RunError):
-            commits = read_commits(self._folder / self._record, None)
+            commits = read_commits(self.folder / self._record, None)
             for name in (self._record, *{entry.file for commit in commits for entry in commit}):
-                (self._folder / name).unlink()
+                (self.folder / name).unlink()
 
     def _claim(self) -> tuple[int, Any]:
-        manifests.claim(self._folder, self._manifest, self._sync)
+        manifests.claim(self.folder, self._manifest, self._sync)
         return 0, self._manifest.provenance["id"]
 
     def _claim_attempt(self) -> tuple[int, Any]:
-        numbers = (re.search(r"-a(\d{1,9})-r\d+\.", name) for name in os.listdir(self._folder))
+        numbers = (re.search(r"-a(\d{1,9})-r\d+\.", name) for name in os.listdir(self.folder))
         attempt = 1 + max((int(match[1]) for match in numbers if match), default=0)
-        record = self._folder / record_name(attempt, 0)
+        record = self.folder / record_name(attempt, 0)
         with writing(record):
             try:
                 record.touch(exist_ok=False)
             except FileExistsError:
-                raise RunError(f"Another job is resuming the run in {str(self._folder)!r}. Leave it to that.") from None
+                raise RunError(f"Another job is resuming the run in {str(self.folder)!r}. Leave it to that.") from None
         return attempt, None
 
     def _remove_leftovers(self) -> None:
         """Remove what killed attempts wrote and never committed, which a script that lists the shards would read."""
-        commits = (commit for name, n in self._all_commits.items() for commit in read_commits(self._folder / name, n))
+        commits = (commit for name, n in self._all_commits.items() for commit in read_commits(self.folder / name, n))
         kept = {*self._all_commits, *(entry.file for commit in commits for entry in commit)}
-        for name in set(os.listdir(self._folder)) - kept:
+        for name in set(os.listdir(self.folder)) - kept:
             if (match := _OWN_FILE.fullmatch(name)) and int(match[1] or match[2] or 0) <= self._attempt:
-                (self._folder / name).unlink()
+                (self.folder / name).unlink()
 
     def _await_manifest(self, run_id: str) -> Manifest:
         # A network file system may take a moment to show what another host has written.
         deadline = time.monotonic() + min(self.group.timeout / 2, _VISIBLE_SECONDS)
         while time.monotonic() < deadline:
             with suppress(RunError, OSError):
-                os.listdir(self._folder.parent)
-                if (manifest := manifests.read(self._folder)).provenance.get("id") == run_id:
+                os.listdir(self.folder.parent)
+                if (manifest := manifests.read(self.folder)).provenance.get("id") == run_id:
                     return manifest
             time.sleep(0.1)
         raise RunError(
-            f"Rank {self.group.rank} does not see rank 0's run in {str(self._folder)!r}. Give every rank the same "
+            f"Rank {self.group.rank} does not see rank 0's run in {str(self.folder)!r}. Give every rank the same "
             "folder, on a file system that all hosts share; or pass group=False for a folder of its own."
         )
 
