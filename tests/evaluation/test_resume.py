@@ -239,3 +239,10 @@ def test_sigterm_to_a_whole_job_with_loader_workers_prints_how_to_resume(tmp_pat
             time.sleep(0.05)
         os.killpg(process.pid, signal.SIGTERM)
         assert ("--out out --resume" in process.communicate(timeout=60)[1], process.returncode) == (True, 143)
+
+
+def test_asking_for_another_format_warns_and_the_run_keeps_its_own(tmp_path):
+    interrupted(tmp_path)
+    with pytest.warns(IsoevalWarning, match="own format, npz"):
+        run = evaluate(Model(), DATA, out=tmp_path, resume=True, format="parquet", **OPTIONS)
+    assert (len(run), list(tmp_path.glob("*.parquet"))) == (23, [])

@@ -68,7 +68,7 @@ class Earlier:
         self._exact = False
         self._unchecked = False
 
-    def check_origin(self, provenance: Mapping[str, Any]) -> None:
+    def check_origin(self, provenance: Mapping[str, Any], shard_format: str) -> None:
         """Check the model and the kind of data, and that the stored rows are intact."""
         old, rank = self.run.provenance, self._group.rank
         if self._stage is None:
@@ -89,6 +89,9 @@ class Earlier:
         if changed and self._group.rank == 0 and not self.run.complete:
             message = f"The earlier rows were computed with other settings of {quoted(changed)}, so their bits differ."
             warnings.warn(message, IsoevalWarning, stacklevel=4)
+        if shard_format not in ("npz", self.manifest.shard_format) and self._group.rank == 0:
+            message = f"The run goes on in its own format, {self.manifest.shard_format}, and not in {shard_format}."
+            warnings.warn(message, IsoevalWarning, stacklevel=3)
         self.run._verify(self._group.rank, self._group.size)
 
     def remaining(self, hand: Hand, source: Indexed | Stream, stepper: Stepper) -> Iterator[Step]:
