@@ -54,6 +54,7 @@ def test_a_repeated_index_with_another_label_is_named():
         ({"index": [1], "other": np.zeros(1, "float32")}, "same fields"),
         ({"index": [1], "preds": np.float32(0)}, "no batch axis"),
         ({"index": [1], "preds": [object()]}, "cannot be stored"),
+        ({"index": [1, 1], "preds": [2**53 + 1, 0.5]}, "no float equals"),
         ({"index": [-1], "preds": np.zeros(1, "float32")}, "-1"),
         ({"index": [1.0], "preds": np.zeros(1, "float32")}, "integer"),
         ({"index": [2], "preds": np.zeros(1, "float32")}, "out of range"),

@@ -150,6 +150,8 @@ def _common_array(name: str, numbers: list[Any]) -> Array:
     array = np.array(numbers)
     if array.dtype.kind == "O" or (array.dtype.kind == "f" and not any(type(n) is float for n in numbers)):
         raise DataError(f"Field {name!r} holds integers that fit no 64-bit dtype. Give them as strings.")
+    if array.dtype.kind in "fc" and (lost := [n for n in numbers if type(n) is int and float(n) != n]):
+        raise DataError(f"Field {name!r} holds floats and {lost[0]}, which no float equals. Put them in two fields.")
     return array
 
 
