@@ -140,7 +140,9 @@ def test_a_fault_on_one_rank_is_one_message_and_leaves_no_process(model, message
     ("engine", "number"),
     [("torch", signal.SIGINT), ("numpy", signal.SIGINT), ("paddle", signal.SIGTERM), ("numpy", signal.SIGKILL)],
 )
-def test_a_signal_to_the_command_leaves_no_process(engine, number, folder):
+def test_a_signal_to_the_command_leaves_no_process_and_no_scratch_folder(engine, number, folder, monkeypatch):
+    (scratch := folder / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
     command = [sys.executable, "-m", "isoeval", *RUN, "m.py:slow", "--nproc", "2", "--engine", engine]
     with subprocess.Popen(
         command, cwd=folder, stderr=subprocess.DEVNULL, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL)
@@ -150,6 +152,7 @@ def test_a_signal_to_the_command_leaves_no_process(engine, number, folder):
         process.send_signal(number)
         assert process.wait(60) == (-9 if number == 9 else 128 + number)
     assert_none_is_left(folder)
+    assert not list(scratch.glob("isoeval-*"))
 
 
 def test_a_rank_that_never_starts_is_an_error_at_the_timeout(folder, monkeypatch):

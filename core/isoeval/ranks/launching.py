@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -67,6 +68,7 @@ def end_with_parent() -> None:
     def watch(parent: int) -> None:
         while is_running(parent):
             time.sleep(0.5)
+        shutil.rmtree(os.environ[SCRATCH], ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, args=(int(os.environ[PARENT]),), name="isoeval-parent", daemon=True).start()
