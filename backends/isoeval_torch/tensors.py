@@ -21,6 +21,7 @@ from isoeval.plugin_api import (
 from isoeval_torch.framework import torch
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+_export = getattr(torch._C, "_to_dlpack_versioned", None)
 
 
 class TorchTensors:
@@ -72,9 +73,21 @@ class TorchTensors:
             feed_array(self.to_host(chunk), update)
 
 
+class _Exporter:
+    """A plain CPU tensor's ``__dlpack__`` without its checks, which take longer than the rest of ``to_host``."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return _export(self._tensor) if _export and options.get("max_version") else self._tensor.__dlpack__(**options)
+
+
 def _shared(tensor: torch.Tensor) -> Array:
     # Tensor.numpy() would mark the caller's storage as never to be resized again.
-    array = np.from_dlpack(tensor)
+    array = np.from_dlpack(_Exporter(tensor) if type(tensor) is torch.Tensor else tensor)
     return array if array.flags.writeable else tensor.numpy()  # NumPy 1 reads DLPack as read-only.
 
 
@@ -101,7 +114,7 @@ def _checked_dtype(tensor: Any) -> str:
                 f"A torch {type(tensor).__name__} does not hold its values as plain memory. "
                 "Turn it into an ordinary tensor first."
             )
-    if tensor.dtype not in _NAMES:
+    if (name := _NAMES.get(tensor.dtype)) is None:
         raise UnsupportedError(f"The dtype {tensor.dtype} is not supported. View the tensor as integers first.")
     try:
         has_memory = tensor.untyped_storage().data_ptr() or not tensor.numel()
@@ -109,4 +122,4 @@ def _checked_dtype(tensor: Any) -> str:
         has_memory = False
     if not has_memory:
         raise UnsupportedError("This torch tensor has no memory of its own to read. Give one that holds its values.")
-    return _NAMES[tensor.dtype]
+    return name

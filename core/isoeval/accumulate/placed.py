@@ -32,19 +32,19 @@ class PlacedRows:
     def row_bytes(self) -> int:
         return sum(array[:1].nbytes for array in self.arrays.values())
 
-    def take_from(self, block: Block) -> dict[str, Column]:
-        """Copy in the fields that are placed, and return the others."""
+    def place(self, indices: Array, columns: Mapping[str, Column]) -> None:
+        """Copy in the fields that are placed."""
         if not self.arrays:
-            return block.columns
-        fresh, indices = block, block.indices
-        if b"\1" in self._seen[indices].tobytes() or len(set(indices.tolist())) < len(indices):
+            return
+        if b"\1" in self._seen.take(indices).tobytes() or len(set(indices.tolist())) < len(indices):
             firsts = np.sort(np.unique(indices, return_index=True)[1])
             firsts = firsts[~self._seen[indices[firsts]]]
-            fresh = block.take(firsts) if len(firsts) else block.part(0, 0)
+            if not len(firsts):
+                return
+            indices, columns = Block(indices, {name: columns[name] for name in self.arrays}).take(firsts)
         for name, array in self.arrays.items():
-            array[fresh.indices] = fresh.columns[name].values
+            array[indices] = columns[name].values
         self._seen[indices] = True
-        return {name: column for name, column in block.columns.items() if name not in self.arrays}
 
     def restored(self, block: Block, fields: Mapping[str, Field]) -> Block:
         """Return a block with the placed fields in it again, in the order of ``fields``."""

@@ -20,7 +20,7 @@ from isoeval.sizes import Size, parse_size, whole_number
 from isoeval.tensors.batches import extend_schema, framework_of, to_columns, to_index
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.codec import in_framework
-from isoeval.tensors.columns import Column, Field, Rows, empty_rows, place_rows
+from isoeval.tensors.columns import Field, Rows, empty_rows, place_rows
 from isoeval.tensors.slabs import Slabs
 
 
@@ -64,7 +64,7 @@ class ResultsAccumulator:
         """Forget every batch."""
         self._store = RowStore(self._max_bytes)
         self._placed = PlacedRows()
-        self._copy = Slabs().copy if self._max_bytes is None else Column.copy
+        self._copy = Slabs(None if self._max_bytes is None else 0).copy
         self._fields: dict[str, Field] = {}
         self._frameworks: dict[str, str] = {}
         self._merge: Merge | None = None
@@ -89,8 +89,9 @@ class ResultsAccumulator:
                 self._placed = PlacedRows(self._size, schema)
         elif schema is not self._fields:
             self._placed.release_uneven(schema, self._store.recent.blocks)
-        rest = self._placed.take_from(Block(indices, columns))
-        self._store.append(Block(indices, {name: self._copy(column) for name, column in rest.items()}))
+        self._placed.place(indices, columns)
+        placed, copy = self._placed.arrays, self._copy
+        self._store.append(Block(indices, {n: copy(n, rows) for n, rows in columns.items() if n not in placed}))
         self._fields = schema
 
     def accumulate(self, dst: int | None = None) -> dict[str, Any] | None:
@@ -122,7 +123,7 @@ class ResultsAccumulator:
             merge = self._plan(group, f"batches(dst={dst})")
             received = RowStore(None if self._max_bytes is None else 0)
             for _, block in group.pass_blocks(
-                "batches(): the rows", self._own_blocks(merge.own), dst, CHUNK_BYTES // 4
+                "batches(): the rows", self._own_blocks(merge.own), dst, CHUNK_BYTES // 8
             ):
                 received.append(block)
             group.share("the end of batches()")
@@ -142,7 +143,7 @@ class ResultsAccumulator:
         return merge
 
     def _own_blocks(self, positions: Array) -> Iterator[Block]:
-        # A chunk at a time, so that the placed rows are still in the processor's cache when they are sent.
+        # A chunk at a time, since the placed rows are copied out to be sent.
         step = max(CHUNK_BYTES // max(self._placed.row_bytes, 1), 1)
         for start in range(0, len(positions), step):
             for _, block in self._store.rows_at(positions[start : start + step]):
@@ -153,7 +154,8 @@ class ResultsAccumulator:
         if dst not in (None, group.rank):
             list(theirs)
             return None
-        own = (block for _, block in self._store.rows_at(merge.own))
+        all_placed = self._placed.arrays.keys() == self._fields.keys()
+        own = () if all_placed else (block for _, block in self._store.rows_at(merge.own))
         return self._assembled(merge.distinct, itertools.chain(own, theirs), self._placed.arrays)
 
     def _assembled(self, index: Array, blocks: Iterable[Block], begun: dict[str, Array]) -> dict[str, Rows]:

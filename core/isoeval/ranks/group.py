@@ -17,7 +17,7 @@ from isoeval.tensors.codec import decode_block, encode_blocks, pack, unpack
 
 TIMEOUT = 1800.0
 
-CHUNK_BYTES = 8 * 1024**2
+CHUNK_BYTES = 16 * 1024**2
 _NOTHING = np.empty(0, np.uint8)
 
 

@@ -8,19 +8,23 @@ import re
 import struct
 import zipfile
 from collections.abc import Sequence
+from functools import reduce
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xxhash
+from zlib_ng import zlib_ng
 
-from isoeval.host import CARRIERS, Array, host_dtype, raw_bytes
+from isoeval.host import CARRIERS, Array, host_dtype
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.columns import TEXT_DTYPES, Column, Field, is_dense
+from isoeval.tensors.slabs import stretches_of
 
 INDEX_KEY = "@index"
 
 # Deflate cannot pack more than this many bytes into one.
 MAX_EXPANSION = 1032
+_ALIGNMENT = 64
 
 
 def key_for(name: str) -> str:
@@ -61,10 +65,31 @@ def _write_member(
 ) -> None:
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    # Few and large, since after each call this thread has to wait for the interpreter's lock.
+    pieces = [header.getbuffer(), *(stretch.data for stretch in stretches_of(parts))]
+    if archive.compression == zipfile.ZIP_STORED:
+        _store(archive, zipfile.ZipInfo(f"{key}.npy"), pieces)
+        return
     with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-        member.write(header.getvalue())
-        for part in parts:
-            member.write(raw_bytes(part).data)
+        for piece in pieces:
+            member.write(piece)
+
+
+def _store(archive: zipfile.ZipFile, info: zipfile.ZipInfo, pieces: Sequence[memoryview]) -> None:
+    """Add an uncompressed member. ``archive.open`` would spend longer on its checksum than on writing it."""
+    assert archive.fp is not None
+    info.CRC = reduce(lambda crc, piece: zlib_ng.crc32(piece, crc), pieces, 0)
+    info.file_size = info.compress_size = sum(map(len, pieces))
+    info.header_offset, info.external_attr = archive.fp.tell(), 0o600 << 16
+    # An extra field of padding, as Android's zipalign writes it, so that the mapped values are aligned.
+    padding = -(info.header_offset + len(info.FileHeader(zip64=True)) + 6) % _ALIGNMENT
+    info.extra = struct.pack("<HHH", 0xD935, 2 + padding, _ALIGNMENT) + bytes(padding)
+    archive.fp.write(info.FileHeader(zip64=True))
+    for piece in pieces:
+        archive.fp.write(piece)
+    info.extra = b""
+    archive.filelist.append(info)
+    archive.start_dir = archive.fp.tell()
 
 
 class Member(NamedTuple):

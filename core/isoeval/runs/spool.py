@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from isoeval.runs.sinks import Sink
 from isoeval.tensors.blocks import Block, BlockList
+from isoeval.tensors.slabs import Slabs
 
 # No row waits longer than this to be committed, however slowly the next ones come.
 COMMIT_SECONDS = 30.0
@@ -24,6 +25,7 @@ class Spool:
         self._shard_bytes = shard_bytes
         self._lock = threading.RLock()
         self._sections: dict[str, BlockList] = {}
+        self._slabs = Slabs(shard_bytes // 4)
         self._kinds: set[frozenset[str]] = set()
         self._waiting = 0
         self._committing = 0
@@ -48,7 +50,8 @@ class Spool:
             step = rows if size <= self._shard_bytes else max(rows * self._shard_bytes // size, 1)
             for start in range(0, rows, step):
                 parts = {
-                    name: (b if step == rows else b.part(start, start + step)).copy() for name, b in sections.items()
+                    name: self._copy(name, block if step == rows else block.part(start, start + step))
+                    for name, block in sections.items()
                 }
                 for name, part in parts.items():
                     self._sections.setdefault(name, BlockList()).append(part, part_size := part.nbytes)
@@ -71,8 +74,12 @@ class Spool:
         """End the background threads, once the commit that is under way has ended."""
         with self._lock:
             self._cancel_timer()
-            self._sections, self._waiting = {}, 0
+            self._sections, self._waiting, self._slabs = {}, 0, Slabs(0)
             self._worker.shutdown()
+
+    def _copy(self, section: str, block: Block) -> Block:
+        columns = {name: self._slabs.copy((section, name), column) for name, column in block.columns.items()}
+        return Block(block.indices.copy(), columns)
 
     def _cut(self) -> None:
         self._cancel_timer()

@@ -65,9 +65,10 @@ def extend_schema(known: dict[str, Field], columns: Mapping[str, Column], prefix
             f"This batch has the fields {quoted(prefix + name for name in columns)}, but earlier ones had "
             f"{quoted(prefix + name for name in known)}. Give the same fields every time."
         )
-    if all(columns[name].fits(field) for name, field in known.items()):
-        return known
-    return {name: widened(prefix + name, field, columns[name].field) for name, field in known.items()}
+    for name, field in known.items():
+        if not columns[name].fits(field):
+            return {name: widened(prefix + name, field, columns[name].field) for name, field in known.items()}
+    return known
 
 
 def framework_of(value: Any) -> Backend | None:
@@ -88,10 +89,10 @@ def to_index(value: Any, size: int | None = None) -> Array:
             f"'index' must hold one integer for each sample, not {column.field}. "
             "Number the samples, and put other identifiers in a field of their own."
         )
-    signed = index.reshape(-1).astype(np.int64)
+    signed = (index if index.ndim == 1 else index[:, 0]).astype(np.int64)
     # Seen as unsigned, a negative index is the largest, so one pass checks both ends.
     unsigned = signed.view(np.uint64)
-    if int(unsigned[unsigned.argmax()]) < (2**63 if size is None else size):
+    if unsigned.item(unsigned.argmax()) < (2**63 if size is None else size):
         return signed
     if signed.min() < 0:
         raise DataError(f"Sample indices run from 0 to 2**63 - 1, but 'index' holds {index[signed.argmin()]}.")

@@ -19,6 +19,11 @@ def first_copies(index: Array) -> tuple[Array, Array]:
     """Return the distinct indices in ascending order, and the position where each first occurs."""
     if (index[1:] > index[:-1]).all():
         return index, np.arange(len(index))
+    if (top := int(index.max())) < 2 * len(index):  # Dense enough for a table, which is quicker than sorting.
+        table = np.full(top + 1, len(index))
+        np.minimum.at(table, index, np.arange(len(index)))
+        distinct = np.flatnonzero(table < len(index))
+        return distinct, table[distinct]
     distinct, positions = np.unique(index, return_index=True)
     return distinct, positions
 
