@@ -196,3 +196,18 @@ def test_models_are_evaluated_on_the_data_even_an_iterator():
 
 def test_a_name_cannot_drive_the_terminal():
     assert "\\x1b[2J" in str(compare({"\x1b[2J": X}, {"\x1b[2J": X}))
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_the_verdict_does_not_depend_on_where_the_shards_are_cut(tmp_path, shuffled):
+    random = np.random.default_rng(0)
+    rows = random.standard_normal((500, 10), "float32")
+    broken = rows.copy()
+    broken[[0, 170, 499]] += [[1], [2], [3]]
+    order = random.permutation(500) if shuffled else np.arange(500)
+    for name, values, index, size in (("a", rows, np.arange(500), 4000), ("b", broken, order, 2500)):
+        with isoeval.NpzWriter(tmp_path / name, shard_bytes=size, sync=False) as writer:
+            writer.write(index=index, outputs={"output": values[index]})
+    (field,) = isoeval.compare(tmp_path / "a", tmp_path / "b").fields.values()
+    assert (field.failing, field.worst) == (3, (499, 170, 0))
+    assert field.max_abs_error == pytest.approx(3)

@@ -40,8 +40,14 @@ class FieldReader:
     def rows_at_once(self) -> int:
         return self.side.run._rows_per_window([self.side.fields[self.name]], _WINDOW_BYTES)
 
+    @property
+    def shard_starts(self) -> Array:
+        return self.side.run._locate(self.side.fields[self.name])[0].shard_starts
+
     def read(self, index: Array) -> Rows:
-        rows = self.side.run.read(self.side.fields[self.name], index)
+        """Return some of the side's samples, perhaps as a view."""
+        section, name = self.side.run._locate(self.side.fields[self.name])
+        rows = section.peek(name, index)
         return rows[:, 0] if self.flat and isinstance(rows, np.ndarray) and rows.shape[1:] == (1,) else rows
 
 
@@ -65,8 +71,10 @@ def compare_field(
     )
     found = Differences(len(index), tolerance if isinstance(tolerance, Tolerance) else None, equal_nan, is_scores)
     step = min(reference.rows_at_once, candidate.rows_at_once)
-    for start in range(0, len(index), step):
-        found.update(reference.read(index[start : start + step]), candidate.read(index[start : start + step]))
+    cuts = np.searchsorted(index, np.union1d(reference.shard_starts, candidate.shard_starts))
+    for part in np.split(index, cuts):
+        for start in range(0, len(part), step):
+            found.update(reference.read(part[start : start + step]), candidate.read(part[start : start + step]))
     errors, scaled = found.errors()
     limit = 1.0 if isinstance(tolerance, Tolerance) else tolerance
     failing = np.flatnonzero(errors > limit)

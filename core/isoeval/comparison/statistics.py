@@ -120,20 +120,24 @@ class Differences:
                 return
             common = np.result_type(a, b, np.float32)
             a, b = a.astype(common, copy=False), b.astype(common, copy=False)
-            if self._scores:
-                self._count_flips(a, b)
             signed = b - a
             differences = np.abs(signed)
             errors = differences.max(axis=1)
-            if not np.isfinite(errors.max()):
+            is_finite = math.isfinite(errors.max())
+            if self._scores:
+                self._count_flips(a, b, is_finite)
+            if not is_finite:
                 a, signed = self._without_non_finite(a, b, samples)
                 differences = np.abs(signed)
                 errors = differences.max(axis=1)
             self._measure(a, signed, differences, errors, samples)
 
-    def _count_flips(self, a: Array, b: Array) -> None:
+    def _count_flips(self, a: Array, b: Array, is_finite: bool) -> None:
         self._scored += len(a)
-        rows, ours, theirs = np.arange(len(a)), a.argmax(axis=1), b.argmax(axis=1)
+        ours, theirs = a.argmax(axis=1), b.argmax(axis=1)
+        if is_finite and ours.tobytes() == theirs.tobytes():
+            return
+        rows = np.arange(len(a))
         # argmax takes NaN for the best score.
         flipped = (ours != theirs) | (np.isnan(a[rows, ours]) != np.isnan(b[rows, theirs]))
         if flipped.any():
@@ -184,4 +188,5 @@ class Differences:
 
 def _sums_of(reference: Array, signed: Array) -> Array:
     a, d = (np.ascontiguousarray(side).view(side.real.dtype) for side in (reference, signed))
-    return np.array([np.einsum("ij,ij->i", *pair).sum(dtype=np.float64) for pair in ((a, a), (a, d), (d, d))])
+    products = [one[:, None, :] @ other[:, :, None] for one, other in ((a, a), (a, d), (d, d))]
+    return np.asarray(np.add.reduce(products, axis=(1, 2, 3), dtype=np.float64))

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from isoeval.host import Array
+from isoeval.host import Array, host_dtype
 from isoeval.runs.shards import Shard
 from isoeval.tensors.blocks import locate
-from isoeval.tensors.columns import Column, Rows, assemble, widened
+from isoeval.tensors.columns import Column, Rows, assemble, is_dense, is_run, widened
 from isoeval.tensors.indices import LABEL_KEYS, check_repeats, first_copies, later_copies
 
 _REPEATS_AT_ONCE = 4096
@@ -38,6 +38,23 @@ class Section:
         """Return the rows of samples that the section has, in the order asked for."""
         places = np.searchsorted(self.index, index)
         return self._rows_at(field, places if self._firsts is None else self._firsts[places])
+
+    def peek(self, field: str, index: Array) -> Rows:
+        """Like ``read``, but rows that are consecutive in one shard come as a view, which must not be changed."""
+        if len(index) and self._firsts is None and is_dense(self.fields[field]):
+            places = np.searchsorted(self.index, index)
+            number = int(np.searchsorted(self._starts, places[0], "right")) - 1
+            if is_run(places) and places[-1] < self._starts[number + 1]:
+                column = self.shards[number].load(field).take(places - self._starts[number])
+                if column.shapes is None:
+                    return np.require(column.values, host_dtype(self.fields[field].dtype), ["C", "A"])
+        return self.read(field, index)
+
+    @property
+    def shard_starts(self) -> Array:
+        """Each shard's first sample, if the shards are in order."""
+        starts = self._starts[: -1 if self._firsts is None else 0]
+        return np.take(self.index, starts[starts < len(self.index)])
 
     def check_repeats(self) -> None:
         """Raise if a sample was written twice with different labels."""
