@@ -17,6 +17,7 @@ import isoeval
 EXAMPLES = Path(__file__).parent.parent / "examples"
 # Paddle's eager convolutions are several times slower on a CPU, so it gets fewer.
 IMAGES, BATCH = {"torch": 128, "Paddle": 16, "ONNX Runtime": 256}, 8
+BURST = 20
 
 
 def overhead(folder: Path) -> Iterator[Figure]:
@@ -73,7 +74,9 @@ def auto(title: str, net: Any, x: Any) -> Figure:
         result = models["auto"](x)
     for model in models.values():
         isoeval.assert_same(result, model(x))
-    ms = medians({mode: lambda model=model: model(x) for mode, model in models.items()}, rounds=301)
+    # In bursts, since the first call after another mode's finds the processor's caches cold.
+    bursts = {mode: lambda model=model: [model(x) for _ in range(BURST)] for mode, model in models.items()}
+    ms = {mode: spent / BURST for mode, spent in medians(bursts, rounds=51).items()}
     (decision,) = models["auto"].decisions
     best = min(ms["eager"], ms["compiled"])
     said = f"auto chose {decision.mode} ({ms['eager']:.2f} eager, {ms['compiled']:.2f} compiled)"

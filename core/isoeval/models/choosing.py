@@ -14,7 +14,7 @@ import numpy as np
 from isoeval.errors import IsoevalError, IsoevalWarning
 from isoeval.host import CARRIERS, dtype_name
 from isoeval.models.callees import Args, Kwargs
-from isoeval.plugin_api import Compiled
+from isoeval.plugin_api import Compiled, TensorInfo
 from isoeval.tensors.closeness import MASK_MAGNITUDE, default_tolerance
 from isoeval.tensors.leaves import host_array, tensor_backend
 from isoeval.text import summary_of
@@ -81,7 +81,7 @@ class Chooser:
         self._compile_seconds = compiled.seconds
         self._synchronize = synchronize
         self._clock = clock
-        self._trials: dict[str, _Trial] = {}
+        self._trials: dict[tuple[TensorInfo, ...], _Trial] = {}
         self._failure: str | None = None
 
     @property
@@ -89,7 +89,7 @@ class Chooser:
         counts = self._counts()
         return tuple(
             Decision(
-                inputs,
+                ", ".join(f"{dtype} {list(shape)}" for dtype, shape in inputs),
                 t.mode,
                 t.reason,
                 t.median("eager"),
@@ -108,6 +108,8 @@ class Chooser:
     def run(self, args: Args, kwargs: Kwargs, calls_left: float | None = None) -> Any:
         """Make one call. ``calls_left`` is how many more there will be at most, if that is known."""
         trial = self._trial_for(args, kwargs)
+        if trial.mode == "eager" and not self._fixed:
+            return self._functions["eager"](*args, **kwargs)
         if self._fixed:
             return self._functions["compiled"](*args, **kwargs)
         if trial.mode is None and len(trial.samples("eager")) >= LEAST_SAMPLES and not trial.times["compiled"]:
@@ -130,14 +132,13 @@ class Chooser:
 
     def _trial_for(self, args: Args, kwargs: Kwargs) -> _Trial:
         leaves = [leaf for value in (*args, *kwargs.values()) for leaf in flatten(value)[0]]
-        infos = (backend.tensors.describe(leaf) for leaf in leaves if (backend := tensor_backend(leaf)))
-        inputs = ", ".join(f"{dtype} {list(shape)}" for dtype, shape in infos)
-        if inputs not in self._trials and len(self._trials) >= MOST_SHAPES:
+        inputs = tuple([backend.tensors.describe(leaf) for leaf in leaves if (backend := tensor_backend(leaf))])
+        if (trial := self._trials.get(inputs)) is not None:
+            return trial
+        if len(self._trials) >= MOST_SHAPES:
             return _Trial("eager")
-        if inputs not in self._trials:
-            settled = ("compiled", "as asked") if self._fixed else ("eager", self._failure) if self._failure else ()
-            self._trials[inputs] = _Trial(*settled)
-        return self._trials[inputs]
+        settled = ("compiled", "as asked") if self._fixed else ("eager", self._failure) if self._failure else ()
+        return self._trials.setdefault(inputs, _Trial(*settled))
 
     def _timed(self, trial: _Trial, mode: str, args: Args, kwargs: Kwargs) -> Any:
         self._synchronize()
