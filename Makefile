@@ -14,7 +14,7 @@ CORE_TESTS := $(addprefix tests/,accumulate cache/test_stores.py cache/test_memo
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo docs test lint test-browser test-hosts test-install test-kills test-megengine test-pretrained bench
+.PHONY: demo docs test lint test-browser test-hosts test-install test-kills test-megengine test-pretrained test-slow bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -23,7 +23,7 @@ docs: $(VENV)/.test
 	$(BIN)/mkdocs build --strict --quiet
 
 test: lint
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -51,6 +51,9 @@ test-megengine: $(VENV)/.test $(OLD)/.test
 
 test-pretrained: $(VENV)/.test
 	$(BIN)/python -m pytest -m pretrained
+
+test-slow: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 -m slow
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py

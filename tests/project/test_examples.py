@@ -18,6 +18,7 @@ def demo(name, script="demo.py", *args):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_digits_demo_ends_with_both_accuracies_and_the_verdict():
     output = demo("digits")
     accuracies = re.findall(r"(?:torch|paddle) accuracy: (\S+)", output)
@@ -25,6 +26,7 @@ def test_the_digits_demo_ends_with_both_accuracies_and_the_verdict():
     assert output.endswith("The two agree.\n")
 
 
+@pytest.mark.slow
 def test_the_jax_port_of_the_digits_model_equals_the_original():
     assert demo("jax_backend", "digits.py").startswith("SAME  reference vs candidate, 1,797 samples, same inputs")
 
@@ -54,6 +56,7 @@ def test_the_linear_probe_computes_each_image_once_and_reaches_the_same_loss():
     assert output.endswith("1024 rows hit, 256 computed\n")
 
 
+@pytest.mark.slow
 def test_the_digits_model_is_the_same_in_every_kind_of_file(tmp_path):
     assert len(re.findall("SAME .*1,797 samples, same inputs", demo("digits", "export.py", tmp_path))) == 4
 
