@@ -73,5 +73,5 @@ def test_resnet_is_the_same_in_every_kind_of_file(tmp_path):
 @pytest.mark.pretrained
 def test_distilbert_on_two_ranks_equals_its_export_and_keeps_its_sentences():
     output = demo("sentiment")
-    assert "SAME  torch vs onnx, 7 samples, same inputs" in output
+    assert re.search(r"SAME  \S*torch vs \S*onnx, 7 samples, same inputs", output)
     assert re.search(r"3 +Avoid it\. +0 +0", output)
