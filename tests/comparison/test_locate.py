@@ -253,3 +253,34 @@ def test_a_setting_is_named_and_what_a_layer_writes_to_its_weights_is_undone(mak
     before = isoeval.fingerprint([dict(net.state_dict()) for net in nets])
     assert [finding.causes[0] for finding in locate(*nets, data).findings] == [cause]
     assert isoeval.fingerprint([dict(net.state_dict()) for net in nets]) == before
+
+
+def leaky(framework, slope, width=8):
+    nn = nn_of(framework)
+
+    class Net(nn.Module if framework == "torch" else nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c, self.d = nn.Linear(8, width), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 3)
+
+        def forward(self, x):
+            return self.d(self.c(self.b(nn.functional.leaky_relu(self.a(x), slope))))
+
+    return Net()
+
+
+@pytest.mark.parametrize("slope", [0.01, 0.04, 0.09])
+def test_a_fault_between_layers_is_named_where_it_starts_though_its_error_shrinks(framework, slope):
+    for seed in range(4):
+        torch.manual_seed(seed)
+        original, port = leaky("torch", 0.1), leaky(framework, slope)
+        isoeval.copy_weights(original, port)
+        (finding,) = locate(original, port, np.random.default_rng(0).normal(size=(8, 8)).astype("float32")).findings
+        assert finding.causes[1].startswith("it gives 'b' ")
+        assert finding.error > finding.tolerance
+
+
+def test_assert_same_says_where_a_port_that_crashes_goes_wrong(framework):
+    with pytest.raises((RuntimeError, ValueError)) as raised:
+        isoeval.assert_same(leaky("torch", 0.1), leaky(framework, 0.1, width=6), data=np.ones((4, 8), "float32"))
+    assert raised.value.__notes__[-1].splitlines()[1].startswith("a  ")

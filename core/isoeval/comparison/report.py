@@ -66,6 +66,8 @@ def field_lines(field: FieldComparison) -> Iterator[str]:
         samples = sum(count for _, count in field.histogram)
         verb = "is a near tie" if field.near_ties == 1 else "are near ties"
         ties = f"; {field.near_ties} of the {counted(field.flips, 'flip')} {verb}" if field.flips else ", which is all"
+        if field.flips == 1:
+            ties = f"; the one flip is {'a' if field.near_ties else 'no'} near tie"
         yield f"top-1 agrees on {samples - field.flips:,}{ties}"
     for name, (one, other, both) in (("NaN", field.nan), ("infinities", field.inf)):
         if one or other:

@@ -38,6 +38,8 @@ class _Frame:
     path: str
     # The first layer within it that got another input than the reference's, and when.
     departure: tuple[str, int] | None = None
+    # The same, since the last layer whose input or output was right.
+    drift: tuple[str, int] | None = None
 
 
 class Replay:
@@ -79,8 +81,7 @@ class Replay:
             return self._judge(path, call, forward, args, kwargs)
         if any(found.error > FAR for found in inputs):
             return self._off_track(path, call, inputs, forward, args, kwargs)
-        if slight := [found.error for found in inputs if found.error > found.tolerance]:
-            self._blame(self._frames[-1].path, f"it gives {path!r} an input that is off by {slight[0]:.1e}")
+        self._check_given(path, inputs)
         if inputs and inputs[0].expected is not inputs[0].plain and inputs[0].plain.shape == inputs[0].shape:
             # Another order of axes in the same shape is a layout only if the layer works in it.
             plain_run = self._quietly(forward, *replaced((args, kwargs), inputs, plain=True))
@@ -91,6 +92,18 @@ class Replay:
         result = self._judge(path, call, forward, given[0], given[1], axes=inputs[0].axes if inputs else None)
         _carry_back((args, kwargs), given, inputs)
         return result
+
+    def _check_given(self, path: str, inputs: list[Match]) -> None:
+        """Blame the module around a layer for an input that is a little off, where that began."""
+        frame = self._frames[-1]
+        if slight := next((found for found in inputs if found.error > found.tolerance), None):
+            self._measure(frame.path, slight.error, slight.tolerance)
+            if frame.drift:  # A large error may shrink on its way through the layers.
+                self._blame(frame.path, _another_input(frame.drift[0]), moment=frame.drift[1])
+            else:
+                self._blame(frame.path, f"it gives {path!r} an input that is off by {slight.error:.1e}")
+        if inputs:
+            frame.drift = None
 
     def _call_for(self, path: str, arguments: Any) -> tuple[Call, list[Match]]:
         """Return the reference's call that this one stands for: the next, unless only another has its input."""
@@ -148,7 +161,8 @@ class Replay:
     ) -> Any:
         """Let a layer run on its own input, and judge it apart on the reference's."""
         frame = self._frames[-1]
-        frame.departure = frame.departure or (path, next(self._clock))
+        frame.drift = frame.drift or (path, next(self._clock))
+        frame.departure = frame.departure or frame.drift
         # A layer that has no others within takes any shape, and the reference's is then the one to trust.
         given = replaced((args, kwargs), inputs, plain=plain or (path in self._leaves and inputs[0].error > FAR))
         self._muted = True
@@ -157,7 +171,7 @@ class Replay:
         finally:
             self._muted = False
         if self._is_right(call, result):
-            self._outcome(path).compensated = True
+            self._outcome(path).compensated, frame.drift = True, None
         else:
             self._judge(path, call, forward, given[0], given[1], sure=False)
         return result
@@ -176,7 +190,7 @@ class Replay:
         return bool(outputs) and all(found.error <= 5 * found.tolerance for found in outputs)
 
     def _explain(self, worst: Match, result: Any, frame: _Frame) -> list[str]:
-        causes = [f"it gives {frame.departure[0]!r} another input than the reference does"] if frame.departure else []
+        causes = [_another_input(frame.departure[0])] if frame.departure else []
         if worst.expected.shape != worst.shape:
             return [*causes, f"its output has the shape {worst.plain.shape} vs {worst.shape}"]
         own = dict(arrays_in(result))[worst.place]
@@ -201,6 +215,10 @@ class Replay:
 
 class Stopped(BaseException):
     """A layer has raised, and no output can be made up for it. It is no ``Exception``, so no other is blamed."""
+
+
+def _another_input(path: str) -> str:
+    return f"it gives {path!r} another input than the reference does"
 
 
 def _carry_back(own: Any, given: Any, inputs: Sequence[Match]) -> None:

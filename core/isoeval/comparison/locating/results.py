@@ -16,7 +16,8 @@ class LayerComparison:
     Attributes:
         layer: Its path in the reference; empty for the model itself.
         candidate_layer: Its partner's path.
-        error: The relative L2 error of its output, at worst. Infinite for another shape; None if it was not run.
+        error: The relative L2 error of its output, or of what its own code gives a layer within it, at worst.
+            Infinite for another shape; None if it was not run.
         tolerance: The largest error allowed.
         causes: What is wrong with it. Empty if nothing is.
     """
