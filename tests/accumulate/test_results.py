@@ -86,3 +86,28 @@ def test_the_built_in_classes_meet_the_protocols(tmp_path):
     assert isinstance(isoeval.NoOpAccumulator(), isoeval.Accumulator)
     with isoeval.NpzWriter(tmp_path) as writer:
         assert isinstance(writer, isoeval.Writer)
+
+
+def test_rows_without_an_index_are_numbered_as_they_come():
+    accumulator = ResultsAccumulator(3)
+    accumulator.update(preds=[7, 8])
+    accumulator.update(preds=[])
+    with pytest.raises(DataError, match="every time, or never"):
+        accumulator.update(index=[2], preds=[0])
+    with pytest.raises(DataError, match="out of range for size=3"):
+        accumulator.update(preds=[0, 0])
+    accumulator.update(preds=[9])
+    result = accumulator.accumulate()
+    assert (result["index"].tolist(), result["preds"].tolist()) == ([0, 1, 2], [7, 8, 9])
+
+
+def test_indices_that_start_again_in_every_batch_get_a_warning(tmp_path):
+    accumulator, sized, writer = ResultsAccumulator(), ResultsAccumulator(50), isoeval.NpzWriter(tmp_path)
+    for rows in np.arange(100).reshape(2, 50):
+        accumulator.update(index=range(50), preds=rows)
+        sized.update(index=range(50), preds=rows)
+        writer.write(index=range(50), outputs={"preds": rows})
+    for finish in (accumulator.accumulate, writer.close):
+        with pytest.warns(isoeval.IsoevalWarning, match="50 of 100 rows repeat an index"):
+            finish()
+    assert len(sized.accumulate()["preds"]) == 50

@@ -121,3 +121,8 @@ def test_a_launchers_ranks_are_never_taken_for_one_process(variable, monkeypatch
         with pytest.raises(isoeval.RankError, match="no process group is initialised"):
             call()
     assert isoeval.gather(1, group=False) == [1]
+
+
+def test_on_several_ranks_rows_need_an_index():
+    with pytest.raises(isoeval.DataError, match=r"update\(\) needs index="):
+        on_ranks(2, lambda channel: ResultsAccumulator(group=channel).update(preds=[1]))

@@ -17,10 +17,11 @@ from isoeval.tensors.indices import LABEL_KEYS, check_repeats, describe_gaps, fi
 
 
 class Merge(NamedTuple):
-    """All ranks' distinct indices, ascending, and the positions of this rank's rows that count."""
+    """All ranks' distinct indices, ascending; the positions of this rank's rows that count; all ranks' rows."""
 
     distinct: Array
     own: Array
+    rows: int
 
 
 def plan_merge(group: Group, store: RowStore, fields: Mapping[str, Field], size: int | None, allow_gaps: bool) -> Merge:
@@ -51,4 +52,4 @@ def plan_merge(group: Group, store: RowStore, fields: Mapping[str, Field], size:
                 rows = assemble(fields[name], len(involved), ((b.indices, b.columns[name]) for b in blocks))
                 first, second = ([rows[n] for n in np.searchsorted(involved, p)] for p in (originals, later))
                 check_repeats(name, index[later], first, second)
-    return Merge(distinct, own_among(firsts))
+    return Merge(distinct, own_among(firsts), len(index))

@@ -21,7 +21,10 @@ from isoeval.tensors.batches import extend_schema, framework_of, to_columns, to_
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.codec import in_framework
 from isoeval.tensors.columns import Field, Rows, empty_rows, place_rows
+from isoeval.tensors.indices import LABEL_KEYS, warn_of_repeats
 from isoeval.tensors.slabs import Slabs
+
+_NEEDS_INDEX = "On several ranks, update() needs index=: each sample's place in the whole data set."
 
 
 class ResultsAccumulator:
@@ -67,19 +70,31 @@ class ResultsAccumulator:
         self._copy = Slabs(None if self._max_bytes is None else 0).copy
         self._fields: dict[str, Field] = {}
         self._frameworks: dict[str, str] = {}
+        self._numbered = 0
         self._merge: Merge | None = None
         self._results: dict[int | None, dict[str, Rows] | None] = {}
 
-    def update(self, /, index: Any, **fields: Any) -> None:
-        """Keep a copy of one batch, on the host. A batch that is refused changes nothing. No rank waits here."""
+    def update(self, /, index: Any = None, **fields: Any) -> None:
+        """Keep a copy of one batch, on the host. A batch that is refused changes nothing. No rank waits here.
+
+        Args:
+            index: The samples' places in the whole data set. In one process it may be left out, to number the rows.
+            **fields: Each with one row a sample.
+        """
         if self._merge is not None:
             raise DataError("update() was called after accumulate(). Call reset() to start another evaluation.")
-        indices = to_index(index, self._size)
-        columns = to_columns(fields, len(indices))
+        indices = None if index is None else to_index(index, self._size)
+        columns = to_columns(fields, None if indices is None else len(indices))
+        if not columns and (indices is None or len(indices)):
+            raise DataError("update() was given no field. Give one, such as preds=logits.")
+        if indices is None:
+            indices = to_index(np.arange(len(next(iter(columns.values())))) + self._numbered, self._size)
         if not len(indices):
             return
-        if not columns:
-            raise DataError("update() was given no field. Give one, such as preds=logits.")
+        if index is None and self._ranks > 1:
+            raise DataError(_NEEDS_INDEX)
+        if self._fields and (index is None) != bool(self._numbered):
+            raise DataError("Some batches have an index and others have none. Give it every time, or never.")
         schema = extend_schema(self._fields, columns)
         if not self._fields:
             owners = {name: framework_of(value) for name, value in {"index": index, **fields}.items()}
@@ -93,6 +108,7 @@ class ResultsAccumulator:
         placed, copy = self._placed.arrays, self._copy
         self._store.append(Block(indices, {n: copy(n, rows) for n, rows in columns.items() if n not in placed}))
         self._fields = schema
+        self._numbered += len(indices) * (index is None)
 
     def accumulate(self, dst: int | None = None) -> dict[str, Any] | None:
         """Return ``index`` and each field, on the host, in the framework that it came in. Call it on every rank.
@@ -109,6 +125,7 @@ class ResultsAccumulator:
                 merge = self._plan(group, f"accumulate(dst={dst})")
                 self._results[dst] = self._collect(group, merge, dst)
                 group.share("the end of accumulate()")
+            self._check_repeats(merge)
         result = self._results[dst]
         return None if result is None else self._as_given({name: _own_copy(rows) for name, rows in result.items()})
 
@@ -127,9 +144,12 @@ class ResultsAccumulator:
             ):
                 received.append(block)
             group.share("the end of batches()")
+        self._check_repeats(merge)
         return self._batches(merge, received, batch_size) if dst in (None, group.rank) else iter(())
 
     def _plan(self, group: Group, step: str) -> Merge:
+        if self._numbered and group.size > 1:
+            raise DataError(_NEEDS_INDEX)
         shared = group.share(step, [self._size, self._allow_gaps, self._frameworks])
         for place, option in enumerate(("size", "allow_gaps")):
             same_on_all(
@@ -141,6 +161,10 @@ class ResultsAccumulator:
         self._fields, self._merge = fields, merge
         self._frameworks = self._frameworks or next((values[2] for values in shared if values[2]), {})
         return merge
+
+    def _check_repeats(self, merge: Merge) -> None:
+        if self._size is None and not any(name in self._fields for name in LABEL_KEYS):
+            warn_of_repeats(merge.rows, len(merge.distinct), stacklevel=3)
 
     def _own_blocks(self, positions: Array) -> Iterator[Block]:
         # A chunk at a time, since the placed rows are copied out to be sent.

@@ -52,7 +52,7 @@ def check_free(folder: Path) -> None:
     """Raise unless a folder is absent or empty."""
     if names := names_in(folder):
         held = "a run" if NAME in names else first_few(map(repr, names), len(names), 3)
-        resume = ", or go on with that run: resume=True or --resume" * (NAME in names)
+        resume = ". An evaluation can also go on with it: resume=True or --resume" * (NAME in names)
         raise RunError(f"The folder {str(folder)!r} is not empty: it holds {held}. Give a new or empty folder{resume}.")
 
 

@@ -31,6 +31,8 @@ class Section:
         written = np.concatenate(parts)
         self.index, firsts = first_copies(written)
         self._later = later_copies(written, self.index, firsts)[0]
+        self.rows = len(written)
+        self.labels = [f for f in self.fields if name == "labels" or (f in LABEL_KEYS and name != "outputs")]
         self._repeated = written[self._later]
         self._firsts = None if self.index is written else firsts
 
@@ -58,10 +60,9 @@ class Section:
 
     def check_repeats(self) -> None:
         """Raise if a sample was written twice with different labels."""
-        for field in self.fields:
-            if self.name == "labels" or (field in LABEL_KEYS and self.name != "outputs"):
-                for repeats in self.repeats(field):
-                    check_repeats(f"{self.name}/{field}", *repeats)
+        for field in self.labels:
+            for repeats in self.repeats(field):
+                check_repeats(f"{self.name}/{field}", *repeats)
 
     def repeats(self, field: str) -> Iterator[tuple[Array, Rows, Rows]]:
         """Yield the indices that were written again, with their first rows and their later ones."""

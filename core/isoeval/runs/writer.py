@@ -28,7 +28,7 @@ from isoeval.sizes import Size, parse_size, whole_number
 from isoeval.tensors.batches import extend_schema, to_columns, to_index
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.columns import Column, Field
-from isoeval.tensors.indices import describe_gaps
+from isoeval.tensors.indices import describe_gaps, warn_of_repeats
 from isoeval.text import first_few
 from isoeval.version import __version__
 
@@ -102,6 +102,9 @@ class RunWriter:
             if self._sink.group.rank == 0 and not self._allow_gaps and (gaps := describe_gaps(run.index, None)):
                 warnings.warn(f"{gaps}. Pass allow_gaps=True if that is meant.", IsoevalWarning, stacklevel=2)
             self._complete(run)
+            sections = run._sections.values()
+            if self._sink.group.rank == 0 and self._size is None and not any(section.labels for section in sections):
+                warn_of_repeats(max((section.rows for section in sections), default=0), len(run), stacklevel=2)
 
     def __enter__(self: _Self) -> _Self:
         return self

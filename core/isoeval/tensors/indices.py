@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
 
-from isoeval.errors import DataError
+from isoeval.errors import DataError, IsoevalWarning
 from isoeval.host import Array
 from isoeval.tensors.columns import Rows, same_row
 from isoeval.text import counted, first_few
 
 # The names under which a dict holds labels.
 LABEL_KEYS = ("labels", "label", "target", "y")
+
+_MOST_PADDING = 32
 
 
 def first_copies(index: Array) -> tuple[Array, Array]:
@@ -58,6 +61,17 @@ def describe_gaps(distinct: Array, size: int | None) -> str | None:
         f"{counted(missing, 'sample')} of the indices {start} to {stop - 1} {'is' if missing == 1 else 'are'} "
         f"missing: {first_few(_absent(distinct, start, stop), missing)}"
     )
+
+
+def warn_of_repeats(rows: int, samples: int, stacklevel: int) -> None:
+    """Warn if far more indices came again than a sampler pads with. Call it if no size or labels could tell."""
+    if rows - samples >= max(samples // 2, _MOST_PADDING):
+        message = (
+            f"{rows - samples:,} of {rows:,} rows repeat an index and do not count, which leaves {samples:,} samples. "
+            "An index is a sample's place in the whole data set, not in a batch or on a rank. If the repeats are "
+            "meant, give size=."
+        )
+        warnings.warn(message, IsoevalWarning, stacklevel=stacklevel + 1)
 
 
 def _absent(distinct: Array, start: int, stop: int) -> Iterator[int]:
