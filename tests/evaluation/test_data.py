@@ -185,3 +185,23 @@ def test_doubtful_data_gets_a_warning():
 def test_samples_of_different_shapes_ask_for_a_collate_function():
     with pytest.raises(DataError, match="collate function"):
         evaluate(classifier("torch"), dataset("torch", lambda i: (np.ones(i, "float32"), 0)))
+
+
+def test_a_part_that_is_chosen_by_position_may_be_a_dict_of_arguments_or_one_argument():
+    data = [({"ids": X, "mask": X * 2}, Y, ["text"] * len(X))]
+    for model in (lambda ids, mask: ids + mask, lambda tokens: tokens["ids"] + tokens["mask"]):
+        np.testing.assert_array_equal(evaluate(model, data, inputs=[0], labels=1, keep=[2]).read("output"), X * 3)
+
+
+def test_a_failing_comparison_says_that_it_has_not_seen_what_collating_does(framework):
+    def run(scale, **options):
+        def collate(rows):
+            return {"ids": np.stack([r["raw"] for r in rows]) * scale, "label": np.stack([r["label"] for r in rows])}
+
+        samples = dataset(framework, lambda i: {"raw": X[i], "label": Y[i]})
+        loader = io_of(framework).DataLoader(samples, batch_size=8, collate_fn=collate)
+        return evaluate(lambda ids: ids, loader, **options)
+
+    same, other = isoeval.compare(run(1), run(1, inputs="ids")), isoeval.compare(run(1), run(2))
+    assert (same.passed, same.inputs, same.notes) == (True, "same", ())
+    assert "compared before collating" in str(other)

@@ -14,7 +14,7 @@ from isoeval.comparison.pairing import FieldChoice
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import Side, is_model_source, open_side, title_of
 from isoeval.comparison.verdict import judge
-from isoeval.errors import DataError, MismatchError
+from isoeval.errors import DataError, IsoevalError, MismatchError
 from isoeval.evaluation.evaluate import evaluate
 from isoeval.tensors.closeness import Tolerance, parse_tolerance
 from isoeval.text import quoted
@@ -88,34 +88,40 @@ def compare(
             sides[role] = Side(
                 title_of(given[role], role), evaluate(given[role], own_data, out=folder, group=False, **options)
             )
-        return judge(sides["reference"], sides["candidate"], limits, fields, equal_nan, check_inputs)
+        return judge(sides["reference"], sides["candidate"], limits, fields, equal_nan, check_inputs, len(models) == 2)
 
 
 def assert_same(reference: Any, candidate: Any, **arguments: Any) -> Comparison:
     """Like ``compare``, but raise ``MismatchError``, an ``AssertionError``, with the report if they differ.
 
-    If both sides are modules, the message also has what ``locate`` finds.
+    If both sides are modules, the message also has what ``locate`` finds, as does the candidate's own exception.
 
     >>> import numpy as np
     >>> assert_same(np.float32([1000]), np.float32([1000.01])).passed
     True
     """
     __tracebackhide__ = True
-    result = compare(reference, candidate, **arguments)
+    try:
+        result = compare(reference, candidate, **arguments)
+    except Exception as error:
+        if not isinstance(error, IsoevalError) and (faults := _faults(reference, candidate, [SAMPLES], arguments)):
+            vars(error).setdefault("__notes__", []).extend(faults)  # As add_note does, from Python 3.11 on.
+        raise
     if not result.passed:
-        raise MismatchError("\n\n".join([str(result), *_faults(reference, candidate, result, arguments)]))
+        worst = [index for field in result.fields.values() for index in field.worst[:2]][:4]
+        faults = _faults(reference, candidate, [worst, SAMPLES] if worst else [], arguments)
+        raise MismatchError("\n\n".join([str(result), *faults]))
     return result
 
 
-def _faults(reference: Any, candidate: Any, result: Comparison, arguments: dict[str, Any]) -> list[str]:
-    """Return the report of ``locate``, on the worst samples or else the first, if it applies and finds something."""
+def _faults(reference: Any, candidate: Any, choices: list[Any], arguments: dict[str, Any]) -> list[str]:
+    """Return the report of ``locate``, on the first choice of samples for which it finds something, if it applies."""
     data, tolerance = arguments.get("data"), arguments.get("tolerance")
     if isinstance(data, Iterator) or not (is_model_source(reference) and is_model_source(candidate)):
         return []
     options = {name: value for name, value in arguments.items() if name in ("inputs", "labels", "keep", "device")}
     options["tolerance"] = tolerance if isinstance(tolerance, (float, str)) else None
-    worst = [index for field in result.fields.values() for index in field.worst[:2]][:4]
-    for samples in (worst, SAMPLES) if worst else ():
+    for samples in choices:
         with suppress(Exception):  # The verdict must reach the user whatever happens here.
             if not (found := locate(reference, candidate, data, samples=samples, **options)):
                 return [f"Layer by layer: {found}"]

@@ -14,6 +14,7 @@ from isoeval.comparison.pairing import FieldChoice, Pairing, find, pair_fields
 from isoeval.comparison.results import Comparison, FieldComparison
 from isoeval.comparison.sides import Side
 from isoeval.errors import DataError
+from isoeval.evaluation import digests
 from isoeval.evaluation.outputs import is_unnamed
 from isoeval.host import Array, is_inexact
 from isoeval.tensors.closeness import Tolerance, default_tolerance
@@ -29,8 +30,9 @@ def judge(
     choice: FieldChoice | None,
     equal_nan: bool,
     check_inputs: bool,
+    one_loader: bool = False,
 ) -> Comparison:
-    """Compare two sides, sample by sample."""
+    """Compare two sides, sample by sample. ``one_loader`` says that both are known to have had the very same data."""
     sides = {"reference": reference, "candidate": candidate}
     index = _common(reference.run.index, candidate.run.index)
     problems = list(_sample_problems(sides, index))
@@ -77,7 +79,10 @@ def judge(
     if not (fields if chosen else list(results)):
         problems.append("the two have no field in common, so no output was compared")
     provenances = reference.run.provenance, candidate.run.provenance
-    command = next_command(*provenances) if not problems and not all(f.passed for f in fields.values()) else None
+    unexplained = not problems and not all(field.passed for field in fields.values())
+    command = next_command(*provenances) if unexplained else None
+    if unexplained and inputs == "same" and not one_loader and provenances[0].get("input_stage") == digests.RAW:
+        notes.append("the inputs were compared before collating. Check that both sides tokenise or transform alike")
     return Comparison(
         reference.title,
         candidate.title,

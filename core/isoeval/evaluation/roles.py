@@ -76,6 +76,8 @@ class Roles:
             raise DataError(f"The data has no inputs: its columns are {quoted(columns)}. Name one with inputs=.")
         if self.inputs is None and not named and len(inputs) == 1 and len(columns) > 1:
             inputs = _spread(next(iter(inputs.values())), self.required)
+        elif not named and self._holds_arguments(inputs):
+            inputs = dict(next(iter(inputs.values())))
         return Parts(
             indices=columns.get("index"),
             inputs=inputs,
@@ -83,6 +85,12 @@ class Roles:
             labels=_label_fields({key: _column(columns, key, "labels") for key in labels}),
             keep={str(key): _column(columns, key, "keep") for key in self.keep},
         )
+
+    def _holds_arguments(self, inputs: dict[Any, Any]) -> bool:
+        """Say whether the one part that was chosen by position is a dict of the model's arguments, as tokens are."""
+        (key, value), *others = inputs.items()
+        is_lone_dict = not others and isinstance(key, int) and isinstance(value, Mapping)
+        return self.inputs is not None and is_lone_dict and bool(self.parameters) and self.parameters[0] in value
 
     def _names_inner_columns(self, columns: dict[Any, Any]) -> bool:
         stated = (*(self.inputs or {}).values(), *(self.labels or ()), *self.keep)

@@ -21,6 +21,7 @@ from isoeval.plugin_api import LoaderParts, Loaders
 from isoeval.plugins.registry import owner_of
 from isoeval.references import is_factory, is_reference, referenced
 from isoeval.tensors.batches import as_column, to_index
+from isoeval.tensors.indices import LABEL_KEYS
 from isoeval.tensors.leaves import host_array, is_listlike_array, tensor_backend
 from isoeval.text import counted
 from isoeval.trees import flatten
@@ -190,6 +191,9 @@ class _Collate:
                 return digests.digest_sample(sample[:1])
             return digests.digest_sample(self.roles.split(sample).inputs.values())
         except DataError:  # The options name the batch's columns, which the sample need not have.
+            if isinstance(sample, Mapping):
+                no_inputs = ("index", *(self.roles.labels or LABEL_KEYS))
+                sample = {key: value for key, value in sample.items() if key not in no_inputs}
             return digests.digest_sample([sample])
 
 
