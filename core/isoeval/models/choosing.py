@@ -82,6 +82,7 @@ class Chooser:
         self._synchronize = synchronize
         self._clock = clock
         self._trials: dict[tuple[TensorInfo, ...], _Trial] = {}
+        self._last: tuple[list[Any], _Trial] | None = None
         self._failure: str | None = None
 
     @property
@@ -131,7 +132,17 @@ class Chooser:
         return result
 
     def _trial_for(self, args: Args, kwargs: Kwargs) -> _Trial:
-        leaves = [leaf for value in (*args, *kwargs.values()) for leaf in flatten(value)[0]]
+        values = (*args, *kwargs.values())
+        # A glance at plain tensors tells that they are like the last call's, which is quicker than describing them.
+        glance = [(type(v), getattr(v, "shape", None), getattr(v, "dtype", None)) for v in values if tensor_backend(v)]
+        if self._last is None or len(glance) < len(values) or glance != self._last[0]:
+            trial = self._looked_up([leaf for value in values for leaf in flatten(value)[0]])
+            is_plain = sum(shape is not None for _, shape, _ in glance) == len(values)
+            self._last = (glance, trial) if is_plain else None
+            return trial
+        return self._last[1]
+
+    def _looked_up(self, leaves: list[Any]) -> _Trial:
         inputs = tuple([backend.tensors.describe(leaf) for leaf in leaves if (backend := tensor_backend(leaf))])
         if (trial := self._trials.get(inputs)) is not None:
             return trial
