@@ -82,6 +82,7 @@ def test_nproc_shares_the_cores_out(folder, monkeypatch):
     assert json.loads(done.stdout)["provenance"]["numeric_state"]["threads"] <= max(os.cpu_count() // 2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "paddle", "mpiexec", "srun"])
 def test_the_same_command_runs_under_a_launcher(launcher, folder):
     with socket.socket() as probe:
@@ -129,6 +130,7 @@ def test_the_same_command_runs_under_a_launcher(launcher, folder):
     [("boom", "Error on rank 1: ZeroDivisionError"), ("killed", "Error: Rank 1 was killed by SIGKILL")],
 )
 @pytest.mark.parametrize("engine", ["torch", "numpy"])
+@pytest.mark.slow
 def test_a_fault_on_one_rank_is_one_message_and_leaves_no_process(model, message, engine, folder):
     done = cli(*RUN, f"m.py:{model}", "--nproc", 2, "--engine", engine, cwd=folder, timeout=100)
     assert done.returncode == 2
@@ -140,6 +142,7 @@ def test_a_fault_on_one_rank_is_one_message_and_leaves_no_process(model, message
     ("engine", "number"),
     [("torch", signal.SIGINT), ("numpy", signal.SIGINT), ("paddle", signal.SIGTERM), ("numpy", signal.SIGKILL)],
 )
+@pytest.mark.slow
 def test_a_signal_to_the_command_leaves_no_process_and_no_scratch_folder(engine, number, folder, monkeypatch):
     (scratch := folder / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))

@@ -91,6 +91,7 @@ def test_a_wrong_or_failing_compiler_falls_back_with_one_warning(function, messa
     assert (len(caught), modes) == (1, ["eager", "eager"])
 
 
+@pytest.mark.slow
 def test_the_real_compiler_conforms(framework):
     assert check_backend(framework, rules=["MODULE-011"], timeout=300).results[0].status == "passed"
 

@@ -5,7 +5,7 @@ import pytest
 import isoeval
 from tests.ranks.launch import ENGINES, run_scenario
 
-pytestmark = pytest.mark.parametrize("engine", ENGINES)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("engine", ENGINES)]
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
