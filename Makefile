@@ -13,6 +13,8 @@ CORE_TESTS := $(addprefix tests/,accumulate cache/test_stores.py cache/test_memo
 	comparison/test_verdict.py evaluation plugins ranks/test_merge.py runs tensors)
 
 export ORT_DISABLE_TELEMETRY := 1
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo docs test lint test-browser test-hosts test-install test-kills test-megengine test-pretrained test-slow bench
 
