@@ -41,7 +41,6 @@ DTYPES = (*NUMPY_DTYPES, *CARRIERS)
 
 CHUNK_BYTES = 16 * 1024**2
 
-_NAMES = {np.dtype(name): name for name in NUMPY_DTYPES}  # dtype.name takes microseconds.
 _LITTLE_ENDIAN = frozenset(np.dtype(name).newbyteorder("<") for name in NUMPY_DTYPES[1:])
 
 
@@ -63,8 +62,6 @@ def host_dtype(name: str) -> np.dtype[Any]:
 @lru_cache(maxsize=256)
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """Return the name of a NumPy dtype, which must be one of ``DTYPES``."""
-    if (name := _NAMES.get(dtype)) is not None:
-        return name
     if dtype.name not in DTYPES:
         raise UnsupportedError(
             f"An array of dtype {dtype} is not supported. Cast it to a bool, integer, float or complex dtype."

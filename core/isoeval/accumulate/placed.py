@@ -10,7 +10,7 @@ import numpy as np
 from isoeval.host import Array, host_dtype
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.columns import Column, Field, is_dense
-from isoeval.tensors.indices import LABEL_KEYS
+from isoeval.tensors.indices import LABEL_KEYS, first_copies
 
 LARGE_BYTES = 16 * 1024**2
 
@@ -37,7 +37,7 @@ class PlacedRows:
         if not self.arrays:
             return
         if b"\1" in self._seen.take(indices).tobytes() or len(set(indices.tolist())) < len(indices):
-            firsts = np.sort(np.unique(indices, return_index=True)[1])
+            firsts = np.sort(first_copies(indices)[1])
             firsts = firsts[~self._seen[indices[firsts]]]
             if not len(firsts):
                 return

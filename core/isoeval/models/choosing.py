@@ -109,10 +109,10 @@ class Chooser:
     def run(self, args: Args, kwargs: Kwargs, calls_left: float | None = None) -> Any:
         """Make one call. ``calls_left`` is how many more there will be at most, if that is known."""
         trial = self._trial_for(args, kwargs)
-        if trial.mode == "eager" and not self._fixed:
-            return self._functions["eager"](*args, **kwargs)
         if self._fixed:
             return self._functions["compiled"](*args, **kwargs)
+        if trial.mode == "eager":
+            return self._functions["eager"](*args, **kwargs)
         if trial.mode is None and len(trial.samples("eager")) >= LEAST_SAMPLES and not trial.times["compiled"]:
             if calls_left is None or calls_left * (trial.median("eager") or 0) * MOST_GAIN >= self._compile_seconds:
                 return self._try_compiling(trial, args, kwargs)
