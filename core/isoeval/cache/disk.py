@@ -43,7 +43,8 @@ class DiskCache:
     def __init__(self, path: PathLike, max_bytes: Size = "10GiB", *, memory: Size = 0) -> None:
         self._max_bytes = parse_size(max_bytes, "max_bytes")
         self._folder = Folder(as_path(path, "path", DataError), self._max_bytes)
-        self._front = MemoryCache(parse_size(memory, "memory"))
+        self._memory = parse_size(memory, "memory")
+        self._front = MemoryCache(self._memory)
         self._hits = self._misses = 0
         self._warned = False
         if os.path.isfile(self._folder.path):
@@ -56,7 +57,7 @@ class DiskCache:
         return f"DiskCache({str(self._folder.path)!r}, {self._max_bytes})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._folder.path, self._max_bytes, self._front._max_bytes)
+        return _reopen, (self._folder.path, self._max_bytes, self._memory)
 
     @property
     def stats(self) -> CacheStats:
@@ -93,8 +94,8 @@ class DiskCache:
         with self._writing():
             self._folder.remove(lambda name: True)
 
-    def _forget(self, owners: Collection[str]) -> None:
-        self._front._forget(owners)
+    def __isoeval_forget__(self, owners: Collection[str]) -> None:
+        self._front.__isoeval_forget__(owners)
         starts = {_file_name(owner)[:16] for owner in owners}
         with self._writing():
             self._folder.remove(lambda name: name[:16] in starts)

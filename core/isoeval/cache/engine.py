@@ -78,12 +78,12 @@ class Engine:
 
     def clear(self) -> None:
         """Forget this one's entries, or all of them in a store that cannot tell them apart."""
-        forget = getattr(self.store, "_forget", None)
+        forget = getattr(self.store, "__isoeval_forget__", None)
         if forget is None:
             self.store.clear()
             return
         snapshot = self.guard.snapshot()
-        forget({*self._owners, *(() if snapshot.outline.unreadable else [self._salt + snapshot.identity()])})
+        forget({*self._owners, *(() if snapshot.dependencies.unreadable else [self._salt + snapshot.identity()])})
 
     def hasher(self, backends: Iterable[Backend]) -> Any:
         """Return a hash object that holds the frameworks' versions and numeric settings."""
@@ -106,7 +106,7 @@ class Engine:
     def fetch(self, snapshot: Snapshot, calls: Sequence[str], compute: Compute) -> list[Any]:
         """Return the value of each of some distinct calls: from the store, from another thread, or computed."""
         owner = self._salt + snapshot.identity()
-        if self._is_private and len(calls) == 1 and self.store._has(key := f"{owner}/{calls[0]}"):  # type: ignore[attr-defined]
+        if self._is_private and len(calls) == 1 and (key := f"{owner}/{calls[0]}") in self.store:  # type: ignore[operator]
             value = self.store.get(key, ABSENT)
             if value is not ABSENT:
                 self.count(hits=1)
@@ -172,7 +172,7 @@ class Engine:
                 # A change that sampling has missed must not reach other processes under the old identity.
                 owner = snapshot.identity(afresh=True)
                 self._owners.add(owner)
-                if opaque := snapshot.outline.opaque:
+                if opaque := snapshot.dependencies.opaque:
                     message = f"Other processes cannot use the entries of {self.name}: it depends on {opaque}"
                     self.warn_once("opaque", f"{message}, whose state cannot be read.")
             for call, value in values.items():

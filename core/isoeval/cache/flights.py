@@ -23,6 +23,10 @@ class Flight:
         self.leader = threading.get_ident()
         self.value = ABSENT
 
+    def follow(self) -> None:
+        """Note that another thread will wait for it. Call it with the lock held."""
+        self._landed = self._landed or threading.Event()
+
     def close(self) -> bool:
         """Take no more followers, and say whether there are any."""
         with LOCK:
@@ -62,7 +66,7 @@ def claim(key: Hashable) -> tuple[Flight, bool]:
             return _flights.setdefault(key, Flight(key)), True
         if _waits_for(flight.leader, threading.get_ident()):  # Recursion: waiting would never end.
             return Flight(key), True
-        flight._landed = flight._landed or threading.Event()
+        flight.follow()
         return flight, False
 
 

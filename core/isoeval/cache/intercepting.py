@@ -9,35 +9,12 @@ from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
+from isoeval.dependencies.stand_ins import NO_ATTRIBUTE, mark, original_of, without_interception
 from isoeval.plugins.backend import Backend
 
-_ORIGINAL = "_isoeval_original"
 _REMOVE = "_isoeval_remove"
-_NONE = object()
 
 Intercept = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-
-
-class StandIn:
-    """An object that can be marked, as a function can."""
-
-
-def mark(wrapper: Any, original: Any) -> None:
-    """Say that a function stands in for another, and computes the same."""
-    setattr(wrapper, _ORIGINAL, (wrapper, original))
-
-
-def original_of(function: Any) -> Any:
-    """Return what a marked function stands in for, and any other value itself."""
-    plain = function.__func__ if type(function) is MethodType else function
-    marked = vars(plain).get(_ORIGINAL) if issubclass(type(plain), (FunctionType, StandIn)) else None
-    # functools.wraps copies the mark to a user's own wrapper, which may compute something else.
-    return marked[1] if marked and marked[0] is plain else function
-
-
-def without_interception(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Return a module's attributes as they would be if it were not intercepted."""
-    return {name: original for name, value in attributes.items() if (original := original_of(value)) is not _NONE}
 
 
 def intercept(backend: Backend, module: Any, call: Intercept) -> Callable[[], None]:
@@ -78,7 +55,7 @@ def intercept(backend: Backend, module: Any, call: Intercept) -> Callable[[], No
     def remove() -> None:
         for name, function in installed.items():
             if getattr(attributes.get(name), "__func__", None) is function:
-                if (earlier := original_of(function)) is _NONE:
+                if (earlier := original_of(function)) is NO_ATTRIBUTE:
                     del attributes[name]
                 else:
                     attributes[name] = earlier
@@ -86,7 +63,7 @@ def intercept(backend: Backend, module: Any, call: Intercept) -> Callable[[], No
 
     setattr(installed["forward"], _REMOVE, remove)
     for name, function in installed.items():
-        mark(function, attributes.get(name, _NONE))
+        mark(function, attributes.get(name, NO_ATTRIBUTE))
         attributes[name] = MethodType(function, module)
     return remove
 

@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from isoeval.cache.bytecode import qualified
 from isoeval.cache.hashing import hash_tensor
+from isoeval.dependencies.libraries import qualified
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
 from isoeval.tensors.fingerprint import feed_leaf, fingerprint

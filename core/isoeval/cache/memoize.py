@@ -12,9 +12,9 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from isoeval.cache.engine import REFUSALS, Engine, checked_store, gradient_flows, obstacle_to
 from isoeval.cache.guard import Guard, Snapshot
-from isoeval.cache.intercepting import StandIn, mark
 from isoeval.cache.keys import Binder, feed_arguments
 from isoeval.cache.locks import LOCK
+from isoeval.dependencies.stand_ins import StandIn, mark
 from isoeval.errors import DataError
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend
@@ -97,7 +97,7 @@ class Memoized(StandIn, Generic[_P, _R]):
             return None, None
         arguments = self._binder.bind(args, kwargs)
         leaves = _leaves_of(arguments)
-        found = {*snapshot.outline.tensors, *filter(None, map(tensor_backend, leaves))}
+        found = {*snapshot.dependencies.tensors, *filter(None, map(tensor_backend, leaves))}
         backends: list[Backend] = sorted((b for b in found if "caching" in b.capabilities), key=lambda b: b.name)
         traced = next(filter(None, (backend.caching.obstacle() for backend in backends)), None)
         if obstacle := traced or obstacle_to(snapshot, leaves):

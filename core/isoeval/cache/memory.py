@@ -92,10 +92,10 @@ class MemoryCache:
     def _entries(self) -> MutableMapping[str, Any]:
         return self._lent if self._weak else self._held
 
-    def _has(self, key: str) -> bool:
+    def __contains__(self, key: str) -> bool:
         return key in self._entries
 
-    def _forget(self, owners: Collection[str]) -> None:
+    def __isoeval_forget__(self, owners: Collection[str]) -> None:
         with LOCK:
             for key in [key for key in self._entries if owner_of_key(key) in owners]:
                 self._entries.pop(key, None)

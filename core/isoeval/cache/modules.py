@@ -202,8 +202,8 @@ class _Calls:
         except REFUSALS as error:
             return result, str(error)
         after = self._engine.guard.snapshot()
-        if after.outline.unreadable or after.identity() != identity:
-            old, new = before.outline.settings, after.outline.settings
+        if after.dependencies.unreadable or after.identity() != identity:
+            old, new = before.dependencies.settings, after.dependencies.settings
             changed = next((repr(path) for path in new if path not in old or old[path] is not new[path]), "its state")
             return result, f"it changes {changed} as it runs, which a hit would not do"
         return result, None

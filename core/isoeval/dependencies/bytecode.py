@@ -4,39 +4,14 @@ from __future__ import annotations
 
 import dis
 import hashlib
-import os
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-_LIBRARY_FOLDERS = tuple(
-    os.path.join(folder, "")
-    for folder in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages(), site.USER_SITE)
-    if folder
-)
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-
-
-@lru_cache(maxsize=4096)
-def is_library(module_name: str | None) -> bool:
-    """Say whether a module is installed code, which changes only with its version."""
-    top = str(module_name).partition(".")[0]
-    file = getattr(sys.modules.get(top), "__file__", None)
-    if top == "isoeval" or top in sys.builtin_module_names:
-        return True
-    return top != "__main__" and isinstance(file, str) and file.startswith(_LIBRARY_FOLDERS)
-
-
-def qualified(thing: Any) -> str:
-    """Return the name of a class or function, with its library's version."""
-    module = str(getattr(thing, "__module__", None)).replace("__mp_main__", "__main__")
-    version = vars(sys.modules.get(module.partition(".")[0], sys)).get("__version__") if is_library(module) else None
-    return f"{module}:{getattr(thing, '__qualname__', '')} {version or ''}"
 
 
 @lru_cache(maxsize=4096)
@@ -51,16 +26,16 @@ def code_digest(code: CodeType) -> str:
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the globals that code and the functions within it read, and all their names and strings."""
-    steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+    steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
     read = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    names = (name for inner in _nested(code) for name in (*inner.co_names, *inner.co_consts) if type(name) is str)
+    names = (name for inner in nested_code(code) for name in (*inner.co_names, *inner.co_consts) if type(name) is str)
     return tuple(dict.fromkeys(read)), tuple(dict.fromkeys(names))
 
 
 def assigned_in(code: CodeType) -> set[str]:
     """Return the globals and captured variables, and with a dot the attributes, that code assigns to."""
     marks = {"STORE_ATTR": ".", "STORE_GLOBAL": "", "STORE_DEREF": ""}
-    steps = (step for inner in _nested(code) for step in dis.get_instructions(inner))
+    steps = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
     return {f"{marks[step.opname]}{step.argval}" for step in steps if step.opname in marks}
 
 
@@ -73,7 +48,7 @@ def tallies_in(entries: Iterable[CodeType], others: Iterable[CodeType]) -> froze
     bare = {name.lstrip(".") for name in names}
     for code in others if names else ():
         if any(
-            bare & {*c.co_names, *c.co_freevars, *(k for k in c.co_consts if type(k) is str)} for c in _nested(code)
+            bare & {*c.co_names, *c.co_freevars, *(k for k in c.co_consts if type(k) is str)} for c in nested_code(code)
         ):
             names -= _uses(code)[1]
     return frozenset(names)
@@ -83,7 +58,7 @@ def tallies_in(entries: Iterable[CodeType], others: Iterable[CodeType]) -> froze
 def _uses(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     tallied: set[str] = set()
     read: set[str] = set()
-    for inner in _nested(code):
+    for inner in nested_code(code):
         steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
         for place, step in enumerate(steps):
             if step.opname == "LOAD_CONST" and isinstance(step.argval, str):
@@ -109,11 +84,12 @@ def _is_tally(before: dis.Instruction, load: dis.Instruction, after: list[dis.In
     return copied and load.opname == "LOAD_ATTR"  # self.calls += len(x)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield code, and that of the functions within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _constant(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import sys
 import uuid
 from collections import deque
@@ -17,37 +16,48 @@ from types import (
 )
 from typing import Any
 
-from isoeval.cache.bytecode import assigned_in, code_digest, is_library, names_in, qualified, tallies_in
-from isoeval.cache.intercepting import original_of, without_interception
-from isoeval.cache.objects import UNSET, code_of, content_of, is_plain_object, only_writes, parts_of, reduced
-from isoeval.cache.watchlist import Watchlist
+from isoeval.dependencies.bytecode import assigned_in, code_digest, names_in, tallies_in
+from isoeval.dependencies.libraries import is_library, module_name, qualified
+from isoeval.dependencies.objects import (
+    PLAIN,
+    UNSET,
+    code_of,
+    content_of,
+    is_plain_object,
+    is_plumbing,
+    parts_of,
+    reduced,
+    slots_of,
+)
+from isoeval.dependencies.stand_ins import original_of, without_interception
+from isoeval.dependencies.watchlist import Watchlist
 from isoeval.errors import UnsupportedError
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend, owner_of
 from isoeval.tensors.leaves import tensor_backend
+from isoeval.text import summary_of
 
 MAX_VALUES = 2_000_000
 
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
 _CLASS_NOISE = frozenset({"__doc__", "__module__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__"})
-# No result depends on the state of their objects: locks, queues, pools and loggers.
-_PLUMBING = frozenset({"_thread", "threading", "_queue", "queue", "concurrent", "multiprocessing", "logging", "tqdm"})
 
 # For each object that cannot be looked into: the object, so that its id stays its own, and a name for it.
 Tokens = dict[int, tuple[Any, str]]
 
 
-class Outline:
+class DependencySnapshot:
     """One walk from some roots, through attributes, containers, classes, closures and the globals of users' code.
 
     Attributes:
         words: What was found, in an order that is the same in every process.
         tensors: The tensors that were found, by backend.
         modules: The frameworks' modules, each with its path and backend.
-        watchlist: What has to stay as it is for this outline to hold.
+        watchlist: What has to stay as it is for this snapshot to hold.
         unreadable: Why its tensors cannot all be seen, if they cannot.
         training: The path of a module that is in training mode, if there is one.
         opaque: The path of an object that is known only within this process, if there is one.
+        entries: The code of the roots, and of each module's ``forward``.
+        codes: The code of all functions and methods that were found.
     """
 
     def __init__(self, roots: Iterable[Any], tokens: Tokens, ignored: frozenset[str] = frozenset()) -> None:
@@ -61,25 +71,28 @@ class Outline:
         self.settings: dict[str, Any] = {}
         self._tokens = tokens
         self._ignored = ignored
-        self._entries: set[CodeType] = set()
-        self._codes: set[CodeType] = set()
+        self.entries: set[CodeType] = set()
+        self.codes: set[CodeType] = set()
         self._names: set[str] = set()
         self._namespaces: list[tuple[str, ModuleType, set[str]]] = []
         self._registered: dict[int, bool] = {}
         self._seen: dict[int, tuple[int, Any]] = {}
         self._pending = deque(("", root) for root in roots)
-        self._entries.update(code for _, root in self._pending if (code := code_of(root)))
+        self.entries.update(code for _, root in self._pending if (code := code_of(root)))
         while self._pending:
             path, value = self._pending.popleft()
             if len(self.words) + len(self._pending) > MAX_VALUES:
                 self.unreadable = f"it holds more than {MAX_VALUES:,} values, such as those in {path!r}"
                 return
-            self._visit(path, value)
+            try:
+                self._visit(path, value)
+            except Exception as error:  # Looking at an object can run its own code.
+                self.unreadable = f"{path!r} cannot be read: {summary_of(error)}".rstrip(".")
             if not self._pending:
                 self._open_namespaces()
 
     def _visit(self, path: str, value: Any) -> None:
-        if type(value) in _PLAIN:
+        if type(value) in PLAIN:
             self.words.append(hex(value) if type(value) is int else ascii(value))
         elif type(value) is tuple:
             self._add("tuple", [(path, item) for item in value])
@@ -141,7 +154,7 @@ class Outline:
             self.training = path
         for hooks in backend.caching.hooks_of(module):
             self.watchlist.identity(hooks)
-        self._entries.update(filter(None, [code_of(backend.modules.forward_of(module))]))
+        self.entries.update(filter(None, [code_of(backend.modules.forward_of(module))]))
         items = self._attributes(vars(module), partial(backend.caching.settings_of, module))
         # What is in the framework's own containers has its place in the paths without their names.
         inner = {name: items.pop(name) for name in backend.caching.containers if isinstance(items.get(name), dict)}
@@ -166,7 +179,7 @@ class Outline:
                 self.watchlist.binding(partial(attributes.get, name))
 
     def _watch(self, container: Any, values: Iterable[Any]) -> None:
-        if any(type(value) not in _PLAIN and owner_of(value) for value in values):
+        if any(type(value) not in PLAIN and owner_of(value) for value in values):
             self.watchlist.identity(container)
         else:
             self.watchlist.equality(container)
@@ -178,30 +191,30 @@ class Outline:
         items = [part for pair in container.items() for part in pair] if is_mapping else list(container)
         if isinstance(container, (set, frozenset)):
             items.sort(key=repr)
-        if type(container).__module__ not in ("builtins", "collections"):
+        if module_name(type(container)) not in ("builtins", "collections"):
             attributes = getattr(container, "__dict__", container)
             items += [type(container), None if attributes is container else attributes]
         self._add(type(container).__name__, [(path, item) for item in items])
 
     def _class(self, path: str, cls: type) -> None:
-        library, members, replaceable = is_library(cls.__module__), {}, set()
+        library, members, replaceable = is_library(module_name(cls)), {}, set()
         for name, member in vars(cls).items():
             functions = [part for part in parts_of(member) or [member] if isinstance(part, FunctionType)]
-            self._codes.update(filter(None, map(code_of, functions)))
+            self.codes.update(filter(None, map(code_of, functions)))
             replaceable.update([name] if functions else [])
             if name in _CLASS_NOISE or f".{name}" in self._ignored:
                 continue
             # Of a library's class only what a user may have patched counts.
             own = [function for function in functions if not is_library(function.__globals__.get("__name__"))]
-            if own or (type(member) in _PLAIN if library else not name.startswith(("__", "_abc")) or functions):
+            if own or (type(member) in PLAIN if library else not name.startswith(("__", "_abc")) or functions):
                 members[name] = member
-        if cls.__module__.partition(".")[0] not in sys.stdlib_module_names:
+        if module_name(cls).partition(".")[0] not in sys.stdlib_module_names:
             self._watch_attributes(vars(cls), [name for name in vars(cls) if name in members or name in replaceable])
         self._named(qualified(cls), path, members, cls.__bases__)
 
     def _function(self, path: str, function: FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
-        self._codes.add(code)
+        self.codes.add(code)
         self._names.update(() if is_library(scope.get("__name__")) else names_in(code)[1])
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         getters: dict[str, Callable[[], Any]] = {name: partial(content_of, cell) for name, cell in cells}
@@ -225,13 +238,12 @@ class Outline:
 
     def _object(self, path: str, value: Any) -> None:
         cls = type(value)
-        package = cls.__module__.partition(".")[0]
         if isinstance(value, Backend):
             self.words.append(value.name)
-        elif package in _PLUMBING or cls.__module__.startswith("isoeval.cache.") or only_writes(value):
+        elif is_plumbing(value):
             self.words.append(qualified(cls))
-        elif is_plain_object(value, package):
-            slots = [name for name in copyreg._slotnames(cls) if f".{name}" not in self._ignored]  # type: ignore[attr-defined]
+        elif is_plain_object(value):
+            slots = [name for name in slots_of(cls) if f".{name}" not in self._ignored]
             items = {name: self.watchlist.binding(partial(getattr, value, name, UNSET)) for name in slots}
             self._named("object", path, {**items, **self._attributes(getattr(value, "__dict__", {}))}, [cls])
         elif (state := reduced(value)) is not None:
@@ -243,10 +255,10 @@ class Outline:
             self.words.append(self._tokens.setdefault(id(value), (value, uuid.uuid4().hex))[1])
 
 
-def outline_of(roots: Iterable[Any], tokens: Tokens, read_or_not: bool = False) -> Outline:
-    """Return an outline that leaves out the unread counters and logs of calls, or else all that calls set."""
-    outline = Outline(roots, tokens)
-    ignored = tallies_in(outline._entries, () if read_or_not else outline._codes | outline._entries)
+def snapshot_of(roots: Iterable[Any], tokens: Tokens, read_or_not: bool = False) -> DependencySnapshot:
+    """Return a snapshot that leaves out the unread counters and logs of calls, or else all that calls set."""
+    snapshot = DependencySnapshot(roots, tokens)
+    ignored = tallies_in(snapshot.entries, () if read_or_not else snapshot.codes | snapshot.entries)
     if read_or_not:
-        ignored |= {name for code in outline._entries for name in assigned_in(code)}
-    return Outline(roots, tokens, ignored) if ignored else outline
+        ignored |= {name for code in snapshot.entries for name in assigned_in(code)}
+    return DependencySnapshot(roots, tokens, ignored) if ignored else snapshot

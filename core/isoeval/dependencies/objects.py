@@ -14,6 +14,7 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
+    MemberDescriptorType,
     MethodDescriptorType,
     MethodType,
     ModuleType,
@@ -24,9 +25,13 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.cache.bytecode import qualified
+from isoeval.dependencies.libraries import module_name, qualified
 
 UNSET = SimpleNamespace()
+PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
+# No result depends on the state of their objects: locks, queues, pools and loggers.
+_PLUMBING = frozenset({"_thread", "threading", "_queue", "queue", "concurrent", "multiprocessing", "logging", "tqdm"})
+_LRU_CACHED: Any = type(functools.lru_cache(len))
 _NATIVE_CALLABLES = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, np.ufunc)
 
 
@@ -48,7 +53,7 @@ def parts_of(value: Any) -> list[Any] | None:
         return [value.__func__]
     if isinstance(value, (property, functools.cached_property)):
         return [value.fget if isinstance(value, property) else value.func]
-    if isinstance(value, functools._lru_cache_wrapper):
+    if isinstance(value, _LRU_CACHED):
         return [value.__wrapped__]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
@@ -66,8 +71,9 @@ def parts_of(value: Any) -> list[Any] | None:
     return None
 
 
-def is_plain_object(value: Any, package: str) -> bool:
+def is_plain_object(value: Any) -> bool:
     """Say whether an object's attributes are all its state. The standard library's often cache things in theirs."""
+    package = module_name(type(value)).partition(".")[0]
     if isinstance(value, SimpleNamespace) or package == "argparse":
         return True
     native = any(isinstance(vars(base).get("__new__"), BuiltinFunctionType) for base in type(value).__mro__[:-1])
@@ -86,8 +92,17 @@ def reduced(value: Any) -> Any:
     return (*state[1:3], *(list(items or ()) for items in state[3:5]))
 
 
-def only_writes(value: Any) -> bool:
-    """Say whether a value is a stream that nothing is read from, such as a log."""
+def slots_of(cls: type) -> list[str]:
+    """Return the names of the slots that a class and its bases declare."""
+    declaring = [vars(base) for base in cls.__mro__ if "__slots__" in vars(base)]
+    return [name for members in declaring for name in members if isinstance(members[name], MemberDescriptorType)]
+
+
+def is_plumbing(value: Any) -> bool:
+    """Say whether no result depends on an object's state: a lock, a cache, or a stream that is only written to."""
+    module = module_name(type(value))
+    if module.partition(".")[0] in _PLUMBING or module.startswith("isoeval.cache."):
+        return True
     return isinstance(value, io.IOBase) and (value.closed or not value.readable() or value in (sys.stdout, sys.stderr))
 
 

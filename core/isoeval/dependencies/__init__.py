@@ -1,0 +1,1 @@
+"""What a function or module depends on: its code, settings and tensors."""

@@ -1,0 +1,34 @@
+"""Functions that stand in for others, as a cache's do, and are no part of what a module computes."""
+
+from __future__ import annotations
+
+from types import FunctionType, MethodType
+from typing import Any
+
+# What an attribute stands in for if the module had none of that name.
+NO_ATTRIBUTE = object()
+_ORIGINAL = "_isoeval_original"
+
+
+class StandIn:
+    """An object that can be marked, as a function can."""
+
+
+def mark(wrapper: Any, original: Any) -> None:
+    """Say that a function stands in for another, and computes the same."""
+    setattr(wrapper, _ORIGINAL, (wrapper, original))
+
+
+def original_of(function: Any) -> Any:
+    """Return what a marked function stands in for, and any other value itself."""
+    plain = function.__func__ if type(function) is MethodType else function
+    marked = vars(plain).get(_ORIGINAL) if issubclass(type(plain), (FunctionType, StandIn)) else None
+    # functools.wraps copies the mark to a user's own wrapper, which may compute something else.
+    return marked[1] if marked and marked[0] is plain else function
+
+
+def without_interception(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return a module's attributes as they would be if it were not intercepted."""
+    return {
+        name: original for name, value in attributes.items() if (original := original_of(value)) is not NO_ATTRIBUTE
+    }
