@@ -145,4 +145,6 @@ def _external_files(path: Path) -> list[Path]:
             length = sum((byte & 127) << 7 * place for place, byte in enumerate(match[1]))
             names.add(os.fsdecode(data[match.end() : match.end() + length]))
     found = (path.parent / name for name in sorted(names) if "\0" not in name)
-    return [file for file in found if file.is_file() and file.resolve().is_relative_to(path.parent.resolve())]
+    # By its name too, since in Hugging Face's cache each file is a link to another folder.
+    ways = (os.path.abspath, os.path.realpath)
+    return [f for f in found if f.is_file() and any(Path(way(f)).is_relative_to(way(path.parent)) for way in ways)]

@@ -48,6 +48,21 @@ class PaddleCaching:
             settings["_data_format"] = settings["_data_format"].startswith("NC")
         return settings
 
+    def state_of(self, value: Any) -> Mapping[str, Any] | None:
+        """Return what resuming compares of a value, if that is not just its attributes."""
+        if isinstance(value, paddle.nn.Layer):
+            hooks = [*value._forward_pre_hooks.values(), *value._forward_post_hooks.values()]
+            # Weight norm and spectral norm compute a weight anew before each call.
+            derived = {hook.name for hook in hooks if type(hook).__module__.startswith("paddle.nn.utils.")}
+            state = self.settings_of(value, vars(value))
+            return {name: state[name] for name in state if name not in derived} | ({"hooks": hooks} if hooks else {})
+        if isinstance(value, paddle.Tensor) and value.is_sparse():
+            places = [value.indices()] if value.is_sparse_coo() else [value.crows(), value.cols()]
+            return {"shape": list(value.shape), "places": places, "values": value.values()}
+        if isinstance(value, paddle.jit.dy2static.program_translator.StaticFunction):  # It keeps programs as it runs.
+            return {"function": value.dygraph_function}
+        return {} if isinstance(value, (paddle.base.core.Place, paddle.CPUPlace, paddle.CUDAPlace)) else None
+
     def is_training(self, module: Any) -> bool:
         return bool(module.training)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from isoeval.plugin_api import HostSamples, sample_positions
 from isoeval_torch.framework import torch
+from isoeval_torch.state import script_state, state_of, without_loading_notes
 from isoeval_torch.tensors import TorchTensors
 
 _tensors = TorchTensors()
@@ -31,6 +32,20 @@ class TorchCaching:
         # A graph is also there as its class's code, without the fake tensors of its tracing.
         left_out = _BOOKKEEPING | _OF_GRAPHS if isinstance(module, torch.fx.GraphModule) else _BOOKKEEPING
         return {name: value for name, value in attributes.items() if name not in left_out}
+
+    def state_of(self, value: Any) -> Mapping[str, Any] | None:
+        """Return what resuming compares of a value, if that is not just its attributes."""
+        if isinstance(value, torch.jit.ScriptModule):
+            return script_state(value)
+        if not isinstance(value, torch.nn.Module):
+            return state_of(value)
+        hooks = [hook for hooks in (value._forward_pre_hooks, value._forward_hooks) for hook in hooks.values()]
+        hooks = [hook for hook in hooks if getattr(hook, "__module__", None) != _COLLECTING]
+        # Weight norm and pruning compute a weight anew before each call.
+        deriving = [vars(hook) for hook in hooks if type(hook).__module__.startswith("torch.nn.utils.")]
+        derived = {hook.get("name", hook.get("_tensor_name")) for hook in deriving}
+        state = without_loading_notes(value, self.settings_of(value, vars(value)))
+        return {name: state[name] for name in state if name not in derived} | ({"hooks": hooks} if hooks else {})
 
     def is_training(self, module: torch.nn.Module) -> bool:
         # An exported module has its mode fixed in its graph, its own eval(), and bare modules for its weights.

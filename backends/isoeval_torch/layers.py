@@ -36,12 +36,17 @@ _SETTINGS = {
 }
 
 
+def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
+    """Return the module that torch.compile has wrapped in this one, if it has."""
+    return dict(module.named_children()).get("_orig_mod")
+
+
 def walk(path: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
     # Wrappers for parallelism and compiling are not part of a model, and have no place in its paths.
     while True:
         if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
             module = module.module
-        elif (compiled := module._modules.get("_orig_mod")) is not None:
+        elif (compiled := compiled_from(module)) is not None:
             module = compiled
         else:
             break

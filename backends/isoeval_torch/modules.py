@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from isoeval.plugin_api import Compiled, Layer, ModelError, checked_options
 from isoeval_torch.framework import torch
-from isoeval_torch.layers import describe_layer, walk
+from isoeval_torch.layers import compiled_from, describe_layer, walk
 
 _entries = itertools.count()
 _PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul"), ("mkldnn", "conv"))
@@ -39,17 +41,19 @@ class TorchModules:
         return isinstance(value, torch.nn.Module)
 
     def unwrap(self, module: torch.nn.Module) -> torch.nn.Module:
-        inner = module._modules.get("_orig_mod", module)  # Of torch.compile.
+        inner = module if (compiled := compiled_from(module)) is None else compiled
         return inner.module if isinstance(inner, torch.nn.parallel.DistributedDataParallel) else module
 
     def forward_of(self, module: torch.nn.Module) -> Callable[..., Any]:
-        return module.forward
+        forward = module.forward
+        return _with_signature(forward) if isinstance(forward, torch.ScriptMethod) else forward
 
     @contextmanager
     def inference(self, module: torch.nn.Module | None) -> Iterator[None]:
-        modes = [] if module is None else [(inner, inner.training) for inner in module.modules()]
+        # A frozen TorchScript module has no mode.
+        modes = [] if module is None else [(m, m.training) for m in module.modules() if hasattr(m, "training")]
         try:
-            if module is not None:
+            if module is not None and modes:
                 _set_mode(module, False)
             # Not inference_mode(): a tensor that the module makes and keeps, such as a lazy weight or a table
             # of positions, could then never be trained with.
@@ -121,6 +125,22 @@ class TorchModules:
         # torch counts recompilations for each piece of code, and runs it eagerly past 8. So each model has its own.
         entry.__code__ = entry.__code__.replace(co_name=f"entry_{next(_entries)}")
         return Compiled(torch.compile(entry, backend=counting, **own), counts.copy, seconds=5.0)
+
+
+def _with_signature(method: Any) -> Callable[..., Any]:
+    """Return a TorchScript method as a function whose signature names its inputs, as its schema does."""
+    kind = inspect.Parameter
+    parameters = [
+        kind(
+            argument.name.replace(".", "_"),
+            kind.KEYWORD_ONLY if argument.kwarg_only else kind.POSITIONAL_OR_KEYWORD,
+            default=argument.default_value if argument.has_default_value() else kind.empty,
+        )
+        for argument in method.schema.arguments[1:]
+    ]
+    function: Any = partial(method)
+    function.__signature__ = inspect.Signature(parameters)
+    return function  # type: ignore[no-any-return]
 
 
 def _set_mode(module: torch.nn.Module, training: bool) -> None:

@@ -42,8 +42,11 @@ def float_dtypes(backend: Backend, module: Any) -> set[str]:
 def weights_fingerprint(backend: Backend, module: Any) -> str | None:
     """Return a digest of the weights that a faithful port shares, or None if one of them cannot be read."""
     hasher = new_hasher("xxh3")
+    weights = sorted(weights_of(backend, module).items())
     try:
-        for name, weight in sorted(weights_of(backend, module).items()):
+        for _, weight in weights:  # Fail before any is read, since they are then hashed in another way.
+            backend.tensors.describe(weight.tensor)
+        for name, weight in weights:
             feed_leaf(name, hasher.update)
             feed_leaf(weight.read(), hasher.update)
     except UnsupportedError:
