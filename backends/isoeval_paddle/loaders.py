@@ -2,62 +2,127 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from isoeval.plugin_api import LoaderParts
+import numpy as np
+
+from isoeval.plugin_api import LoaderParts, StreamParts
 from isoeval_paddle.framework import paddle
+from isoeval_paddle.samplers import is_in_order, only_batches, picks_of
 
 io = paddle.io
+_collating = io.dataloader.collate
+
+Collate = Callable[[list[Any]], Any]
 
 
 class PaddleLoaders:
     def is_stream(self, data: Any) -> bool:
         if not isinstance(data, io.DataLoader):
             return isinstance(data, io.IterableDataset)
-        # A subclass with an __iter__ of its own may do anything to the batches.
-        own_loop = type(data).__iter__ is not io.DataLoader.__iter__
-        return own_loop or data.batch_sampler is None or isinstance(data.dataset, io.IterableDataset)
+        return data.batch_sampler is None or isinstance(data.dataset, io.IterableDataset) or _is_opaque(data)
 
     def take_apart(self, data: Any) -> LoaderParts | None:
         if not isinstance(data, io.DataLoader) or self.is_stream(data):
             return None
-        default = io.dataloader.collate.default_collate_fn
         return LoaderParts(
             dataset=data.dataset,
-            collate=data.collate_fn or default,
-            stacks=data.collate_fn in (None, default),
+            collate=data.collate_fn or _collating.default_collate_fn,
+            stacks=data.collate_fn in (None, _collating.default_collate_fn),
             batch_size=getattr(data.batch_sampler, "batch_size", None),
-            picks=_picks(data.batch_sampler, data.dataset),
+            picks=picks_of(data.batch_sampler, len(data.dataset)),
+            keeps_batches=not only_batches(data.batch_sampler),
+            own_loop=partial(_replay, data) if _has_own_loop(data) else None,
         )
 
-    def load(self, loader: Any, batches: Sequence[Sequence[int]], collate: Callable[[list[Any]], Any]) -> Iterator[Any]:
-        if loader.num_workers == 0 or not batches:
-            # Paddle's own loop would load in a thread, and report any error there as a killed queue.
-            for batch in batches:
-                yield collate([loader.dataset[position] for position in batch])
+    def take_stream_apart(self, data: Any) -> StreamParts | None:
+        if not isinstance(data, io.DataLoader):
+            return None
+        dataset, batches = data.dataset, data.batch_sampler
+        if not isinstance(dataset, io.IterableDataset):
+            if batches is None:
+                return None
+            is_whole = picks_of(batches, len(dataset)) is None
+            return StreamParts(length=len(dataset) if is_whole else None, shuffles=not is_in_order(batches))
+        length = None
+        with suppress(RuntimeError, TypeError, NotImplementedError):
+            length = None if batches is None else len(dataset)
+        if _is_opaque(data):
+            return StreamParts(length=length)
+
+        def load(collate: Collate, batch_size: int, workers: int) -> Iterator[Any]:
+            if workers:
+                yield from io.DataLoader(dataset, batch_size=batch_size, collate_fn=collate, **_settings(data, workers))
+                return
+            samples = iter(dataset)
+            while batch := list(itertools.islice(samples, batch_size)):
+                yield _as_tensors(collate(batch))
+
+        convert = data.collate_fn or _collating.default_convert_fn
+        return StreamParts(
+            length=length,
+            load=load,
+            collate=(lambda items: convert(items[0]))
+            if batches is None
+            else data.collate_fn or _collating.default_collate_fn,
+            stacks=data.collate_fn in (None, _collating.default_collate_fn),
+            batch_size=data.batch_size,
+            workers=data.num_workers,
+            own_loop=partial(_replay, data) if _has_own_loop(data) else None,
+        )
+
+    def load(self, loader: Any, batches: Sequence[Sequence[int]], collate: Collate) -> Iterator[Any]:
+        if loader.num_workers and batches:
+            sampler, settings = [list(batch) for batch in batches], _settings(loader, loader.num_workers)
+            yield from io.DataLoader(loader.dataset, batch_sampler=sampler, collate_fn=collate, **settings)
             return
-        yield from io.DataLoader(
-            loader.dataset,
-            places=paddle.CPUPlace(),
-            batch_sampler=[list(batch) for batch in batches],
-            collate_fn=collate,
-            num_workers=loader.num_workers,
-            worker_init_fn=loader.worker_init_fn,
-            prefetch_factor=loader.prefetch_factor,
-            use_shared_memory=loader.use_shared_memory,
-            timeout=loader.timeout,
-        )
+        # Paddle's own loop would load in a thread, and report any error there as a killed queue.
+        for batch in batches:
+            try:
+                collated = collate([loader.dataset[position] for position in batch])
+            except StopIteration:
+                return
+            yield _as_tensors(collated)
 
 
-def _picks(batches: Any, dataset: Any) -> Callable[[], Iterable[Iterable[int]]] | None:
-    if type(batches) is io.DistributedBatchSampler and len(batches.dataset) == len(dataset):
-        return None
-    if type(batches) is not io.BatchSampler:
-        return lambda: batches
-    sampler = batches.sampler
-    if type(sampler) is io.RandomSampler:
-        whole = not sampler.replacement and len(sampler) == len(sampler.data_source) == len(dataset)
-    else:
-        whole = type(sampler) is io.SequenceSampler and len(sampler) == len(dataset)
-    return None if whole else lambda: [sampler]
+def _settings(loader: Any, workers: int) -> dict[str, Any]:
+    names = ("worker_init_fn", "prefetch_factor", "use_shared_memory", "use_buffer_reader", "timeout")
+    return {**{name: getattr(loader, name) for name in names}, "num_workers": workers, "places": paddle.CPUPlace()}
+
+
+def _as_tensors(batch: Any) -> Any:
+    """Return a batch with its arrays as tensors, as Paddle's own loop gives it."""
+    if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
+        return paddle.to_tensor(batch, place=paddle.CPUPlace())
+    if isinstance(batch, Mapping):
+        return {key: _as_tensors(value) for key, value in batch.items()}
+    return type(batch)(map(_as_tensors, batch)) if type(batch) in (list, tuple) else batch
+
+
+def _has_own_loop(loader: Any) -> bool:
+    return type(loader).__iter__ is not io.DataLoader.__iter__
+
+
+def _is_opaque(loader: Any) -> bool:
+    """Say whether a subclass's own ``__iter__`` gets its batches in another way than from that of its base."""
+    names = getattr(getattr(type(loader).__iter__, "__code__", None), "co_names", ())
+    return _has_own_loop(loader) and "__iter__" not in names
+
+
+def _replay(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    """Run a subclass's ``__iter__`` on a copy of the loader in which the base class only hands out given batches."""
+    members = {
+        "__iter__": lambda self: batches,
+        "__getattr__": lambda self, name: getattr(loader.dataset, name),
+        "__len__": lambda self: len(loader.dataset),
+    }
+    ready = type("ReadyBatches", (io.IterableDataset,), members)()
+    plain = io.DataLoader(ready, places=paddle.CPUPlace(), batch_size=None, collate_fn=lambda batch: batch)
+    twin = copy.copy(loader)
+    vars(twin).update(vars(plain))
+    yield from twin

@@ -63,6 +63,7 @@ class TorchRunner:
         self._arrange: Callable[[Mapping[str, Any]], Any] = lambda inputs: ((), inputs)
         self.inputs: list[TensorSpec] = []
         self.outputs: list[TensorSpec] = []
+        self.bounds: dict[str, range] = {}
         with warnings.catch_warnings():  # Of TorchScript being deprecated, and of torch's own read-only buffers.
             warnings.simplefilter("ignore")
             self._module: Any = self._load_script(file) if scripted else self._load_program(file)
@@ -133,6 +134,10 @@ class TorchRunner:
         outputs = [part.arg for part in signature.output_specs if part.kind.name == "USER_OUTPUT"]
         leaves = [arg.value if hasattr(arg, "value") else values[arg.name] for arg in outputs]
         self.outputs = [_spec_of(*pair) for pair in named_leaves(_trees.tree_unflatten(leaves, spec.out_spec)).items()]
+        for symbol, lengths in program.range_constraints.items():
+            # torch gives 2 as the least length of every axis, and takes 1 all the same.
+            least, most = int(lengths.lower) if lengths.lower > 2 else 1, min(lengths.upper, sys.maxsize - 1)
+            self.bounds[str(symbol)] = range(least, int(most) + 1)
         return program.module()
 
 

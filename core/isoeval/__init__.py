@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from isoeval.version import __version__ as __version__
 
 if _TYPE_CHECKING:
-    from isoeval.accumulate.metrics import Metric as Metric
     from isoeval.accumulate.noop import NoOpAccumulator as NoOpAccumulator
     from isoeval.accumulate.results import ResultsAccumulator as ResultsAccumulator
     from isoeval.cache.disk import DiskCache as DiskCache
@@ -17,14 +16,9 @@ if _TYPE_CHECKING:
     from isoeval.cache.memory import MemoryCache as MemoryCache
     from isoeval.cache.modules import CacheHandle as CacheHandle
     from isoeval.cache.modules import cache_module as cache_module
-    from isoeval.comparison.compare import assert_same as assert_same
     from isoeval.comparison.compare import compare as compare
-    from isoeval.comparison.locating.locate import locate as locate
-    from isoeval.comparison.locating.results import LayerComparison as LayerComparison
-    from isoeval.comparison.locating.results import Location as Location
     from isoeval.comparison.results import Comparison as Comparison
     from isoeval.comparison.results import FieldComparison as FieldComparison
-    from isoeval.comparison.weights import copy_weights as copy_weights
     from isoeval.errors import BackendError as BackendError
     from isoeval.errors import DataError as DataError
     from isoeval.errors import DeviceError as DeviceError
@@ -37,6 +31,11 @@ if _TYPE_CHECKING:
     from isoeval.errors import RunError as RunError
     from isoeval.errors import UnsupportedError as UnsupportedError
     from isoeval.evaluation.evaluate import evaluate as evaluate
+    from isoeval.locating.asserting import assert_same as assert_same
+    from isoeval.locating.locate import locate as locate
+    from isoeval.locating.results import LayerComparison as LayerComparison
+    from isoeval.locating.results import Location as Location
+    from isoeval.metrics.definitions import Metric as Metric
     from isoeval.models.choosing import Decision as Decision
     from isoeval.models.loading import load_model as load_model
     from isoeval.models.model import Model as Model
@@ -51,29 +50,31 @@ if _TYPE_CHECKING:
     from isoeval.protocols import CacheStats as CacheStats
     from isoeval.protocols import Writer as Writer
     from isoeval.ranks.gather import gather as gather
+    from isoeval.runs.folder_writers import NpzWriter as NpzWriter
+    from isoeval.runs.folder_writers import ParquetWriter as ParquetWriter
     from isoeval.runs.reader import open_run as open_run
     from isoeval.runs.run import Run as Run
-    from isoeval.runs.writer import NpzWriter as NpzWriter
-    from isoeval.runs.writer import ParquetWriter as ParquetWriter
     from isoeval.tensors.closeness import Tolerance as Tolerance
     from isoeval.tensors.columns import Field as Field
     from isoeval.tensors.convert import convert as convert
     from isoeval.tensors.fingerprint import fingerprint as fingerprint
+    from isoeval.weights.copying import copy_weights as copy_weights
 
 # Each name is imported when it is first used, so that a command pays only for what it runs.
 _MODULES = {
-    "accumulate.metrics": ("Metric",),
+    "metrics.definitions": ("Metric",),
     "accumulate.noop": ("NoOpAccumulator",),
     "accumulate.results": ("ResultsAccumulator",),
     "cache.disk": ("DiskCache",),
     "cache.memoize": ("memoize",),
     "cache.memory": ("MemoryCache",),
     "cache.modules": ("CacheHandle", "cache_module"),
-    "comparison.compare": ("assert_same", "compare"),
-    "comparison.locating.locate": ("locate",),
-    "comparison.locating.results": ("LayerComparison", "Location"),
+    "comparison.compare": ("compare",),
+    "locating.asserting": ("assert_same",),
+    "locating.locate": ("locate",),
+    "locating.results": ("LayerComparison", "Location"),
     "comparison.results": ("Comparison", "FieldComparison"),
-    "comparison.weights": ("copy_weights",),
+    "weights.copying": ("copy_weights",),
     "errors": (
         "BackendError",
         "DataError",
@@ -98,7 +99,7 @@ _MODULES = {
     "ranks.gather": ("gather",),
     "runs.reader": ("open_run",),
     "runs.run": ("Run",),
-    "runs.writer": ("NpzWriter", "ParquetWriter"),
+    "runs.folder_writers": ("NpzWriter", "ParquetWriter"),
     "tensors.closeness": ("Tolerance",),
     "tensors.columns": ("Field",),
     "tensors.convert": ("convert",),

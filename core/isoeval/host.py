@@ -115,3 +115,10 @@ def feed_array(array: Array, update: Update) -> None:
             update(raw_bytes(chunk.view(np.uint8) != 0))
         else:
             update(raw_bytes(chunk.astype(little) if swapped else chunk))
+
+
+def as_numbers(array: Array) -> Array:
+    """Return an array in a dtype that NumPy computes with."""
+    if array.dtype.kind in "US" or (name := dtype_name(array.dtype)) not in CARRIERS:
+        return array
+    return array.astype(np.complex64 if name == "complex32" else np.float32)

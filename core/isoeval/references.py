@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import difflib
 import hashlib
 import importlib
@@ -9,9 +10,11 @@ import inspect
 import os
 import re
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,6 +23,7 @@ from isoeval.errors import IsoevalError
 from isoeval.text import quoted, summary_of
 
 _DOTTED = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
+_PREFIX = "_isoeval_source_"
 _lock = threading.RLock()
 # The modules that each folder's files have imported from that same folder.
 _neighbours: dict[Path, dict[str, ModuleType]] = {}
@@ -58,6 +62,46 @@ def referenced(text: str, error: type[IsoevalError]) -> Iterator[Any]:
         yield _attribute(_import_file(path, where, error), name, where, error)
 
 
+@contextmanager
+def importable_by_workers() -> Iterator[None]:
+    """Let processes that are spawned within the block unpickle what the referenced files define.
+
+    Such a process gets ``sys.path``, and imports a class by its module's name. So each file gets a stub of that name.
+    """
+    files = {name: module.__file__ for name, module in sys.modules.copy().items() if name.startswith(_PREFIX)}
+    if not files:
+        yield
+        return
+    stubs = _stub_folder().name
+    for name, file in files.items():
+        stub = f"from isoeval.references import run_file_as\nrun_file_as(__name__, {file!a})\n"
+        if not (path := Path(stubs, f"{name}.py")).exists():
+            path.write_text(stub)
+    added = [folder for folder in (stubs, *map(str, reversed(_neighbours))) if folder not in sys.path]
+    sys.path.extend(added)
+    try:
+        yield
+    finally:
+        for folder in added:
+            sys.path.remove(folder)
+
+
+def run_file_as(name: str, file: str) -> None:
+    """In a spawned process, run a referenced file as the module that it is in the parent."""
+    module, path = sys.modules[name], Path(file)
+    module.__file__ = file
+    with _importing_from(path.parent):
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+
+
+@cache
+def _stub_folder() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, since a worker imports some time after it is started."""
+    folder = tempfile.TemporaryDirectory(prefix="isoeval-")
+    atexit.register(folder.cleanup)
+    return folder
+
+
 def _import_module(name: str, error: type[IsoevalError]) -> ModuleType:
     try:
         return importlib.import_module(name)
@@ -73,7 +117,7 @@ def _import_file(path: Path, shown: str, error: type[IsoevalError]) -> ModuleTyp
     except OSError as cause:
         raise error(f"The file {shown!r} cannot be read: {cause.strerror}.") from None
     # Named after path and content: two files called model.py stay apart, and an edited one is run afresh.
-    name = "_isoeval_source_" + hashlib.sha256(os.fsencode(path) + b"\0" + source).hexdigest()[:16]
+    name = _PREFIX + hashlib.sha256(os.fsencode(path) + b"\0" + source).hexdigest()[:16]
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)

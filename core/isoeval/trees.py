@@ -206,8 +206,19 @@ def _names(node: Structure, path: str) -> Iterator[str]:
     if node is None:
         yield path or UNNAMED
         return
-    keys: Iterable[Any] = node.keys or range(len(node.children))
-    if not node.keys and not path:
-        keys = [UNNAMED] if len(node.children) == 1 else [f"{UNNAMED}_{place}" for place in keys]
-    for key, child in zip(keys, node.children, strict=True):
-        yield from _names(child, f"{path}.{key}" if path else str(key))
+    for name, child in zip(child_names(path, node.keys, len(node.children)), node.children, strict=True):
+        yield from _names(child, name)
+
+
+def child_names(path: str, keys: tuple[Any, ...], count: int) -> list[str]:
+    """Return the names of the items of a container in a model's result. The whole result has the empty path."""
+    if path:
+        return [f"{path}.{key}" for key in keys or range(count)]
+    if keys:
+        return list(map(str, keys))
+    return [UNNAMED] if count == 1 else [f"{UNNAMED}_{place}" for place in range(count)]
+
+
+def is_unnamed(name: str) -> bool:
+    """Say whether an output's name is one that stands for a position."""
+    return name == UNNAMED or (name.startswith(f"{UNNAMED}_") and name[len(UNNAMED) + 1 :].isdigit())

@@ -211,3 +211,19 @@ def test_the_verdict_does_not_depend_on_where_the_shards_are_cut(tmp_path, shuff
     (field,) = isoeval.compare(tmp_path / "a", tmp_path / "b").fields.values()
     assert (field.failing, field.worst) == (3, (499, 170, 0))
     assert field.max_abs_error == pytest.approx(3)
+
+
+def test_two_models_see_the_same_batches_of_a_generator_that_refills_one_buffer():
+    def batches():
+        buffer = np.zeros((4, 2), "float32")
+        for number in range(3):
+            buffer[:] = number
+            yield buffer
+
+    assert isoeval.compare(lambda x: x, lambda x: x, data=batches()).passed
+
+
+def test_a_limit_cuts_a_stored_side_too():
+    x = np.arange(20.0)[:, None]
+    result = isoeval.compare(isoeval.evaluate(lambda x: x, x), lambda x: np.minimum(x, 4), data=x, limit=5)
+    assert (result.passed, result.samples) == (True, 5)

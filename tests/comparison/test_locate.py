@@ -284,3 +284,17 @@ def test_assert_same_says_where_a_port_that_crashes_goes_wrong(framework):
     with pytest.raises((RuntimeError, ValueError)) as raised:
         isoeval.assert_same(leaky("torch", 0.1), leaky(framework, 0.1, width=6), data=np.ones((4, 8), "float32"))
     assert raised.value.__notes__[-1].splitlines()[1].startswith("a  ")
+
+
+def test_assert_same_finds_the_layer_on_data_with_an_index_and_with_preprocess():
+    import torch
+
+    one, other = (torch.nn.Sequential(torch.nn.Identity(), torch.nn.Hardtanh(0, top)) for top in (1e9, 900))
+    data = {"index": np.arange(300)[::-1] + 1000, "text": ["a"] * 299 + ["a" * 1000], "label": ["yes"] * 300}
+
+    def lengths(texts):
+        return np.float32([[len(text)] for text in texts])
+
+    with pytest.raises(isoeval.MismatchError, match="Layer by layer: DIFFERENT"):
+        isoeval.assert_same(one, other, data=data, preprocess=lengths, classes=["no", "yes"])
+    assert isoeval.locate(one, other, data, preprocess=lengths, limit=9).samples == 9

@@ -82,7 +82,8 @@ def test_outputs_get_names(model, options, names, batch_size):
     [
         (lambda x: x.mean(), "no batch axis"),
         (lambda x: x.mean(0), "no batch axis"),
-        (lambda x: {"loss": 1.0, "logits": x}, "'loss'.*outputs="),
+        (lambda x: {"state": x[None], "logits": x}, "batch_axis={'state': 1}.*outputs="),
+        (lambda x: [{"score": row, **({"mask": row} if place else {})} for place, row in enumerate(x)], "mask.*None"),
         (lambda x: None, "no output"),
         (lambda x: object(), "cannot be stored"),
     ],
@@ -142,3 +143,47 @@ def test_memory_does_not_grow_with_the_outputs_in_evaluate_or_compare(tmp_path):
         print([line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")][0])
     """
     assert int(run_python(code, tmp_path).stdout) < 250_000  # In KiB; the outputs take 600 MB.
+
+
+def test_what_cannot_be_stored_is_left_out_with_one_warning_if_other_outputs_remain():
+    def model(x):
+        return {"loss": x.mean(), "logits": x, "cache": object()}
+
+    with pytest.warns(isoeval.IsoevalWarning, match="'loss' is one number.*'cache' is a object") as caught:
+        run = evaluate(model, X, batch_size=4)
+    assert (list(run.fields), len(caught)) == (["outputs/logits"], 1)
+    with pytest.raises(ModelError, match="'loss'"):
+        evaluate(model, X, outputs=["loss", "logits"])
+
+
+@pytest.mark.frameworks
+def test_a_stock_causal_language_model_evaluates_and_takes_named_inputs_by_keyword():
+    import torch
+    import transformers
+
+    net = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1)).eval()
+    with pytest.warns(isoeval.IsoevalWarning, match="DynamicCache"):
+        assert list(evaluate(net, {"input_ids": torch.ones(3, 4, dtype=torch.long)}).fields) == ["outputs/logits"]
+    vectors = torch.tensor(X[:, None])
+    expected = net(inputs_embeds=vectors).logits.detach()
+    for data, inputs in [({"e": vectors}, {"inputs_embeds": "e"}), ({"inputs_embeds": vectors}, None)]:
+        isoeval.assert_same(expected, evaluate(net, data, inputs=inputs, outputs="logits"))
+    for model in (net, lambda x: x):
+        with pytest.raises(isoeval.DataError, match=r"does not fit the model.*'embeds'"):
+            evaluate(model, {"e": vectors}, inputs={"embeds": "e"})
+
+
+def test_a_list_that_could_be_rows_or_outputs_is_a_warning_until_another_batch_size_tells():
+    with pytest.warns(isoeval.IsoevalWarning, match="list of 2 tensors.*several outputs"):
+        evaluate(lambda x: [x, -x], X[:4], batch_size=2)
+    with pytest.raises(ModelError, match="was taken for several outputs"):
+        evaluate(lambda x: [row[:2] for row in x], X[:3], batch_size=2)
+
+
+@pytest.mark.parametrize("url", ["memory://bucket/run", "s3://bucket/run", "https://example.org/run"])
+def test_a_url_never_becomes_a_local_folder(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for write in (lambda: evaluate(lambda x: x, X, out=url), lambda: isoeval.NpzWriter(url)):
+        with pytest.raises(isoeval.RunError, match="URL"):
+            write()
+    assert list(tmp_path.iterdir()) == []

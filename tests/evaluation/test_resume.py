@@ -5,13 +5,16 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
 import isoeval
 from isoeval import DataError, IsoevalWarning, RunError, evaluate, open_run
-from isoeval.runs import writer
+from isoeval.evaluation import pipeline
+from isoeval.runs.writer import RunWriter
+from isoeval.tensors.blocks import BlockList
 from tests.cache.nets import module
 from tests.support import classifier, cli, contents, samples
 
@@ -81,7 +84,7 @@ def test_another_batch_size_computes_no_sample_twice(tmp_path):
 
 
 def test_a_batch_that_was_half_committed_keeps_its_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer.RunWriter.__init__, "__defaults__", (200, None, False))
+    monkeypatch.setattr(pipeline, "RunWriter", partial(RunWriter, shard_bytes=200))
     record = interrupted(tmp_path, stop_at=4) / "record-a0-r0.jsonl"
     record.write_bytes(record.read_bytes()[:-5])
     assert 0 < len(open_run(tmp_path)) < 4
@@ -246,3 +249,78 @@ def test_asking_for_another_format_warns_and_the_run_keeps_its_own(tmp_path):
     with pytest.warns(IsoevalWarning, match="own format, npz"):
         run = evaluate(Model(), DATA, out=tmp_path, resume=True, format="parquet", **OPTIONS)
     assert (len(run), list(tmp_path.glob("*.parquet"))) == (23, [])
+
+
+def test_a_metric_with_other_options_is_computed_again(tmp_path):
+    data = {"x": np.linspace(0, 1, 100), "labels": np.arange(100) >= 50}
+    for threshold, expected in [(0.5, 1.0), (0.9, 0.6)]:
+        evaluate(lambda x: x, data, out=tmp_path, resume=True, metrics=f"accuracy,threshold={threshold}")
+        run = open_run(tmp_path)
+        assert (run.metrics, run.provenance["metrics"]) == (
+            {"accuracy": expected},
+            {"accuracy": f"accuracy,threshold={threshold}"},
+        )
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({"outputs": "a"}, {"outputs": "b"}, "fields have changed"),
+        ({"outputs": "a"}, {}, "outputs= has changed"),
+        ({}, {"outputs": "a"}, "fields have changed"),
+        ({"outputs": {"z": "a"}}, {"outputs": {"z": "b"}}, "outputs= has changed"),
+        ({"inputs": [0, 1]}, {"inputs": [1, 0]}, "inputs have changed"),
+        ({"inputs": {"p": 0, "q": 1}}, {"inputs": {"p": 1, "q": 0}}, "inputs have changed"),
+        ({"classes": "0,1,2"}, {"classes": "0,2,1"}, "classes= has changed"),
+        ({"limit": 5}, {"limit": 6}, "from 5 samples to 6"),
+        ({"preprocess": lambda p, q: (p, q)}, {"preprocess": lambda p, q: (p, -q)}, "has other inputs"),
+    ],
+)
+def test_other_options_are_refused_on_a_complete_run(first, second, message, tmp_path):
+    def run(options):
+        return evaluate(lambda p, q: {"a": p - q, "b": p}, (X, 2 * X, Y), out=tmp_path, resume=True, **options)
+
+    assert len(run(first)) == len(run(first))
+    with pytest.raises(RunError, match=message):
+        run(second)
+
+
+def test_a_changed_text_is_refused_though_its_tokens_have_another_width(tmp_path):
+    def run(texts):
+        evaluate(
+            lambda x: x.sum(1), {"text": texts}, preprocess=lambda t: np.ones((2, len(t[0]))), out=tmp_path, resume=True
+        )
+
+    run(["a", "b"])
+    with pytest.raises(RunError, match="sample 0 has other inputs"):
+        run(["aa", "b"])
+
+
+def test_an_interrupt_between_two_sections_of_the_first_batch_resumes(tmp_path, monkeypatch):
+    append, calls = BlockList.append, iter(range(1))
+
+    def interrupting(self, block, size):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        append(self, block, size)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BlockList, "append", interrupting)
+        interrupted(tmp_path, stop_at=None)
+    run, whole = evaluate(Model(), DATA, out=tmp_path, resume=True, **OPTIONS), evaluate(Model(), DATA, **OPTIONS)
+    assert isoeval.assert_same(whole, tmp_path, tolerance=0).samples == 23
+    assert run.metrics == whole.metrics
+
+
+def test_the_stored_names_settle_a_last_batch_that_could_be_read_two_ways(tmp_path):
+    def model(x):
+        return [row[:2] for row in x]
+
+    def stop_at_last(outputs, batch):
+        return outputs if len(batch) == 4 else fail()
+
+    with pytest.raises(RuntimeError):
+        evaluate(model, X[:6], batch_size=4, out=tmp_path, postprocess=stop_at_last)
+    np.testing.assert_array_equal(
+        evaluate(model, X[:6], batch_size=4, out=tmp_path, resume=True).read("output"), X[:6, :2]
+    )

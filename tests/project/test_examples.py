@@ -3,11 +3,14 @@ import runpy
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 import torch
+from PIL import Image
+from sklearn.datasets import load_sample_images
 
 import isoeval
-from tests.support import ROOT
+from tests.support import ROOT, cli
 
 RESNET = f"{ROOT}/examples/resnet18/models.py"
 
@@ -22,7 +25,7 @@ def demo(name, script="demo.py", *args):
 def test_the_digits_demo_ends_with_both_accuracies_and_the_verdict():
     output = demo("digits")
     accuracies = re.findall(r"(?:torch|paddle) accuracy: (\S+)", output)
-    assert accuracies[0] == accuracies[1] > "0.95"
+    assert float(accuracies[0]) == float(accuracies[1]) > 0.95
     assert output.endswith("The two agree.\n")
 
 
@@ -75,3 +78,44 @@ def test_distilbert_on_two_ranks_equals_its_export_and_keeps_its_sentences():
     output = demo("sentiment")
     assert re.search(r"SAME  \S*torch vs \S*onnx, 7 samples, same inputs", output)
     assert re.search(r"3 +Avoid it\. +0 +0", output)
+
+
+def from_the_command_line(example, preprocess, data, folder, *options):
+    """Return an example's names, and its runs on one rank and on two."""
+    file, runs = ROOT / "examples" / "own_data" / example, []
+    for ranks in (1, 2):
+        arguments = ["--data", data, "--preprocess", f"{file}:{preprocess}", "--batch-size", 4, "--nproc", ranks]
+        done = cli("run", f"{file}:net", *arguments, *options, "--out", folder / f"run-{ranks}", timeout=400)
+        assert done.returncode == 0, done.stderr
+        runs.append(isoeval.open_run(folder / f"run-{ranks}"))
+    return runpy.run_path(str(file)), runs
+
+
+@torch.no_grad()
+def plain_loop(net, preprocess, samples):
+    return torch.cat([net(**preprocess(samples[start : start + 4])).logits for start in range(0, len(samples), 4)])
+
+
+@pytest.mark.pretrained
+def test_distilbert_on_a_csv_with_text_labels_equals_a_plain_loop(tmp_path):
+    data = ROOT / "examples" / "own_data" / "reviews.csv"
+    options = "--classes", "negative,positive", "--metric", "accuracy"
+    example, runs = from_the_command_line("sentiment.py", "tokenize", data, tmp_path, *options)
+    table = pd.read_csv(data)
+    logits = plain_loop(example["net"], example["tokenize"], table["text"].tolist())
+    for run in runs:
+        isoeval.assert_same(logits, run, tolerance=1e-5)
+        assert run.metrics == {"accuracy": (logits.argmax(1).numpy() == (table["label"] == "positive")).mean()}
+
+
+@pytest.mark.pretrained
+def test_resnet_50_on_a_folder_of_jpegs_equals_a_plain_loop(tmp_path):
+    (tmp_path / "photos").mkdir()
+    for number, photo in enumerate(load_sample_images().images * 5):
+        Image.fromarray(photo[10 * number :, 20 * number :]).save(tmp_path / "photos" / f"{number}.jpg")
+    example, runs = from_the_command_line("photos.py", "prepare", tmp_path / "photos", tmp_path)
+    files = sorted((tmp_path / "photos").iterdir())
+    logits = plain_loop(example["net"], example["prepare"], [Image.open(file).convert("RGB") for file in files])
+    for run in runs:
+        isoeval.assert_same(logits, run, tolerance=1e-5)
+        assert run.read("file") == [file.name for file in files]

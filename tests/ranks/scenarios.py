@@ -122,6 +122,9 @@ def evaluating():
         assert isoeval.assert_same(alone, run, tolerance=0).inputs == "same"
     assert len(evaluate(wobbly, X[:1])) == 1
 
+    assert len(evaluate(wobbly, (X, Y), limit=9, batch_size=2)) == 9
+    isoeval.assert_same(alone, evaluate(wobbly, zip(X, Y, strict=True), **options), tolerance=0)
+
     index = np.array(sampled(101))
     expected = evaluate(lambda x: x, (X, Y), metrics="accuracy", group=False).metrics
     for data in ([{"index": index, "x": X[index], "y": Y[index]}], {"index": index, "x": X[index], "y": Y[index]}):

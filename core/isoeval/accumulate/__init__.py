@@ -1,1 +1,1 @@
-"""Accumulators, and the metrics that are built on them."""
+"""Accumulators."""

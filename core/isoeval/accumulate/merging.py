@@ -26,7 +26,7 @@ class Merge(NamedTuple):
 
 def plan_merge(group: Group, store: RowStore, fields: Mapping[str, Field], size: int | None, allow_gaps: bool) -> Merge:
     """Share the indices, check them for gaps and for repeats with other labels, and keep the lowest rank's first."""
-    parts = group.share_array("accumulate(): the indices", store.indices())
+    parts = group.all_gather_array("accumulate(): the indices", store.indices())
     index = np.concatenate(parts)
     start = sum(map(len, parts[: group.rank]))
     distinct, firsts = first_copies(index)

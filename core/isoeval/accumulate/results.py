@@ -124,7 +124,7 @@ class ResultsAccumulator:
                 dst = group.checked_dst(dst)
                 merge = self._plan(group, f"accumulate(dst={dst})")
                 self._results[dst] = self._collect(group, merge, dst)
-                group.share("the end of accumulate()")
+                group.all_gather_json("the end of accumulate()")
             self._check_repeats(merge)
         result = self._results[dst]
         return None if result is None else self._as_given({name: _own_copy(rows) for name, rows in result.items()})
@@ -143,14 +143,14 @@ class ResultsAccumulator:
                 "batches(): the rows", self._own_blocks(merge.own), dst, CHUNK_BYTES // 8
             ):
                 received.append(block)
-            group.share("the end of batches()")
+            group.all_gather_json("the end of batches()")
         self._check_repeats(merge)
         return self._batches(merge, received, batch_size) if dst in (None, group.rank) else iter(())
 
     def _plan(self, group: Group, step: str) -> Merge:
         if self._numbered and group.size > 1:
             raise DataError(_NEEDS_INDEX)
-        shared = group.share(step, [self._size, self._allow_gaps, self._frameworks])
+        shared = group.all_gather_json(step, [self._size, self._allow_gaps, self._frameworks])
         for place, option in enumerate(("size", "allow_gaps")):
             same_on_all(
                 [values[place] for values in shared], option, "Give every rank the value for the whole data set."

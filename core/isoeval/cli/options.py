@@ -1,10 +1,12 @@
 """The options that several commands share."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 import isoeval
+from isoeval.paths import as_path
 
 
 def option(flag: str, metavar: str, text: str) -> Any:
@@ -15,7 +17,9 @@ def switch(flag: str, text: str) -> Any:
     return typer.Option(flag, help=text)
 
 
-DATA_HELP = "An .npz or .npy file, or a file.py:name that gives the data."
+DATA_HELP = (
+    "A .csv, .tsv, .jsonl, .parquet, .npz or .npy file, a folder of images, or a file.py:name that gives the data."
+)
 SIDE_HELP = "A run folder, an .npz or .npy file, or with --data a model file or file.py:name."
 
 Json = Annotated[bool, switch("--json", "Print the result as JSON.")]
@@ -27,12 +31,28 @@ Metrics = Annotated[
     list[str] | None,
     option("--metric", "NAME", "accuracy, top5, mse, mae or module:function, then any ,option=value. Repeatable."),
 ]
-Inputs = Annotated[list[str] | None, option("--input", "COLUMN", "A column that goes to the model. Repeatable.")]
+Inputs = Annotated[
+    list[str] | None, option("--input", "COLUMN", "A column that goes to the model, or PARAMETER=COLUMN. Repeatable.")
+]
 Labels = Annotated[list[str] | None, option("--labels", "COLUMN", "The column with the labels. Repeatable.")]
 NoLabels = Annotated[bool, switch("--no-labels", "Take no column for labels.")]
 Keep = Annotated[list[str] | None, option("--keep", "COLUMN", "A column to store beside the outputs. Repeatable.")]
 Outputs = Annotated[list[str] | None, option("--output", "NAME", "An output to store; all by default. Repeatable.")]
-AllowGaps = Annotated[bool, switch("--allow-gaps", "Let the data's index skip numbers.")]
+AllowGaps = Annotated[
+    bool, switch("--allow-gaps", "Let samples be missing: skipped by the index, or dropped by a loader.")
+]
+Preprocess = Annotated[
+    str | None, option("--preprocess", "FILE.py:NAME", "A function from a batch's input columns to the model's inputs.")
+]
+Classes = Annotated[
+    str | None,
+    option("--classes", "NAMES", "The classes in the order of the scores: a,b,c or a file with one on each line."),
+]
+Limit = Annotated[int | None, option("--limit", "N", "Take only the first N samples.")]
+BatchAxis = Annotated[
+    list[str] | None,
+    option("--batch-axis", "AXIS", "The axis that counts the samples; or NAME=AXIS, which is repeatable."),
+]
 Html = Annotated[str | None, option("--html", "FILE", "Also write the report as a page.")]
 
 
@@ -46,5 +66,42 @@ def columns_of(
     if labels and no_labels:
         raise isoeval.DataError("--labels and --no-labels contradict each other. Give one.")
     named = {"inputs": inputs, "labels": labels, "keep": keep, "outputs": outputs}
-    given = {name: [int(k) if k.isdecimal() else k for k in keys] for name, keys in named.items() if keys}
+    given: dict[str, Any] = {name: list(map(_key, keys)) for name, keys in named.items() if keys}
+    if inputs and all(text.partition("=")[0].isidentifier() for text in inputs) and any("=" in text for text in inputs):
+        given["inputs"] = {text.partition("=")[0]: _key(text.split("=", 1)[-1]) for text in inputs}
     return {**given, "labels": False} if no_labels else given
+
+
+def _key(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
+
+
+def axes_of(texts: list[str] | None) -> int | dict[str, int] | None:
+    """Return one batch axis for all inputs and outputs, or one for each of those that are named."""
+    parts = [part.rpartition("=") for text in texts or () for part in text.split(",")]
+    try:
+        axes = {name.strip(): int(axis) for name, _, axis in parts}
+    except ValueError:
+        axes = {}
+    if len(axes) != len(parts) or ("" in axes and len(axes) > 1):
+        raise isoeval.DataError("Give --batch-axis once as a number, or once for each input or output as NAME=AXIS.")
+    return axes.get("", axes or None)
+
+
+def page_saver(path: str | None) -> Callable[[Any], None]:
+    """Return what saves a result's page, having checked that it can, before the work."""
+    if path is None:
+        return lambda result: None
+    from isoeval.reports.pages import templates
+    from isoeval.runs.files import replacing
+
+    templates()
+    file = as_path(path, "--html", isoeval.DataError)
+    if file.is_dir() or not file.parent.is_dir():
+        raise isoeval.DataError(f"--html {path!r} is not a file in a folder that exists. Give one such as report.html.")
+
+    def save(result: Any) -> None:
+        with replacing(file, sync=False) as opened:
+            opened.write(result.to_html().encode())
+
+    return save

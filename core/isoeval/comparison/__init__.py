@@ -1,1 +1,1 @@
-"""Whether two implementations agree, and copying weights between them."""
+"""Whether two implementations agree."""

@@ -1,22 +1,23 @@
-"""``compare`` and ``assert_same``."""
+"""``compare``."""
 
 from __future__ import annotations
 
 import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from isoeval.comparison.locating.locate import SAMPLES, locate
 from isoeval.comparison.pairing import FieldChoice
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import Side, is_model_source, open_side, title_of
 from isoeval.comparison.verdict import judge
-from isoeval.errors import DataError, IsoevalError, MismatchError
+from isoeval.errors import DataError
 from isoeval.evaluation.evaluate import evaluate
+from isoeval.sizes import whole_number
 from isoeval.tensors.closeness import Tolerance, parse_tolerance
+from isoeval.tensors.leaves import copy_tensors
 from isoeval.text import quoted
 
 _EVALUATION_OPTIONS = (
@@ -30,6 +31,10 @@ _EVALUATION_OPTIONS = (
     "device",
     "allow_gaps",
     "progress",
+    "preprocess",
+    "classes",
+    "limit",
+    "batch_axis",
 )
 
 
@@ -57,7 +62,8 @@ def compare(
         equal_nan: Whether NaN in the same place on both sides passes.
         check_inputs: Whether runs over different inputs fail.
         **options: For evaluating a model source: ``metrics``, ``batch_size``, ``inputs``, ``labels``,
-            ``keep``, ``outputs``, ``postprocess``, ``device``, ``allow_gaps`` and ``progress``.
+            ``keep``, ``outputs``, ``postprocess``, ``device``, ``allow_gaps``, ``progress``, ``preprocess``,
+            ``classes``, ``limit`` and ``batch_axis``. ``limit`` also cuts a side that is stored.
 
     >>> print(compare({"score": [1.0, 2.0, 3.0]}, {"score": [3.0, 2.0, 1.0]}))
     DIFFERENT  reference vs candidate, 3 samples, inputs not checked
@@ -73,6 +79,7 @@ def compare(
         limits = {name: parse_tolerance(limit) for name, limit in tolerance.items()}
     elif tolerance is not None:
         limits = parse_tolerance(tolerance)
+    limit = None if options.get("limit") is None else whole_number(options["limit"], "limit")
     given = {"reference": reference, "candidate": candidate}
     models = [role for role, side in given.items() if is_model_source(side)]
     if models and data is None:
@@ -80,49 +87,16 @@ def compare(
     sides = {role: open_side(side, role) for role, side in given.items() if role not in models}
     if not models and (data is not None or options.get("metrics")):
         raise DataError("Neither side is a model, so nothing is evaluated. Leave the data and the metrics out.")
-    # An iterator can be read only once, so its batches are kept for the second model.
-    copies = itertools.tee(data, len(models)) if isinstance(data, Iterator) else [data] * len(models)
+    copies = [data] * len(models)
+    if isinstance(data, Iterator) and len(models) > 1:
+        # It can be read only once, so the second model gets its batches: copies, since it may refill a buffer.
+        copies = list(itertools.tee(map(copy_tensors, data)))
     with ExitStack() as stack:
         for role, own_data in zip(models, copies, strict=True):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="isoeval-")))
             sides[role] = Side(
                 title_of(given[role], role), evaluate(given[role], own_data, out=folder, group=False, **options)
             )
-        return judge(sides["reference"], sides["candidate"], limits, fields, equal_nan, check_inputs, len(models) == 2)
-
-
-def assert_same(reference: Any, candidate: Any, **arguments: Any) -> Comparison:
-    """Like ``compare``, but raise ``MismatchError``, an ``AssertionError``, with the report if they differ.
-
-    If both sides are modules, the message also has what ``locate`` finds, as does the candidate's own exception.
-
-    >>> import numpy as np
-    >>> assert_same(np.float32([1000]), np.float32([1000.01])).passed
-    True
-    """
-    __tracebackhide__ = True
-    try:
-        result = compare(reference, candidate, **arguments)
-    except Exception as error:
-        if not isinstance(error, IsoevalError) and (faults := _faults(reference, candidate, [SAMPLES], arguments)):
-            vars(error).setdefault("__notes__", []).extend(faults)  # As add_note does, from Python 3.11 on.
-        raise
-    if not result.passed:
-        worst = [index for field in result.fields.values() for index in field.worst[:2]][:4]
-        faults = _faults(reference, candidate, [worst, SAMPLES] if worst else [], arguments)
-        raise MismatchError("\n\n".join([str(result), *faults]))
-    return result
-
-
-def _faults(reference: Any, candidate: Any, choices: list[Any], arguments: dict[str, Any]) -> list[str]:
-    """Return the report of ``locate``, on the first choice of samples for which it finds something, if it applies."""
-    data, tolerance = arguments.get("data"), arguments.get("tolerance")
-    if isinstance(data, Iterator) or not (is_model_source(reference) and is_model_source(candidate)):
-        return []
-    options = {name: value for name, value in arguments.items() if name in ("inputs", "labels", "keep", "device")}
-    options["tolerance"] = tolerance if isinstance(tolerance, (float, str)) else None
-    for samples in choices:
-        with suppress(Exception):  # The verdict must reach the user whatever happens here.
-            if not (found := locate(reference, candidate, data, samples=samples, **options)):
-                return [f"Layer by layer: {found}"]
-    return []
+        return judge(
+            sides["reference"], sides["candidate"], limits, fields, equal_nan, check_inputs, len(models) == 2, limit
+        )

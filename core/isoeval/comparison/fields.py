@@ -14,6 +14,7 @@ from isoeval.comparison.results import FieldComparison
 from isoeval.comparison.sides import Side
 from isoeval.comparison.statistics import Differences
 from isoeval.host import Array, is_float
+from isoeval.runs.run import sections_of
 from isoeval.tensors.closeness import Tolerance
 from isoeval.tensors.columns import TEXT_DTYPES, Field, Rows, is_dense
 from isoeval.text import counted
@@ -38,15 +39,15 @@ class FieldReader:
 
     @property
     def rows_at_once(self) -> int:
-        return self.side.run._rows_per_window([self.side.fields[self.name]], _WINDOW_BYTES)
+        return sections_of(self.side.run).rows_per_window([self.side.fields[self.name]], _WINDOW_BYTES)
 
     @property
     def shard_starts(self) -> Array:
-        return self.side.run._locate(self.side.fields[self.name])[0].shard_starts
+        return sections_of(self.side.run).locate(self.side.fields[self.name])[0].shard_starts
 
     def read(self, index: Array) -> Rows:
         """Return some of the side's samples, perhaps as a view."""
-        section, name = self.side.run._locate(self.side.fields[self.name])
+        section, name = sections_of(self.side.run).locate(self.side.fields[self.name])
         rows = section.peek(name, index)
         return rows[:, 0] if self.flat and isinstance(rows, np.ndarray) and rows.shape[1:] == (1,) else rows
 

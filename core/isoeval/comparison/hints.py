@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.accumulate.scores import as_numbers
-from isoeval.host import Array, dtype_name, host_dtype, is_float
+from isoeval.host import Array, as_numbers, dtype_name, host_dtype, is_float
 from isoeval.tensors.closeness import DEFAULT_TOLERANCES, MASK_CEILING
 from isoeval.text import first_few
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from isoeval.evaluation import digests
+from isoeval.data import digests
 from isoeval.host import Array
-from isoeval.runs.run import Run
+from isoeval.runs.run import Run, sections_of
 
 _STEP = 65536
 
 
 def check_inputs_of(reference: Run, candidate: Run, index: Array) -> tuple[str, Array]:
     """Return ``"same"``, ``"different"`` or ``"not checked"``, and the samples whose inputs differ."""
-    if not len(index) or any(digests.FULL_NAME not in run._places for run in (reference, candidate)):
+    if not len(index) or any(digests.FULL_NAME not in sections_of(run).places for run in (reference, candidate)):
         return "not checked", index[:0]
     stages = {run.provenance.get("input_stage") for run in (reference, candidate)}
     differing, all_same = [], True

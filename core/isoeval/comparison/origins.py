@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,9 +33,15 @@ def next_command(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str] 
     named = (
         all(isinstance(model, str) and ":" in model for model in models) and one.get("weights") and other.get("weights")
     )
-    if named and isinstance(data, str) and (":" in data or data.lower().endswith((".npz", ".npy"))):
-        return ["isoeval", "locate", *map(str, models), "--data", data]
+    if named and isinstance(data, str) and (":" in data or os.path.exists(data) or "." in data):
+        return ["isoeval", "locate", *map(str, models), "--data", data, *_data_flags(one)]
     return None
+
+
+def _data_flags(provenance: Mapping[str, Any]) -> list[str]:
+    """Return the flags without which ``locate`` would read the data otherwise than the run did."""
+    flags = _part(provenance, "schema").get("flags")
+    return [str(flag) for flag in flags] if isinstance(flags, list) else []
 
 
 def _part(provenance: Mapping[str, Any], key: str) -> Mapping[str, Any]:

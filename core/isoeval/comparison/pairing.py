@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from isoeval.comparison.sides import Side
 from isoeval.errors import DataError
-from isoeval.evaluation.outputs import is_unnamed
 from isoeval.tensors.indices import LABEL_KEYS
 from isoeval.text import quoted
+from isoeval.trees import is_unnamed
 
 FieldChoice = str | Iterable[str] | Mapping[str, str | None]
 

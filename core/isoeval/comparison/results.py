@@ -92,7 +92,7 @@ class Comparison:
 
     def to_html(self) -> str:
         """Return the report as one self-contained page. It needs the extra ``report``."""
-        from isoeval.comparison.pages import comparison_page
+        from isoeval.reports.pages import comparison_page
 
         return comparison_page(self)
 
@@ -100,7 +100,7 @@ class Comparison:
         return self.passed
 
     def __str__(self) -> str:
-        from isoeval.comparison.report import report
+        from isoeval.reports.comparison import report
 
         return report(self)
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.data.array_files import is_array_file, load_arrays
 from isoeval.errors import DataError
-from isoeval.evaluation.data_files import is_array_file, load_arrays
 from isoeval.models.files import as_bytes, is_model_path
 from isoeval.models.model import Model
 from isoeval.references import is_reference
 from isoeval.runs.reader import open_run
-from isoeval.runs.run import Run
+from isoeval.runs.run import Run, sections_of
 from isoeval.runs.shards import MemoryShard
 from isoeval.tensors.batches import to_columns, to_index
 from isoeval.tensors.blocks import Block
@@ -43,10 +43,10 @@ class Side:
 
     def short_name(self, field: str) -> str:
         """Return a field's name without its section."""
-        return field if self.plain else self.run._locate(field)[1]
+        return field if self.plain else sections_of(self.run).locate(field)[1]
 
     def section(self, field: str) -> str | None:
-        return None if self.plain else self.run._locate(field)[0].name
+        return None if self.plain else sections_of(self.run).locate(field)[0].name
 
     def holds_data(self, field: str) -> bool:
         """Say whether a field is part of the data. In a run with nothing else, none is."""
@@ -85,7 +85,7 @@ def open_side(side: Any, role: str) -> Side:
     rows = len(next(iter(columns.values()))) if columns else 0
     block = Block(np.arange(rows) if index is None else index, columns)
     run = Run({_PLAIN: [MemoryShard(block)]} if rows else {})
-    for section in run._sections.values():
+    for section in sections_of(run).values():
         section.check_repeats()
     return Side(title, run, plain=True)
 

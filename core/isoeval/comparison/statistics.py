@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.accumulate.scores import as_numbers
-from isoeval.host import Array
+from isoeval.host import Array, as_numbers
 from isoeval.tensors.closeness import MASK_CEILING, MASK_GAP, MASK_MAGNITUDE, NOISE_MAGNITUDE, Tolerance
 from isoeval.tensors.columns import Rows
 
@@ -96,7 +95,7 @@ class Differences:
                 self._compare(reference[rows], candidate[rows], slice(start + rows.start, start + rows.stop))
             return
         for place, (one, other) in enumerate(zip(reference, candidate, strict=True), start):
-            if isinstance(one, (str, bytes)):
+            if isinstance(one, (str, bytes, list)):
                 self._mismatched[place] = one != other
             else:
                 self._compare(one[None], other[None], slice(place, place + 1))

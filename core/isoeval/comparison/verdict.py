@@ -13,12 +13,12 @@ from isoeval.comparison.origins import next_command, origins_of
 from isoeval.comparison.pairing import FieldChoice, Pairing, find, pair_fields
 from isoeval.comparison.results import Comparison, FieldComparison
 from isoeval.comparison.sides import Side
+from isoeval.data import digests
 from isoeval.errors import DataError
-from isoeval.evaluation import digests
-from isoeval.evaluation.outputs import is_unnamed
 from isoeval.host import Array, is_inexact
 from isoeval.tensors.closeness import Tolerance, default_tolerance
 from isoeval.text import counted, first_few, quoted
+from isoeval.trees import is_unnamed
 
 Limit = float | Tolerance
 
@@ -31,15 +31,19 @@ def judge(
     equal_nan: bool,
     check_inputs: bool,
     one_loader: bool = False,
+    limit: int | None = None,
 ) -> Comparison:
     """Compare two sides, sample by sample. ``one_loader`` says that both are known to have had the very same data."""
     sides = {"reference": reference, "candidate": candidate}
-    index = _common(reference.run.index, candidate.run.index)
-    problems = list(_sample_problems(sides, index))
+    indices = {role: side.run.index[:limit] for role, side in sides.items()}
+    index = _common(*indices.values())
+    problems = list(_sample_problems(sides, indices, index))
     metrics = {
         name: (reference.run.metrics.get(name), candidate.run.metrics.get(name))
         for name in {**reference.run.metrics, **candidate.run.metrics}
     }
+    if any(len(indices[role]) < len(side.run) for role, side in sides.items()):
+        metrics = {}  # Those of a side that was cut are of other samples.
     if not len(index):
         return Comparison(reference.title, candidate.title, 0, "not checked", tuple(problems), metrics=metrics)
 
@@ -101,15 +105,15 @@ def _common(one: Array, other: Array) -> Array:
     return one if np.array_equal(one, other) else np.intersect1d(one, other, assume_unique=True)
 
 
-def _sample_problems(sides: dict[str, Side], common: Array) -> Iterator[str]:
+def _sample_problems(sides: dict[str, Side], indices: dict[str, Array], common: Array) -> Iterator[str]:
     for role, side in sides.items():
         if not side.run.complete:
             yield f"the {role} is an incomplete run: its evaluation has not finished"
         if not len(side.run):
             yield f"the {role} has no rows"
-    for side, lacking in zip(sides.values(), reversed(sides), strict=True):
-        if len(side.run) > len(common) and len(sides[lacking].run):
-            missing = np.setdiff1d(side.run.index, common, assume_unique=True)
+    for index, lacking in zip(indices.values(), reversed(sides), strict=True):
+        if len(index) > len(common) and len(indices[lacking]):
+            missing = np.setdiff1d(index, common, assume_unique=True)
             yield f"the {lacking} is missing {counted(len(missing), 'sample')}: {first_few(missing, len(missing))}"
 
 

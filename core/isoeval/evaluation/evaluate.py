@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from isoeval.accumulate.means import MeanMetrics, call_metric
-from isoeval.accumulate.metrics import Metric, Metrics, describe_metrics, fields_for, resolve_metrics
-from isoeval.errors import DataError, MetricError
-from isoeval.evaluation.dealing import deal
-from isoeval.evaluation.loop import Loop
-from isoeval.evaluation.outputs import Choice, OutputNamer
-from isoeval.evaluation.provenance import check_ranks_agree, completed, provenance_of
-from isoeval.evaluation.resuming import find_earlier
-from isoeval.evaluation.roles import Key, Keys, Roles
-from isoeval.evaluation.sources import open_source
-from isoeval.evaluation.steps import Step, Stepper
+from isoeval.data.classes import Classes
+from isoeval.data.options import DataOptions, Preprocess
+from isoeval.data.roles import Key, Keys
+from isoeval.errors import DataError
+from isoeval.evaluation.outputs import Choice, chosen_outputs
+from isoeval.evaluation.pipeline import Evaluation, run_evaluation
+from isoeval.metrics.definitions import Metrics, resolve_metrics
 from isoeval.models.loading import load_model
+from isoeval.models.model import loaded_of
 from isoeval.paths import PathLike, as_path
 from isoeval.plugins.backend import Backend
 from isoeval.protocols import Writer
 from isoeval.ranks.finding import find_group
-from isoeval.ranks.group import TIMEOUT, Group
-from isoeval.ranks.link import marked
+from isoeval.ranks.group import TIMEOUT
 from isoeval.runs.manifest import check_free
 from isoeval.runs.run import Run
 from isoeval.runs.shard_files import checked_format
-from isoeval.runs.sinks import FolderSink, MemorySink, Sink
-from isoeval.runs.writer import RunWriter
-from isoeval.sizes import whole_number
+from isoeval.tensors.axes import BatchAxis
 
 
 def evaluate(
@@ -52,13 +46,17 @@ def evaluate(
     resume: bool = False,
     allow_gaps: bool = False,
     progress: bool | None = None,
+    preprocess: Preprocess | None = None,
+    classes: Classes | None = None,
+    limit: int | None = None,
+    batch_axis: BatchAxis | None = None,
 ) -> Run:
     """Run a model over data in inference mode, and return every sample's outputs and the metrics.
 
     Args:
         model: Anything that ``load_model`` takes.
-        data: An array, a dict or pair of arrays, an .npz or .npy file, a data set, a loader, an iterable
-            of batches, or a ``"file.py:name"`` that gives one of these.
+        data: An array, a dict or pair of arrays, a table, an .npz, .npy, .csv, .tsv, .jsonl or .parquet file, a folder
+            of images, a data set, a loader, an iterable of batches, or a ``"file.py:name"`` that gives one of these.
         out: A new or empty folder to stream the run to. Without it the run is kept in memory.
         metrics: Names, functions or ``Metric`` objects, or a dict of them by name.
         batch_size: By default a loader's own, else 32.
@@ -75,8 +73,13 @@ def evaluate(
         format: The shards in ``out``: ``"npz"`` or ``"parquet"``.
         writer: A ``Writer`` that also gets every batch that is computed. It is flushed at the end, and left open.
         resume: Whether to go on with a run that is in ``out``, and compute only the samples that it lacks.
-        allow_gaps: Whether an ``index`` column in the data may skip numbers.
+        allow_gaps: Whether samples may be missing: skipped by an ``index`` column, or dropped by a collate function.
         progress: Whether to show progress on standard error. By default only on a terminal.
+        preprocess: A function, or its ``"file.py:name"``, from a batch's input columns to the model's inputs.
+        classes: The names of the classes in the order of the scores, for labels that are text: a list, a string with
+            commas, or a file with one on each line.
+        limit: Evaluate only the first so many samples.
+        batch_axis: The axis of the inputs and outputs that counts the samples, or a dict of axes by their names.
 
     >>> import numpy as np
     >>> data = {"x": np.array([[0.0, 1.0], [2.0, 1.0]]), "labels": np.array([1, 1])}
@@ -94,63 +97,33 @@ def evaluate(
         if writer is not None and not callable(getattr(writer, "write", None)):
             raise DataError(f"writer= takes a Writer, not a {type(writer).__qualname__}. For a folder, use out=.")
         checked_format(format)
-        batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
         chosen = resolve_metrics(metrics)
-        loaded = load_model(model, backend=backend, device=device)
-        roles = Roles.of(inputs, labels, keep, loaded._callee.signature)
-        source = open_source(data, batch_size, roles, loaded._callee.batch_size or 1)
-        stepper = Stepper(loaded, roles, OutputNamer(outputs, postprocess is not None), postprocess)
-        means = MeanMetrics(chosen, ranks)
-        hand = deal(source, ranks, stepper)
-
-        with loaded._session() as call:
-            provenance = provenance_of(loaded, data, source, folder, inputs=inputs, outputs=outputs)
-            provenance.update(samples=hand.total, ranks=ranks.size)
-            check_ranks_agree(ranks, describe_metrics(chosen), folder, provenance)
-            earlier = find_earlier(folder, ranks) if folder is not None and resume else None
-            if earlier is None:
-                steps: Iterator[Step] = filter(None, map(stepper.prepare, hand.batches))
-            else:
-                earlier.check_origin(provenance, format)
-                steps = earlier.remaining(hand, source, stepper)
-                if earlier.run.complete and not list(steps) and chosen.keys() <= earlier.run.metrics.keys():
-                    earlier.check_all_seen()
-                    return earlier.run
-                earlier.count_into(means)
-            sink: Sink = MemorySink(ranks)
-            if folder is not None:
-                manifest = None if earlier is None else earlier.manifest
-                sink = FolderSink(folder, provenance, ranks, shard_format=format, earlier=manifest)
-            store, loop = RunWriter(sink), Loop(ranks, stepper, means, writer, earlier, allow_gaps, progress)
-            run = loop.run(steps, call, store, hand.total)
-        if writer is not None:
-            writer.flush()
-
-        run.provenance = ranks.on_first(
-            "evaluate(): the provenance", lambda: completed(provenance, run.provenance, loaded)
+        loaded = loaded_of(load_model(model, backend=backend, device=device))
+        options = DataOptions.of(
+            loaded.callee,
+            inputs=inputs,
+            labels=labels,
+            keep=keep,
+            batch_size=batch_size,
+            limit=limit,
+            batch_axis=batch_axis,
+            preprocess=preprocess,
+            classes=classes,
+            allow_gaps=allow_gaps,
+            needs_labels=bool(chosen),
         )
-        stored, run.metrics = run.metrics, means.accumulate()
-        failure = _add_function_metrics(run, chosen, ranks)
-        run.metrics = {**stored, **run.metrics}
-        store._complete(run)  # A metric that fails must not cost the outputs.
-    if failure is not None:
-        raise marked(failure)
-    return run
-
-
-def _add_function_metrics(run: Run, metrics: Mapping[str, Metric], ranks: Group) -> MetricError | None:
-    """Compute on rank 0 the metrics that need all rows. Return the error of the first that fails."""
-    outputs, labels = ([n.removeprefix(p) for n in run.fields if n.startswith(p)] for p in ("outputs/", "labels/"))
-    failures: list[MetricError] = []
-    for name, metric in metrics.items() if ranks.rank == 0 else ():
-        if callable(metric.fn):
-            output, label = fields_for(name, metric, outputs, labels)
-            try:
-                run.metrics[name] = call_metric(
-                    name, metric, run.read(f"outputs/{output}"), run.read(f"labels/{label}")
-                )
-            except MetricError as error:
-                failures.append(error)
-    values, messages = ranks.share("evaluate(): the metrics", [run.metrics, [str(error) for error in failures]])[0]
-    run.metrics = {name: values[name] for name in metrics if name in values}
-    return next(iter(failures or map(MetricError, messages)), None)
+    job = Evaluation(
+        model=loaded,
+        data=data,
+        options=options,
+        ranks=ranks,
+        metrics=chosen,
+        outputs=chosen_outputs(outputs),
+        postprocess=postprocess,
+        folder=folder,
+        shard_format=format,
+        writer=writer,
+        resume=resume,
+        progress=progress,
+    )
+    return run_evaluation(job)

@@ -1,17 +1,23 @@
-"""From whatever a model returns to named fields."""
+"""From whatever a model returns to named fields. The first result settles how, for all."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from isoeval.errors import DataError, ModelError
-from isoeval.evaluation.roles import is_rows
-from isoeval.tensors.batches import to_column
-from isoeval.tensors.columns import Column
-from isoeval.tensors.leaves import shape_of
+from isoeval.data.roles import columns_of_rows
+from isoeval.data.shapes import holds_rows, is_flat_list
+from isoeval.errors import DataError, IsoevalWarning, ModelError
+from isoeval.tensors.axes import BatchAxes
+from isoeval.tensors.batches import as_column, to_column
+from isoeval.tensors.columns import Column, Field
+from isoeval.tensors.leaves import is_listlike_array, shape_of
 from isoeval.text import counted, quoted
-from isoeval.trees import MAX_DEPTH, UNNAMED, items_of, kind_of
+from isoeval.trees import MAX_DEPTH, UNNAMED, child_names, is_unnamed, items_of, kind_of
 
 Choice = str | int | Iterable[str | int] | Mapping[str, str | int]
 
@@ -19,81 +25,156 @@ Choice = str | int | Iterable[str | int] | Mapping[str, str | int]
 _MOST_OUTPUTS = 8
 
 
-class OutputNamer:
-    """Names a model's outputs: ``output``, ``output_0``, ``logits``, ``hidden_states.2``."""
+def chosen_outputs(choice: Choice | None) -> dict[str, str | int] | None:
+    """Return ``outputs=`` as a dict from the names to store to the model's outputs."""
+    if choice is None or isinstance(choice, Mapping):
+        return None if choice is None else dict(choice)
+    return {_name(key): key for key in ([choice] if isinstance(choice, (str, int)) else choice)}
 
-    def __init__(self, choice: Choice | None, postprocessed: bool) -> None:
-        if isinstance(choice, (str, int)):
-            choice = [choice]
-        if choice is not None and not isinstance(choice, Mapping):
-            choice = {_name(key): key for key in choice}
-        self._choice = choice
-        self._postprocessed = postprocessed
-        # A list is either the rows of one output or several outputs. The first batch settles which.
-        self._holds_rows: dict[str, bool] = {}
-        self._guessed = False
 
-    def columns(self, result: Any, rows: int) -> dict[str, Column]:
-        """Return the chosen outputs of one batch of ``rows`` samples."""
+@dataclass(frozen=True)
+class OutputSchema:
+    """How a model's results become fields: ``output``, ``output_0``, ``logits``, ``hidden_states.2``.
+
+    Attributes:
+        lists: For each list in the result, whether it holds the rows of one output, and not several outputs.
+        left_out: The outputs that cannot be stored.
+        guess: What was assumed, which a batch of another size will prove right or wrong.
+    """
+
+    choice: Mapping[str, str | int] | None
+    axes: BatchAxes
+    lists: Mapping[str, bool] = field(default_factory=dict)
+    left_out: frozenset[str] = frozenset()
+    guess: str | None = None
+
+    def fields(self, result: Any, rows: int) -> dict[str, Any]:
+        """Return the chosen outputs of a batch of ``rows`` samples by name, with their samples first."""
         fields: dict[str, Any] = {}
-        for name, value in self._walk(result, "", rows, 0):
+        for name, value in _walk(result, "", 0, lambda path, items: self._is_rows(path, items, rows)):
             if name in fields:
                 raise ModelError(f"Two of the model's outputs are both called {name!r}. Rename one.")
-            fields[name] = value
-        if self._choice is not None:
-            fields = _chosen(fields, self._choice)
+            if name not in self.left_out:
+                fields[name] = self.axes.to_first(value, rows, name) if self.axes and shape_of(value) else value
+        if self.choice is not None:
+            fields = _chosen(fields, self.choice)
         if not fields:
             raise ModelError("The model returned no output. Return a tensor, or a dict or tuple of tensors.")
-        return {name: _column(name, value, rows, len(fields) > 1) for name, value in fields.items()}
+        return fields
 
-    def must_guess(self, result: Any, rows: int) -> bool:
-        """Say whether this first result has a list that may be rows or several outputs."""
-        if self._holds_rows:
-            return False
-        trial = OutputNamer(None, self._postprocessed)
-        list(trial._walk(result, "", rows, 0))
-        return trial._guessed
+    def columns(self, fields: Mapping[str, Any], rows: int) -> dict[str, Column]:
+        """Return those fields on the host."""
+        return {name: self._column(name, value, rows, len(fields) > 1) for name, value in fields.items()}
 
-    def _walk(self, value: Any, path: str, rows: int, depth: int) -> Iterator[tuple[str, Any]]:
-        kind = kind_of(value)
-        if depth > MAX_DEPTH:
-            raise ModelError(f"The model's output contains itself, or is nested more than {MAX_DEPTH} deep.")
-        if kind in ("list", "tuple"):
-            if path not in self._holds_rows:
-                self._holds_rows[path] = self._are_rows(value, rows)
-            if self._holds_rows[path]:
-                kind = "dict" if value and all(isinstance(row, Mapping) for row in value) else None
-                value = {key: [row.get(key) for row in value] for key in value[0]} if kind else value
-                self._holds_rows.update({_child(path, key): True for key in value} if kind else {})
-        if kind is None:
-            if value is not None:
-                yield path or UNNAMED, value
-            return
+    def _is_rows(self, path: str, items: Any, rows: int) -> bool:
+        return self.lists[path] if path in self.lists else _holds_rows(items, rows) is True
+
+    def _column(self, name: str, value: Any, rows: int, several: bool) -> Column:
+        more = " Or leave it out, by naming the others with outputs= or --output." if several else ""
+        more += "" if self.guess is None else f" {self.guess}"
+        shape = () if isinstance(value, (int, float)) else shape_of(value)
+        if shape is not None and shape[:1] != (rows,):
+            fix = "Return one row for each sample: look for a mean() or squeeze(), or use postprocess=."
+            if rows in shape:
+                axis = shape.index(rows)
+                fix = f"If axis {axis} counts the samples, give batch_axis={{{name!r}: {axis}}}."
+            raise ModelError(
+                f"The output {name!r} has shape {shape} for a batch of {counted(rows, 'sample')}, so it has no batch "
+                f"axis first. {fix}{more}"
+            )
+        try:
+            column = to_column(f"outputs/{name}", value)
+        except DataError as error:
+            raise ModelError(f"{error}{more}") from None
+        if len(column) != rows:
+            raise ModelError(f"The output {name!r} has {counted(len(column), 'row')} for a batch of {rows:,}.{more}")
+        return column
+
+
+def settle_outputs(
+    result: Any, rows: int, start: OutputSchema, postprocessed: bool, stored: Mapping[str, Field]
+) -> OutputSchema:
+    """Return the schema of a model's results, given its first. ``stored`` has the outputs of a run that is resumed."""
+    lists: dict[str, bool] = {}
+    unsure: list[str] = []
+
+    def decide(path: str, items: Any) -> bool:
+        are_rows = _holds_rows(items, rows)
+        if are_rows is None:
+            are_rows = postprocessed or rows > _MOST_OUTPUTS
+            if (known := stored.get(path or UNNAMED)) is not None:
+                are_rows = len(known.shape) == len(shape_of(items[0]) or ())
+            elif stored:
+                are_rows = are_rows and start.choice is not None
+            elif not postprocessed and rows > 1:
+                taken = "the rows of one output" if are_rows else "several outputs"
+                unsure.append(
+                    f"The model's list of {rows} tensors, for a batch of {rows}, was taken for {taken}. "
+                    "State it: return outputs in a tuple, and rows from postprocess=."
+                )
+        lists[path] = are_rows
+        return are_rows
+
+    outputs = dict(_walk(result, "", 0, decide))
+    for name, value in outputs.items():
+        shape = shape_of(value) or ()
+        if start.axes.default and rows > 1 and shape[:1] == (rows,) and start.axes.axis_of(shape, rows, name):
+            unsure += [] if start.axes.stated_name(name) else [_either_axis(name, shape, start.axes.default)]
+    reasons = {name: reason for name, value in outputs.items() if (reason := _cannot_be_stored(value, rows))}
+    if start.choice is not None or len(reasons) == len(outputs):
+        reasons = {}
+    if reasons:
+        said = "; ".join(f"{name!r} {reason}" for name, reason in reasons.items())
+        message = f"Outputs that cannot be stored are left out: {said}. Name the others with outputs= or --output."
+        warnings.warn(message, IsoevalWarning, stacklevel=2)
+    return dataclasses.replace(start, lists=lists, left_out=frozenset(reasons), guess=next(iter(unsure), None))
+
+
+def output_names(result: Any, schema: OutputSchema) -> list[str]:
+    """Return the names that a model gives its outputs, whichever are chosen."""
+    return [name for name, _ in _walk(result, "", 0, lambda path, _: schema.lists.get(path, True))]
+
+
+def _either_axis(name: str, shape: tuple[int, ...], axis: int) -> str:
+    return (
+        f"Axis {axis} of the output {name!r}, of shape {shape}, was taken to count the samples, "
+        "though axis 0 could too. State it with a dict in batch_axis=."
+    )
+
+
+def _cannot_be_stored(value: Any, rows: int) -> str | None:
+    shape = () if isinstance(value, (int, float)) else shape_of(value)
+    if shape is not None:
+        is_one_number = not shape or (math.prod(shape) == 1 and rows > 1)
+        return "is one number for the whole batch" if is_one_number else None
+    has_rows = isinstance(value, (list, tuple, range)) or is_listlike_array(value) or as_column(value) is not value
+    return None if has_rows else f"is a {type(value).__qualname__}"
+
+
+def _holds_rows(items: Any, rows: int) -> bool | None:
+    """A tuple is several outputs, unless it holds only strings or numbers."""
+    return holds_rows(items, rows) if isinstance(items, list) or is_flat_list(items) else False
+
+
+def _walk(value: Any, path: str, depth: int, is_rows: Callable[[str, Any], bool]) -> Iterator[tuple[str, Any]]:
+    kind = kind_of(value)
+    if depth > MAX_DEPTH:
+        raise ModelError(f"The model's output contains itself, or is nested more than {MAX_DEPTH} deep.")
+    if kind in ("list", "tuple") and is_rows(path, value):
+        if value and all(isinstance(row, Mapping) for row in value):
+            yield from _walk(columns_of_rows(value), path, depth + 1, lambda *_: True)
+        else:
+            yield path or UNNAMED, value
+    elif kind is not None:
         keys, values = items_of(value, kind)
-        if not keys and not path:
-            keys = (UNNAMED,) if len(values) == 1 else tuple(map(_name, range(len(values))))
-        for key, item in zip(keys or range(len(values)), values, strict=True):
-            yield from self._walk(item, _child(path, key), rows, depth + 1)
-
-    def _are_rows(self, values: Any, rows: int) -> bool:
-        if len(values) != rows or not (isinstance(values, list) or is_rows(values)):
-            return False
-        batched = all((shape_of(value) or ())[:1] == (rows,) for value in values)
-        self._guessed |= batched and not self._postprocessed
-        return self._postprocessed or not batched or rows > _MOST_OUTPUTS
+        for name, item in zip(child_names(path, keys, len(values)), values, strict=True):
+            yield from _walk(item, name, depth + 1, is_rows)
+    elif value is not None:
+        yield path or UNNAMED, value
 
 
 def _name(key: str | int) -> str:
     return key if isinstance(key, str) else f"{UNNAMED}_{key}"
-
-
-def _child(path: str, key: Any) -> str:
-    return f"{path}.{key}" if path else str(key)
-
-
-def is_unnamed(name: str) -> bool:
-    """Say whether a field's name is one that stands for a position."""
-    return name == UNNAMED or (name.startswith(f"{UNNAMED}_") and name[len(UNNAMED) + 1 :].isdigit())
 
 
 def _chosen(fields: dict[str, Any], choice: Mapping[str, str | int]) -> dict[str, Any]:
@@ -108,20 +189,3 @@ def _chosen(fields: dict[str, Any], choice: Mapping[str, str | int]) -> dict[str
             raise ModelError(f"The model has no output {key!r}. It has: {quoted(fields)}.")
         chosen.update(found)
     return chosen
-
-
-def _column(name: str, value: Any, rows: int, several: bool) -> Column:
-    leave_out = " Or leave it out, by naming the others with outputs= or --output." if several else ""
-    shape = () if isinstance(value, (int, float)) else shape_of(value)
-    if shape is not None and shape[:1] != (rows,):
-        raise ModelError(
-            f"The output {name!r} has shape {shape} for a batch of {counted(rows, 'sample')}, so it has no batch "
-            f"axis. Return one row for each sample: look for a mean() or squeeze(), or use postprocess=.{leave_out}"
-        )
-    try:
-        column = to_column(f"outputs/{name}", value)
-    except DataError as error:
-        raise ModelError(f"{error}{leave_out}") from None
-    if len(column) != rows:
-        raise ModelError(f"The output {name!r} has {counted(len(column), 'row')} for a batch of {rows:,}.{leave_out}")
-    return column

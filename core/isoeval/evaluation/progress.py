@@ -8,18 +8,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from isoeval.text import printable
+
 _LOG_SECONDS = 10.0
 
 
 @contextmanager
-def progress_of(total: int | None, show: bool | None) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes the number of samples done. With ``show=None`` it is shown on a terminal only."""
+def progress_of(total: int | None, show: bool | None, title: str) -> Iterator[Callable[[int], None]]:
+    """Yield a function that takes the number of samples done. With ``show=None`` it is shown on a terminal only.
+
+    The title is printed once the first samples are done, so that bad input ends in one message.
+    """
     terminal = sys.stderr is not None and sys.stderr.isatty()
     if not (terminal if show is None else show):
         yield lambda samples: None
         return
     meter = _Meter(total)
-    with (_bar if terminal else _log)(meter) as advance:
+    with (_bar if terminal else _log)(meter, printable(title)) as advance:
         yield advance
 
 
@@ -39,7 +44,7 @@ class _Meter:
 
 
 @contextmanager
-def _bar(meter: _Meter) -> Iterator[Callable[[int], None]]:
+def _bar(meter: _Meter, title: str) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
@@ -48,6 +53,8 @@ def _bar(meter: _Meter) -> Iterator[Callable[[int], None]]:
         task = bar.add_task("", total=meter.total, meter=meter)
 
         def advance(samples: int) -> None:
+            if samples and not meter.done:
+                bar.console.out(title, highlight=False)
             meter.done = samples
             bar.update(task, completed=meter.done)
 
@@ -55,11 +62,13 @@ def _bar(meter: _Meter) -> Iterator[Callable[[int], None]]:
 
 
 @contextmanager
-def _log(meter: _Meter) -> Iterator[Callable[[int], None]]:
+def _log(meter: _Meter, title: str) -> Iterator[Callable[[int], None]]:
     due = time.monotonic() + _LOG_SECONDS
 
     def advance(samples: int) -> None:
         nonlocal due
+        if samples and not meter.done:
+            print(title, file=sys.stderr, flush=True)
         meter.done = samples
         if time.monotonic() >= due:
             due = time.monotonic() + _LOG_SECONDS

@@ -8,35 +8,67 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from isoeval.data import digests
+from isoeval.data.sources import Indexed, Stream
 from isoeval.errors import IsoevalWarning
-from isoeval.evaluation.sources import Indexed, Stream
-from isoeval.models.model import Model
+from isoeval.evaluation.sharding import RankShard
+from isoeval.metrics.definitions import Metric, describe_metrics
+from isoeval.models.loaded import LoadedModel
 from isoeval.ranks.group import Group, same_on_all
 from isoeval.runs.writer import base_provenance
 
 
 def provenance_of(
-    model: Model, data: Any, source: Indexed | Stream, folder: Path | None, **choices: Any
+    model: LoadedModel,
+    data: Any,
+    source: Indexed | Stream,
+    shard: RankShard,
+    outputs: Mapping[str, str | int] | None,
+    metrics: Mapping[str, Metric],
+    for_resuming: bool,
 ) -> dict[str, Any]:
-    """Return what is known before the first batch. Of the choices of fields, those that rename any are recorded."""
-    provenance = {**base_provenance(), **model._provenance(for_resuming=folder is not None)}
-    provenance["versions"].update(model.backend.versions)
-    provenance["data"] = os.fsdecode(data) if isinstance(data, (str, os.PathLike)) else type(data).__qualname__
-    provenance.update({name: str(dict(value)) for name, value in choices.items() if isinstance(value, Mapping)})
-    return {**provenance, "batch_size": source.batch_size, "input_stage": source.stage}
+    """Return what is known before the model's first call."""
+    schema, axes = shard.schema, shard.schema.options.axes
+    provenance = {**base_provenance(), **model.provenance(for_resuming)}
+    provenance["versions"].update(model.callee.backend.versions)
+    return {
+        **provenance,
+        "data": os.fsdecode(data) if isinstance(data, (str, os.PathLike)) else type(data).__qualname__,
+        "columns": schema.describe(shard.total),
+        "schema": {
+            "inputs": list(schema.inputs),
+            "stacked": schema.layout.roles.stacks,
+            "labels": list(schema.labels),
+            "keep": list(schema.keep),
+            "batch_axis": {**({"*": axes.default} if axes.default else {}), **axes.named},
+            "classes": None if schema.classes is None else list(schema.classes.names),
+            "outputs": None if outputs is None else [[name, key] for name, key in outputs.items()],
+            "flags": schema.options.flags(),
+        },
+        "metrics": describe_metrics(metrics),
+        "batch_size": source.batch_size,
+        "input_stage": source.stage if schema.options.preprocess is None else digests.BATCH,
+        "samples": shard.total,
+    }
 
 
-def completed(provenance: Mapping[str, Any], stored: Mapping[str, Any], model: Model) -> dict[str, Any]:
-    """Return the provenance with what an earlier attempt has stored, and what the model has done since."""
-    late: dict[str, Any] = {"casts": {**stored.get("casts", {}), **model._callee.casts}}
+def completed(provenance: Mapping[str, Any], stored: Mapping[str, Any], model: LoadedModel) -> dict[str, Any]:
+    """Return the provenance with what an earlier attempt has stored, and what has happened since."""
+    late: dict[str, Any] = {
+        "casts": {**stored.get("casts", {}), **model.callee.casts},
+        "metrics": {**stored.get("metrics", {}), **provenance["metrics"]},
+    }
     if model.decisions:
         late["decisions"] = [vars(decision) for decision in model.decisions]
     return {**provenance, **stored, **late}
 
 
-def check_ranks_agree(ranks: Group, metrics: list[str], folder: Path | None, provenance: dict[str, Any]) -> None:
+def check_ranks_agree(ranks: Group, folder: Path | None, provenance: dict[str, Any]) -> None:
     """Raise if the ranks were given other options, and warn if they were given other weights."""
-    shared = ranks.share("evaluate(): the options", [metrics, "a folder" if folder else None, provenance["weights"]])
+    metrics = list(provenance["metrics"].values())
+    shared = ranks.all_gather_json(
+        "evaluate(): the options", [metrics, "a folder" if folder else None, provenance["weights"]]
+    )
     for place, option in enumerate(("metrics", "out")):
         same_on_all([values[place] for values in shared], option, "Give every rank the same.")
     if ranks.rank == 0 and (others := [rank for rank, values in enumerate(shared) if values[2] != shared[0][2]]):

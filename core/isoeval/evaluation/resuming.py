@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,36 +11,30 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.accumulate.means import MeanMetrics
+from isoeval.data import digests
+from isoeval.data.schema import Columns, Step
+from isoeval.data.sources import Batch, Indexed, Stream
 from isoeval.errors import DataError, IsoevalWarning, RunError
-from isoeval.evaluation import digests
-from isoeval.evaluation.dealing import Hand
-from isoeval.evaluation.sources import Indexed, Stream
-from isoeval.evaluation.steps import Sections, Step, Stepper
+from isoeval.evaluation.sharding import NEEDS_INDEX, RankShard
 from isoeval.host import Array
+from isoeval.metrics.means import MeanMetrics
+from isoeval.models.identity import check_same_model
+from isoeval.models.loaded import LoadedModel
 from isoeval.ranks.group import Group
-from isoeval.ranks.link import marked
-from isoeval.ranks.watch import Watch
+from isoeval.ranks.heartbeat import Heartbeat
+from isoeval.ranks.link import mark_announced
 from isoeval.runs.manifest import NAME, Manifest, check_free, names_in
 from isoeval.runs.occupancy import check_unoccupied
 from isoeval.runs.reader import load_run, pinned_manifest
-from isoeval.runs.run import OWN_SECTION
+from isoeval.runs.run import sections_of
+from isoeval.runs.sections import OWN_SECTION
 from isoeval.tensors.batches import to_column
-from isoeval.tensors.columns import Rows, same_row, widened
+from isoeval.tensors.columns import Field, Rows, same_row, widened
 from isoeval.text import first_few, quoted
-
-_MUST_MATCH = {
-    "backend": "the backend has changed from {} to {}",
-    "weights": "the model's weights have changed, from the fingerprint {} to {}",
-    "file": "the model file has changed, from the fingerprint {} to {}",
-    "captured": "the weights or other tensors that the model uses have changed, from {} to {}",
-    "inputs": "inputs= has changed from {} to {}",
-    "outputs": "outputs= has changed from {} to {}",
-    "samples": "the data has changed from {} samples to {}",
-}
+from isoeval.trees import is_unnamed
 
 
-def find_earlier(folder: Path, group: Group) -> Earlier | None:
+def find_resume_state(folder: Path, group: Group) -> ResumeState | None:
     """Return what a folder holds, as rank 0 sees it, or None if it is free. Every rank must call it."""
 
     def look() -> dict[str, Any] | None:
@@ -50,34 +46,45 @@ def find_earlier(folder: Path, group: Group) -> Earlier | None:
         check_unoccupied(folder)
         return vars(pinned_manifest(folder))
 
-    found = group.on_first("evaluate(): the earlier attempts", look)
-    return None if found is None else Earlier(Manifest(**found), folder, group)
+    found = group.run_on_rank0("evaluate(): the earlier attempts", look)
+    return None if found is None else ResumeState(Manifest(**found), folder, group)
 
 
-class Earlier:
+class ResumeState:
     """What earlier attempts have done. Every check raises ``RunError``, saying what has changed."""
 
     def __init__(self, manifest: Manifest, folder: Path, group: Group) -> None:
         self.manifest = manifest
         self.run = run = load_run(folder, manifest)
+        self._sections = sections_of(run)
+        # A run that was interrupted between two sections of its first batch lacks the last, and has no whole sample.
+        self.done: Array = run.index if OWN_SECTION in self._sections else run.index[:0]
+        self.stored_outputs: Mapping[str, Field] = (
+            self._sections["outputs"].fields if "outputs" in self._sections else {}
+        )
         self._folder = folder
         self._group = group
-        self._seen = np.zeros(len(run), bool)
+        self._seen = np.zeros(len(self.done), bool)
         self._stage = run.provenance.get("input_stage")
         self.refused = False
         self._exact = False
         self._unchecked = False
 
-    def check_origin(self, provenance: Mapping[str, Any], shard_format: str) -> None:
+    def check_origin(self, provenance: Mapping[str, Any], model: LoadedModel, shard_format: str) -> None:
         """Check the model and the kind of data, and that the stored rows are intact."""
         old, rank = self.run.provenance, self._group.rank
         if self._stage is None:
             raise self._refusal("evaluate did not write it, so it does not say what made its rows")
-        for key, problem in _MUST_MATCH.items():
-            # An iterable has no length, and each rank's function may capture its own things.
-            unknown = (key == "samples" and None in (old.get(key), provenance[key])) or (key == "captured" and rank)
-            if old.get(key) != provenance.get(key) and not unknown:
-                raise self._refusal(problem.format(old.get(key), provenance.get(key)))
+        if old.get("backend") != provenance["backend"]:
+            raise self._refusal(f"the backend has changed from {old.get('backend')} to {provenance['backend']}")
+        function = None if "file" in provenance else model.callee.function
+        if problem := check_same_model(old, provenance, function, rank=rank):
+            raise self._refusal(problem)
+        counts = old.get("samples"), provenance["samples"]
+        if None not in counts and counts[0] != counts[1]:  # An iterable has no length.
+            raise self._refusal("the data has changed from {} samples to {}".format(*counts))
+        if problem := _schema_change(old, provenance["schema"], list(self.stored_outputs)):
+            raise self._refusal(problem)
         stages = {self._stage, provenance["input_stage"]}
         if digests.RAW in stages and len(stages) > 1:
             raise self._refusal("the data came through a collate function of its own one time, and not the other")
@@ -92,63 +99,81 @@ class Earlier:
         if shard_format not in ("npz", self.manifest.shard_format) and self._group.rank == 0:
             message = f"The run goes on in its own format, {self.manifest.shard_format}, and not in {shard_format}."
             warnings.warn(message, IsoevalWarning, stacklevel=3)
-        self.run._verify(self._group.rank, self._group.size)
+        self._sections.verify(self._group.rank, self._group.size)
 
-    def remaining(self, hand: Hand, source: Indexed | Stream, stepper: Stepper) -> Iterator[Step]:
-        """Return the batches that lack a sample. The others are checked: first, or in a stream as they come."""
-        if isinstance(source, Stream) or hand.plan is None:
-            stepper.needs_index |= len(self.run) > 0
-            return (step for step in filter(None, map(stepper.prepare, hand.batches)) if self._check(step).any())
-        list(map(stepper.prepare, source.load([hand.plan[0][:1]] if hand.plan else [])))
+    def remaining_batches(self, shard: RankShard, source: Indexed | Stream) -> Iterator[Batch]:
+        """Return the batches that may lack a sample. Where the data can be indexed, the others are checked first."""
+        if isinstance(source, Stream) or shard.plan is None:
+            if len(self.done) and not (shard.has_positions or shard.schema.has_index):
+                raise DataError(NEEDS_INDEX)
+            return shard.batches
         # With an index column, only loading a sample tells which one it is.
-        known = [stepper.carries_index or self._done(np.asarray(span)).any() for span in hand.plan]
-        spans = [span for span, check in zip(hand.plan, known, strict=True) if check]
-        left = [span for span, check in zip(hand.plan, known, strict=True) if not check]
+        begun = [shard.schema.has_index or self._is_done(np.asarray(span)).any() for span in shard.plan]
+        spans = list(itertools.compress(shard.plan, begun))
+        left = [span for span, has_begun in zip(shard.plan, begun, strict=True) if not has_begun]
         # In its own batch a sample gets the bits of an unbroken run. Another batch size has given that up.
         whole = source.batch_size == self.run.provenance.get("batch_size")
-        watch = Watch(self._group)
-        with watch.running(lambda total: None):
-            for span, step in zip(spans, map(stepper.prepare, source.load(spans)), strict=True):
-                if step is not None and (missing := self._check(step)).any():
-                    left += [span] if whole or len(missing) != len(span) else _runs(span, missing)
-                watch.advance(len(span))
+        heartbeat = Heartbeat(self._group)
+        with heartbeat.running(lambda total: None):
+            for span, batch in zip(spans, source.load(spans), strict=True):
+                for step in shard.schema.split([batch]):
+                    if (missing := self._check(step)).any():
+                        is_whole = whole or len(missing) != len(span)
+                        left += [span] if is_whole else _stretches(span, np.isin(span, step.positions[missing]))
+                heartbeat.advance(len(span))
         self.check_all_seen()
-        return filter(None, map(stepper.prepare, source.load(sorted(left, key=lambda span: span[0]))))
+        return source.load(sorted(left, key=min))
+
+    def skip_done(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """The stage that checks the samples that are done, and passes on only the batches that have others."""
+        for step in steps:
+            missing = np.flatnonzero(self._check(step))
+            if len(missing):
+                yield step._replace(wanted=missing)
+
+    def update(self, indices: Array, sections: Columns) -> None:
+        """Check that a computed batch has the fields of the stored rows."""
+        if len(self.done):
+            self._check_fields(sections, list(self._sections))
 
     def _check(self, step: Step) -> Array:
         """Check those of a batch's samples that are done, and say which are not."""
-        done = self._done(step.indices)
-        if self.run.complete and not done.all():
-            raise self._refusal(f"it is complete, and the data has a sample {step.indices[~done][0]} that it lacks")
-        if not done.any():
-            return ~done
-        self._check_fields(step.sections, [name for name in self.run._sections if name != "outputs"])
+        wanted = (
+            np.ones(len(step.indices), bool) if step.wanted is None else np.isin(range(len(step.indices)), step.wanted)
+        )
+        done = self._is_done(step.indices)
+        missing = wanted & ~done
+        if self.run.complete and missing.any():
+            raise self._refusal(f"it is complete, and the data has a sample {step.indices[missing][0]} that it lacks")
+        if not (done := done & wanted).any():
+            return missing
+        self._check_fields(step.sections, [name for name in self._sections if name != "outputs"])
         places = np.searchsorted(self.run.index, step.indices[done])
         # Of a repeated index only the first copy was kept.
         _, firsts = np.unique(places, return_index=True)
         firsts = firsts[~self._seen[places[firsts]]]
         self._seen[places] = True
         rows = np.flatnonzero(done)[firsts]
-        for section, columns in step.sections.items() if len(rows) else ():
+        if not len(rows):
+            return missing
+        for section, columns in step.sections.items():
             for name, column in columns.items():
                 stored, now = self.run.read(f"{section}/{name}", step.indices[rows]), column.take(rows).rows()
-                differ = self._inputs_differ(stored, now) if section == OWN_SECTION else self._differ(stored, now)
+                differ = self._inputs_differ(name, stored, now) if section == OWN_SECTION else self._differ(stored, now)
                 if len(changed := step.indices[rows][differ]):
                     what = "inputs" if section == OWN_SECTION else f"{section}/{name}"
                     raise self._refusal(f"the data has changed: sample {changed[0]} has other {what}")
-        return ~done
-
-    def new_rows(self, step: Step, sections: Sections) -> tuple[Array, Sections]:
-        """Return those rows of a computed batch that are not stored yet."""
-        self._check_fields(sections, list(self.run._sections))
-        rows = np.flatnonzero(~self._done(step.indices))
-        return step.indices[rows], {s: {n: c.take(rows) for n, c in columns.items()} for s, columns in sections.items()}
+        return missing
 
     def check_all_seen(self) -> None:
         """Check that the data has had every sample that is done. Every rank must call it."""
-        seen = np.bitwise_or.reduce(self._group.share_array("evaluate(): the samples done", np.packbits(self._seen)))
-        if len(absent := self.run.index[np.unpackbits(seen, count=len(self.run)) == 0]):
-            raise marked(self._refusal(f"the data has changed: it lacks sample {first_few(absent, len(absent))}"))
+        seen = np.bitwise_or.reduce(
+            self._group.all_gather_array("evaluate(): the samples done", np.packbits(self._seen))
+        )
+        if len(absent := self.done[np.unpackbits(seen, count=len(self.done)) == 0]):
+            raise mark_announced(
+                self._refusal(f"the data has changed: it lacks sample {first_few(absent, len(absent))}")
+            )
         if self._unchecked:
             self._unchecked = False
             message = "It was not checked that all inputs are as they were: some have no fingerprint, or another width."
@@ -156,27 +181,27 @@ class Earlier:
 
     def count_into(self, means: MeanMetrics) -> None:
         """Give the metrics this rank's share of the stored rows."""
-        if not means.needs_rows:
+        if not (means.needs_rows and len(self.done)):
             return
-        names = {s: list(part.fields) for s, part in self.run._sections.items() if s in ("outputs", "labels")}
-        step = self.run._rows_per_window(f"{s}/{name}" for s in names for name in names[s])
+        names = {s: list(part.fields) for s, part in self._sections.items() if s in ("outputs", "labels")}
+        step = self._sections.rows_per_window(f"{s}/{name}" for s in names for name in names[s])
         for start in range(0, len(self.run), step)[self._group.rank :: self._group.size]:
             index = self.run.index[start : start + step]
             columns = {s: {n: to_column(n, self.run.read(f"{s}/{n}", index)) for n in names[s]} for s in names}
-            means.update(index, columns["outputs"], columns.get("labels", {}))
+            means.update(index, columns)
 
-    def _done(self, indices: Array) -> Array:
-        if not len(self.run):
+    def _is_done(self, indices: Array) -> Array:
+        if not len(self.done):
             return np.zeros(len(indices), bool)
-        return np.asarray(
-            self.run.index[np.searchsorted(self.run.index, indices).clip(max=len(self.run) - 1)] == indices
-        )
+        return np.asarray(self.done[np.searchsorted(self.done, indices).clip(max=len(self.done) - 1)] == indices)
 
-    def _check_fields(self, sections: Sections, stored: list[str]) -> None:
-        old = {f"{s}/{name}": field for s in stored for name, field in self.run._sections[s].fields.items()}
+    def _check_fields(self, sections: Columns, stored: list[str]) -> None:
+        old = {f"{s}/{name}": field for s in stored for name, field in self._sections[s].fields.items()}
         new = {f"{s}/{name}": column.field for s, columns in sections.items() for name, column in columns.items()}
         if old and old.keys() != new.keys():
-            shown = [quoted(name for name in fields if name != digests.FULL_NAME) for fields in (old, new)]
+            shown = [quoted(name for name in fields if not name.startswith(OWN_SECTION)) for fields in (old, new)]
+            if shown[0] == shown[1]:
+                raise self._refusal("preprocess= was given text one time, and not the other")
             raise self._refusal("the fields have changed from {} to {}".format(*shown))
         try:
             for name, field in old.items():
@@ -184,12 +209,13 @@ class Earlier:
         except DataError as error:
             raise self._refusal(str(error).partition(". ")[0]) from None
 
-    def _inputs_differ(self, stored: Rows, now: Rows) -> Array:
+    def _inputs_differ(self, name: str, stored: Rows, now: Rows) -> Array:
         one, other = np.asarray(stored), np.asarray(now)
         known = (one[:, 1] != digests.UNKNOWN) & (other[:, 1] != digests.UNKNOWN)
-        # Ready-made batches of another width may only be padded otherwise.
-        self._unchecked |= not known.all() or (not self._exact and (one[:, 1] != other[:, 1]).any())
-        return np.asarray(known & ((one != other).any(axis=1) if self._exact else digests.differ(one, other)))
+        exact = self._exact or name == digests.TEXT_FIELD
+        # A row of a different length gives a warning and not an error, since only its padding may differ.
+        self._unchecked |= not known.all() or (not exact and (one[:, 1] != other[:, 1]).any())
+        return np.asarray(known & ((one != other).any(axis=1) if exact else digests.differ(one, other)))
 
     def _differ(self, stored: Rows, now: Rows) -> Array:
         # A collate function may pad labels to the longest of their batch.
@@ -202,7 +228,43 @@ class Earlier:
         return RunError(f"Cannot resume the run in {str(self._folder)!r}: {problem}. Undo that, or use a new folder.")
 
 
-def _runs(span: Sequence[int], missing: Array) -> list[Sequence[int]]:
+def _schema_change(old: Mapping[str, Any], schema: Mapping[str, Any], stored_outputs: list[str]) -> str | None:
+    """Say which of the options that shape the rows has changed, if any has."""
+    before = old.get("schema") or _first_schema(old, schema)
+    inputs = before["inputs"], schema["inputs"]
+    # The digests do not show which column went to which parameter. Names go by keyword, and positions in order.
+    was, now = (names if all(map(str.isdecimal, names)) or schema["stacked"] else sorted(names) for names in inputs)
+    if (max(map(len, inputs)) > 1 or any("=" in name for name in was)) and was != now:
+        return f"the inputs have changed from {quoted(was)} to {quoted(now)}"
+    for option in ("batch_axis", "classes"):
+        if before[option] != schema[option]:
+            return f"{option}= has changed from {str(before[option])[:200]} to {str(schema[option])[:200]}"
+    was, now = before["outputs"], schema["outputs"]
+    if was == now or not stored_outputs:
+        return None
+    names = [name for name, _ in now or ()]
+    covered = [any(f"{output}.".startswith(f"{name}.") for name in names) for output in stored_outputs]
+    if now is not None and not (all(covered) and all(any(o.startswith(n) for o in stored_outputs) for n in names)):
+        shown = [quoted(f"outputs/{name}" for name in fields) for fields in (stored_outputs, names)]
+        return "the fields have changed from {} to {}".format(*shown)
+    if was is None and all(name == key or (isinstance(key, int) and is_unnamed(name)) for name, key in now):
+        return None  # It names just the outputs that are stored.
+    return f"outputs= has changed from {was and dict(was)} to {now and dict(now)}"
+
+
+def _first_schema(old: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the schema of a run whose manifest has none: only the dicts given to inputs= and outputs=, as text."""
+    inputs, outputs = (ast.literal_eval(old[option]) if option in old else None for option in ("inputs", "outputs"))
+    named = [str(column) if column == name else f"{name}={column}" for name, column in (inputs or {}).items()]
+    return {
+        **schema,
+        "inputs": named or [name.partition("=")[0] for name in schema["inputs"]],
+        "batch_axis": {},
+        "outputs": None if outputs is None else list(map(list, outputs.items())),
+    }
+
+
+def _stretches(span: Sequence[int], missing: Array) -> list[Sequence[int]]:
     """Return the stretches of a batch's positions that are missing."""
     edges = np.flatnonzero(np.diff(missing, prepend=False, append=False)).tolist()
     return [span[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)]

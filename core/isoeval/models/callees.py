@@ -12,6 +12,7 @@ from isoeval.errors import IsoevalWarning
 from isoeval.host import host_dtype
 from isoeval.plugin_api import Compiled, TensorSpec
 from isoeval.plugins.backend import Backend
+from isoeval.tensors.axes import BatchAxes
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -28,12 +29,17 @@ class Callee(Protocol):
     casts: Casts
 
     @property
-    def batch_size(self) -> int | None:
-        """The only number of samples that it takes, if it takes only one."""
-
-    @property
     def function(self) -> Callable[..., Any]:
         """What computes, given prepared arguments."""
+
+    def batch_axes(self, given: BatchAxes) -> BatchAxes:
+        """Return the user's batch axes, with those that the model states itself."""
+
+    def batch_sizes(self, axes: BatchAxes) -> range | None:
+        """Return the numbers of samples that it takes, unless it takes any."""
+
+    def table_input(self, dtype: str) -> TensorSpec:
+        """Return the dtype, and the shape if that is known, in which it takes a table's columns of numbers."""
 
     def session(self) -> AbstractContextManager[None]:
         """Be in inference mode. The other methods but ``clone`` and ``close`` are called only within this."""

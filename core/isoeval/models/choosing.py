@@ -16,9 +16,9 @@ from isoeval.host import CARRIERS, dtype_name
 from isoeval.models.callees import Args, Kwargs
 from isoeval.plugin_api import Compiled, TensorInfo
 from isoeval.tensors.closeness import MASK_MAGNITUDE, default_tolerance
-from isoeval.tensors.leaves import host_array, tensor_backend
+from isoeval.tensors.leaves import copy_tensors, host_array, tensor_backend
 from isoeval.text import summary_of
-from isoeval.trees import flatten, leaf_paths, map_leaves
+from isoeval.trees import flatten, leaf_paths
 
 WARM_UP = 2
 LEAST_SAMPLES = 5
@@ -161,7 +161,7 @@ class Chooser:
 
     def _try_compiling(self, trial: _Trial, args: Args, kwargs: Kwargs) -> Any:
         """Make the call both ways, and return the eager result."""
-        copies = map_leaves(lambda leaf: b.tensors.clone(leaf) if (b := tensor_backend(leaf)) else leaf, (args, kwargs))
+        copies = copy_tensors((args, kwargs))
         result = self._functions["eager"](*args, **kwargs)
         try:
             problem = _disagreement(result, self._timed(trial, "compiled", *copies))

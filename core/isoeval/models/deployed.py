@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import keyword
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,16 +16,19 @@ import numpy as np
 from isoeval.errors import DataError, IsoevalError, ModelError
 from isoeval.host import DTYPES, host_dtype, is_float
 from isoeval.models.callees import Args, Casts, Kwargs
-from isoeval.models.files import Source, fingerprint_of
+from isoeval.models.files import Source
+from isoeval.models.identity import file_identity
 from isoeval.models.live import choose, lone_or_all
 from isoeval.plugin_api import Compiled, RunnerOptions, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import get_backend
+from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
 from isoeval.text import quoted
 from isoeval.trees import map_leaves
 
+_BATCH_AXIS = re.compile(r"(?i)(.*[_ ])?(batch|batch[_ ]?(size|dim|axis)|bs|bsz)")
 _INDEX_DTYPES = {"int32", "int64"}
 
 
@@ -52,16 +56,35 @@ class FileCallee:
         with self._blaming("could not load", " Check that the file is whole, and is for this engine."):
             self._runner = runners.load(source, options)
         self._framework = get_backend(self._runner.framework)
-        self._origin = {"file": fingerprint_of(source, self._runner.files), "optimization": options.optimization}
+        self._origin = {**file_identity(source, self._runner.files), "optimization": options.optimization}
         self.inputs = tuple(self._runner.inputs)
         stated = {spec.name: spec for spec in self._runner.outputs}
         self.outputs = tuple(choose(stated, chosen).values() if stated else map(TensorSpec, chosen or ()))
         self.signature = _signature_of(self.inputs)
 
-    @property
-    def batch_size(self) -> int | None:
-        first = next((spec.shape[0] for spec in self.inputs if spec.shape), None)
-        return first if isinstance(first, int) and first > 0 else None
+    def batch_axes(self, given: BatchAxes) -> BatchAxes:
+        if given.default is not None:
+            return given
+        named = {
+            spec.name: axes[0]
+            for spec in (*self.inputs, *self.outputs)
+            if (axes := [axis for axis, name in enumerate(spec.shape or ()) if _BATCH_AXIS.fullmatch(str(name))])
+        }
+        return BatchAxes(None, {**{name: axis for name, axis in named.items() if axis}, **given.named})
+
+    def batch_sizes(self, axes: BatchAxes) -> range | None:
+        spec = next((spec for spec in self.inputs if spec.shape), None)
+        length = spec.shape[axes.axis_of(spec.shape, None, spec.name)] if spec and spec.shape else None
+        if isinstance(length, int):
+            return range(length, length + 1) if length > 0 else None
+        bounds: Mapping[str | None, range] = getattr(self._runner, "bounds", {})
+        return bounds.get(length)
+
+    def table_input(self, dtype: str) -> TensorSpec:
+        spec = self.inputs[0]
+        wanted = spec.dtype or "float32"  # TorchScript states none.
+        fits = wanted in DTYPES and (is_float(wanted) or not is_float(dtype))
+        return TensorSpec(spec.name, wanted if fits else dtype, spec.shape)
 
     @property
     def may_write(self) -> bool:

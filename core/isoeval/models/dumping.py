@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from isoeval.runs.writer import NpzWriter
+from isoeval.runs.folder_writers import NpzWriter
 from isoeval.tensors.leaves import shape_of
 from isoeval.trees import named_leaves
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from isoeval.cache.guard import captured_fingerprint
 from isoeval.errors import ModelError, UnsupportedError
 from isoeval.host import is_float
 from isoeval.models.callees import Args, Casts, Kwargs
-from isoeval.models.weights import float_dtypes, weights_fingerprint, weights_of
+from isoeval.models.identity import live_identity
+from isoeval.models.weights import float_dtypes, weights_of
 from isoeval.plugin_api import Compiled, TensorSpec
 from isoeval.plugins.backend import Backend
+from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
 from isoeval.text import quoted, summary_of
@@ -22,8 +23,6 @@ from isoeval.trees import map_leaves, named_leaves
 
 
 class LiveCallee:
-    batch_size = None
-
     def __init__(
         self,
         function: Callable[..., Any],
@@ -54,6 +53,20 @@ class LiveCallee:
         self.inputs = tuple(TensorSpec(p.name, optional=p.default is not p.empty) for p in named)
         self.outputs = tuple(map(TensorSpec, chosen or ()))
         self._positional = [p.name for p in named if p.kind is not p.KEYWORD_ONLY]
+
+    def batch_axes(self, given: BatchAxes) -> BatchAxes:
+        return given
+
+    def batch_sizes(self, axes: BatchAxes) -> range | None:
+        return None
+
+    def table_input(self, dtype: str) -> TensorSpec:
+        if self.module is None:
+            return TensorSpec("", dtype if "modules" not in self.backend.capabilities else "float32")
+        if not is_float(dtype) and any(layer.kind == "embedding" for layer in self.backend.modules.layers(self.module)):
+            return TensorSpec("", dtype)
+        floats = float_dtypes(self.backend, self.module)
+        return TensorSpec("", floats.pop() if len(floats) == 1 else "float32", (None, None))
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -101,8 +114,7 @@ class LiveCallee:
     def provenance(self, for_resuming: bool) -> dict[str, Any]:
         return {
             "numeric_state": self.backend.modules.numeric_state() if "modules" in self.backend.capabilities else {},
-            "weights": None if self.module is None else weights_fingerprint(self.backend, self.module),
-            "captured": captured_fingerprint(self.function) if for_resuming else None,
+            **live_identity(self.function, self.module, self.backend, for_resuming=for_resuming),
         }
 
     def clone(self) -> LiveCallee:

@@ -14,7 +14,8 @@ from isoeval.models.deployed import FileCallee
 from isoeval.models.dumping import Dump
 from isoeval.models.files import Source, as_bytes, backend_for, find_file
 from isoeval.models.live import LiveCallee
-from isoeval.models.model import Callback, Model
+from isoeval.models.loaded import Callback, LoadedModel
+from isoeval.models.model import Model, loaded_of
 from isoeval.models.weights import devices_of
 from isoeval.paths import PathLike, as_path
 from isoeval.plugin_api import RunnerOptions
@@ -76,7 +77,23 @@ def load_model(
     torch.Size([5, 2])
     """
     defaults = load_model.__kwdefaults__ or {}
-    given = {name: value for name, value in locals().items() if name in defaults and not _is(value, defaults[name])}
+    arguments: dict[str, Any] = {
+        "backend": backend,
+        "device": device,
+        "threads": threads,
+        "mode": mode,
+        "cast": cast,
+        "outputs": outputs,
+        "optimization": optimization,
+        "keep_on_device": keep_on_device,
+        "options": options,
+        "on_start": on_start,
+        "on_finish": on_finish,
+        "profile": profile,
+        "save_optimized": save_optimized,
+        "dump": dump,
+    }
+    given = {name: value for name, value in arguments.items() if not _is(value, defaults[name])}
     name = None
     if isinstance(source, (str, os.PathLike)):
         name = os.fsdecode(source)
@@ -84,16 +101,16 @@ def load_model(
     elif is_factory(source) and not inspect.signature(source).parameters:
         source = source()
     if isinstance(source, Model):
-        _check_backend(source.name, source._callee.backend, given.pop("backend", None))
+        _check_backend(source.name, loaded_of(source).callee.backend, given.pop("backend", None))
         if "device" in given and _own_device(source.backend, device) == source.device:
             del given["device"]
         if not given:
             return source
-        name, (source, earlier) = source.name, source._recipe
+        name, (source, earlier) = source.name, loaded_of(source).recipe
         given = {**earlier, **given}
     model = _load(source, name, {**defaults, **given})
-    model._recipe = source, {option: value for option, value in given.items() if option not in _ONCE}
-    return model
+    model.recipe = source, {option: value for option, value in given.items() if option not in _ONCE}
+    return Model(model)
 
 
 def _is(value: Any, default: Any) -> bool:
@@ -110,7 +127,7 @@ def _build(text: str) -> Any:
     return find_file(os.fsdecode(built)) if isinstance(built, (str, os.PathLike)) else built
 
 
-def _load(source: Any, name: str | None, given: dict[str, Any]) -> Model:
+def _load(source: Any, name: str | None, given: dict[str, Any]) -> LoadedModel:
     if given["mode"] not in MODES:
         raise DataError(f"mode must be 'eager', 'compiled' or 'auto', not {given['mode']!r}.")
     for option, kind in (
@@ -139,8 +156,8 @@ def _load(source: Any, name: str | None, given: dict[str, Any]) -> Model:
     else:
         name = name or f"<{sum(map(len, file)):,} bytes>"  # type: ignore[arg-type]
         callee = _deployed(file, name, chosen, given)
-    model = Model(name, callee, given["mode"], given["on_start"], given["on_finish"])
-    model._dump = None if given["dump"] is None else Dump(as_path(given["dump"], "dump"))
+    model = LoadedModel(name, callee, given["mode"], given["on_start"], given["on_finish"])
+    model.dump = None if given["dump"] is None else Dump(as_path(given["dump"], "dump"))
     return model
 
 
@@ -173,7 +190,9 @@ def _live(function: Any, name: str, chosen: Backend | None, given: dict[str, Any
             "which cannot be called. Give a module, a function, or a function with no parameters that returns one."
         )
     unusable = [option for option in _FOR_FILES if given[option] is not None and given[option] is not False]
-    if unusable := unusable or ["options"] * bool(given["options"] and given["mode"] == "eager"):
+    if given["options"] and given["mode"] == "eager":
+        unusable.append("options")
+    if unusable:
         raise ModelError(f"{unusable[0]}= is for model files, and {name!r} is not one. Leave it out.")
     device, module = given["device"], function.__self__ if inspect.ismethod(function) else function
     backend = module_backend(module)

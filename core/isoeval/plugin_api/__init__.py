@@ -21,7 +21,7 @@ from isoeval.host import (
 from isoeval.plugin_api.caching import Caching
 from isoeval.plugin_api.collectives import Channel, Collectives, Launch
 from isoeval.plugin_api.layers import Layer, Weight, canonical_settings, parts_of, with_projections
-from isoeval.plugin_api.loaders import LoaderParts, Loaders
+from isoeval.plugin_api.loaders import LoaderParts, Loaders, StreamParts
 from isoeval.plugin_api.modules import Compiled, Modules
 from isoeval.plugin_api.runners import Runner, RunnerOptions, Runners, TensorSpec, checked_options
 from isoeval.plugin_api.spec import BackendSpec, Launcher
@@ -58,6 +58,7 @@ __all__ = [
     "Runner",
     "RunnerOptions",
     "Runners",
+    "StreamParts",
     "TensorInfo",
     "TensorSpec",
     "Tensors",

@@ -18,6 +18,8 @@ class LoaderParts:
         batch_size: None if the loader does not state one.
         picks: None if the sampler only shuffles or shards. Else a function that draws one pass of it, as
             lists of positions in the data set.
+        keeps_batches: Whether ``picks`` draws a batch sampler's own batches, such as buckets by length, which are kept.
+        own_loop: For a subclass with an ``__iter__`` of its own, runs that on the given batches.
     """
 
     dataset: Any
@@ -25,10 +27,42 @@ class LoaderParts:
     stacks: bool
     batch_size: int | None
     picks: Callable[[], Iterable[Iterable[int]]] | None
+    keeps_batches: bool = False
+    own_loop: Callable[[Iterator[Any]], Iterable[Any]] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamParts:
+    """What is known of a loader that can only be iterated.
+
+    Attributes:
+        length: The number of samples that one pass should give, if that is known.
+        shuffles: Whether it gives a map-style data set's samples out of their order.
+        load: ``load(collate, batch_size, workers)`` yields ``collate(samples)`` for every batch of an iterable data
+            set, the last one too. None if the loader cannot be rebuilt.
+        collate: Turns a list of samples into a batch.
+        stacks: Whether ``collate`` is the framework's default, which only stacks the samples.
+        batch_size: None if the loader does not batch. ``collate`` then takes a list of one item.
+        workers: The loader's number of workers.
+        own_loop: For a subclass with an ``__iter__`` of its own, runs that on the given batches.
+    """
+
+    length: int | None = None
+    shuffles: bool = False
+    load: Callable[[Callable[[list[Any]], Any], int, int], Iterable[Any]] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    stacks: bool = False
+    batch_size: int | None = None
+    workers: int = 0
+    own_loop: Callable[[Iterator[Any]], Iterable[Any]] | None = None
 
 
 class Loaders(Protocol):
-    """The capability ``loaders``: the framework's data loaders."""
+    """The capability ``loaders``: the framework's data loaders.
+
+    It may also have ``take_stream_apart(data)``, which returns the ``StreamParts`` of a loader for which
+    ``is_stream`` is true, or None. Without that, such a loader is taken as it comes.
+    """
 
     def is_stream(self, data: object) -> bool:
         """Say whether a loader or data set can only be iterated, whatever other methods it has."""

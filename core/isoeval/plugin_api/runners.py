@@ -58,7 +58,10 @@ class RunnerOptions:
 
 
 class Runner(Protocol):
-    """A model file in its engine. It is used by one thread at a time, which may change."""
+    """A model file in its engine. It is used by one thread at a time, which may change.
+
+    It may also have ``bounds``: a dict from the name of a dynamic axis to the ``range`` of lengths that it takes.
+    """
 
     @property
     def framework(self) -> str:

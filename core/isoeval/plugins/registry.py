@@ -48,6 +48,11 @@ def available_backends() -> list[Backend]:
     return [plugin.backend for plugin in _registered().values() if plugin.backend and not _reason(plugin)]
 
 
+def is_imported(backend: Backend) -> bool:
+    """Say whether the program has imported a backend's framework."""
+    return all(sys.modules.get(module) for module in _registered()[backend.name].spec.requires)
+
+
 def registered_specs() -> list[BackendSpec]:
     """Return what each plugin says of itself, whether or not its framework is installed."""
     return [plugin.spec for plugin in _registered().values()]

@@ -12,7 +12,7 @@ from typing import Any
 from isoeval.errors import BackendError, RankError
 from isoeval.plugin_api import Channel, Launch, Launcher
 from isoeval.plugins.backend import Backend
-from isoeval.plugins.registry import available_backends, registered_specs
+from isoeval.plugins.registry import available_backends, is_imported, registered_specs
 from isoeval.ranks.group import TIMEOUT, Group, checked_timeout
 from isoeval.ranks.link import PATIENCE, Link, fulfil
 from isoeval.text import summary_of
@@ -53,8 +53,9 @@ def prepare_group(group: Any) -> int:
 
 def engines() -> list[Backend]:
     """Return the installed backends that have collectives, in the order in which they are preferred."""
+    priorities = {spec.name: spec.engine_priority for spec in registered_specs()}
     found = [backend for backend in available_backends() if "collectives" in backend.capabilities]
-    return sorted(found, key=lambda backend: -backend._spec.engine_priority)
+    return sorted(found, key=lambda backend: -priorities[backend.name])
 
 
 def initialised_channel() -> Channel | None:
@@ -108,7 +109,7 @@ def choose_engine(preferred: Backend | None) -> Backend:
 
 
 def _imported_engines() -> list[Backend]:
-    return [backend for backend in engines() if len(backend.versions) == len(backend._spec.requires)]
+    return [backend for backend in engines() if is_imported(backend)]
 
 
 def _wrapped(group: Any) -> Channel:

@@ -28,7 +28,7 @@ def gather(tree: Any, *, group: Any = None, dst: int | None = None, timeout: flo
     ranks = find_group(group, timeout)
     with ranks.guard():
         dst = ranks.checked_dst(dst)
-        messages = ranks.share_bytes(f"gather(dst={dst})", encode_tree(tree), dst)
+        messages = ranks.all_gather_bytes(f"gather(dst={dst})", encode_tree(tree), dst)
         trees = [decode_tree(message) for message in messages] if dst in (None, ranks.rank) else None
-        ranks.share("the end of gather()")
+        ranks.all_gather_json("the end of gather()")
     return trees

@@ -11,7 +11,7 @@ import numpy as np
 
 from isoeval.errors import DataError
 from isoeval.host import Array
-from isoeval.ranks.link import Link, marked
+from isoeval.ranks.link import Link, mark_announced
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.codec import decode_block, encode_blocks, pack, unpack
 
@@ -37,21 +37,21 @@ class Group:
         self.rank = 0 if link is None else link.channel.rank
         self.size = 1 if link is None else link.channel.size
 
-    def share_bytes(self, step: str, message: Array, dst: int | None = None) -> list[Array]:
+    def all_gather_bytes(self, step: str, message: Array, dst: int | None = None) -> list[Array]:
         """Return each rank's bytes; off ``dst`` the others' only show whether they are empty."""
-        return [message] if self._link is None else self._link.share(step, message, dst, self.timeout)
+        return [message] if self._link is None else self._link.all_gather(step, message, dst, self.timeout)
 
-    def share(self, step: str, values: Any = None) -> list[Any]:
+    def all_gather_json(self, step: str, values: Any = None) -> list[Any]:
         """Return each rank's JSON values, on every rank."""
         if self._link is None:
             return [values]
-        return [unpack(message)[0] for message in self.share_bytes(step, pack(values))]
+        return [unpack(message)[0] for message in self.all_gather_bytes(step, pack(values))]
 
-    def share_array(self, step: str, array: Array) -> list[Array]:
+    def all_gather_array(self, step: str, array: Array) -> list[Array]:
         """Return each rank's array, on every rank."""
         if self._link is None:
             return [array]
-        return [unpack(message)[1][0] for message in self.share_bytes(step, pack(None, [array]))]
+        return [unpack(message)[1][0] for message in self.all_gather_bytes(step, pack(None, [array]))]
 
     def pass_blocks(
         self, step: str, blocks: Iterable[Block], dst: int | None = None, chunk_bytes: int = CHUNK_BYTES
@@ -61,7 +61,7 @@ class Group:
             return
         outgoing = iter(()) if dst == self.rank else _chunks(blocks, max(chunk_bytes // (self.size - 1), 256 * 1024))
         while True:
-            messages = self.share_bytes(step, next(outgoing, _NOTHING), dst)
+            messages = self.all_gather_bytes(step, next(outgoing, _NOTHING), dst)
             if not any(map(len, messages)):
                 return
             for rank, message in enumerate(messages if dst in (None, self.rank) else ()):
@@ -88,10 +88,10 @@ class Group:
             self.announce(error)
             raise
 
-    def on_first(self, step: str, job: Callable[[], Any]) -> Any:
+    def run_on_rank0(self, step: str, job: Callable[[], Any]) -> Any:
         """Run a job on rank 0, and return its JSON result on every rank."""
         with self.guard():
-            return self.share(step, job() if self.rank == 0 else None)[0]
+            return self.all_gather_json(step, job() if self.rank == 0 else None)[0]
 
 
 @contextmanager
@@ -100,14 +100,14 @@ def alike_on_all_ranks() -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise marked(error) from None
+        raise mark_announced(error) from None
 
 
 def same_on_all(values: Sequence[Any], what: str, fix: str) -> None:
     """Raise unless every rank has given the same value."""
     for rank, value in enumerate(values):
         if value != values[0]:
-            raise marked(DataError(f"{what} is {values[0]!r} on rank 0 but {value!r} on rank {rank}. {fix}"))
+            raise mark_announced(DataError(f"{what} is {values[0]!r} on rank 0 but {value!r} on rank {rank}. {fix}"))
 
 
 def _chunks(blocks: Iterable[Block], limit: int) -> Iterator[Array]:

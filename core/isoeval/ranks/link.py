@@ -46,7 +46,7 @@ class Link:
         threading.Thread(target=_work, args=(self._jobs,), name="isoeval-ranks", daemon=True).start()
         atexit.register(self._say_farewell)
 
-    def share(self, step: str, message: Array, dst: int | None, timeout: float) -> list[Array]:
+    def all_gather(self, step: str, message: Array, dst: int | None, timeout: float) -> list[Array]:
         """Return each rank's message; off ``dst``, the others' only show whether they are empty."""
         if self.broken is not None:
             raise RankError(f"The process group cannot be used any more. {self.broken}")
@@ -55,14 +55,14 @@ class Link:
         while not futures.wait([done], timeout + PATIENCE).done:
             if seen == self._exchanges:
                 self.broken = f"The other ranks did not answer within the timeout of {timeout:g} s, at {step}."
-                raise marked(RankError(self.broken))
+                raise mark_announced(RankError(self.broken))
             seen = self._exchanges
         return done.result()
 
     def announce(self, error: BaseException, timeout: float) -> None:
         """Tell the other ranks of an error, in place of this rank's next step. They need not have reached it."""
         if self.broken is None and not getattr(error, _ANNOUNCED, False):
-            marked(error)
+            mark_announced(error)
             text = f"{error}" if isinstance(error, IsoevalError) else summary_of(error)
             message = np.frombuffer(text.encode("utf-8", "backslashreplace")[:_INLINE_BYTES], np.uint8)
             futures.wait([self._submit(partial(self._headers, "", message, True, timeout))], PATIENCE)
@@ -83,10 +83,12 @@ class Link:
         inline = {peer: headers[peer][_HEADER.size :][:length] for peer, (_, length, _) in fields.items()}
         for peer, (failed, _, _) in fields.items():
             if failed:
-                raise marked(RankError(f"Rank {peer} failed: {inline[peer].tobytes().decode(errors='replace')}"))
+                raise mark_announced(
+                    RankError(f"Rank {peer} failed: {inline[peer].tobytes().decode(errors='replace')}")
+                )
         for peer, (_, _, name) in fields.items():
             if (theirs := name.rstrip(b"\0").decode(errors="replace")) != step:
-                raise marked(
+                raise mark_announced(
                     RankError(
                         f"Rank {self.channel.rank} is at {step}, but rank {peer} is at {theirs}. "
                         "Make the same calls in the same order, with the same dst, on every rank."
@@ -121,11 +123,11 @@ class Link:
             self.channel.exchange(sends, receives, timeout)
         except Exception as cause:
             self.broken = _describe(cause, step, timeout)
-            raise marked(RankError(self.broken)) from cause
+            raise mark_announced(RankError(self.broken)) from cause
         self._exchanges += 1
 
 
-def marked(error: Any) -> Any:
+def mark_announced(error: Any) -> Any:
     """Return an error, marked as one that the other ranks need not be told of."""
     with suppress(AttributeError):
         setattr(error, _ANNOUNCED, True)

@@ -11,7 +11,7 @@ from isoeval.tensors.columns import Field, widened
 
 def agree_on_fields(group: Group, step: str, own: Mapping[str, Field]) -> dict[str, Field]:
     """Return the fields that cover every rank's rows. A rank with no rows has no fields, and takes the others'."""
-    shared = group.share(step, [[name, field.dtype, field.shape] for name, field in own.items()])
+    shared = group.all_gather_json(step, [[name, field.dtype, field.shape] for name, field in own.items()])
     schemas = [(rank, {n: Field(dtype, tuple(shape)) for n, dtype, shape in s}) for rank, s in enumerate(shared) if s]
     if not schemas:
         return {}

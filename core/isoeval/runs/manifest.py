@@ -21,7 +21,7 @@ FORMAT = "isoeval-run"
 VERSION = 1
 MAX_BYTES = 64 * 1024**2
 
-# Left by file managers. They do not make a folder anyone's.
+# Left by file managers. A folder with only these counts as empty.
 _STRAYS = (".DS_Store", "Thumbs.db", "desktop.ini")
 _DRAFT = f".{NAME}."
 
@@ -40,7 +40,7 @@ class Manifest:
 
 
 def names_in(folder: Path) -> list[str]:
-    """Return what makes a folder someone's."""
+    """List the folder's files, without the ignored ones."""
     with writing(folder):
         if folder.exists() and not folder.is_dir():
             raise RunError(f"{str(folder)!r} is a file. Give a new or empty folder for the run.")

@@ -7,8 +7,10 @@ import math
 import re
 import struct
 import zipfile
+import zlib
 from collections.abc import Sequence
 from functools import reduce
+from tokenize import TokenError
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,21 @@ INDEX_KEY = "@index"
 # Deflate cannot pack more than this many bytes into one.
 MAX_EXPANSION = 1032
 _ALIGNMENT = 64
+
+# What zipfile and NumPy raise on bytes that are not what they should be.
+READ_ERRORS = (
+    OSError,
+    ValueError,
+    KeyError,
+    EOFError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    TypeError,
+    struct.error,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def key_for(name: str) -> str:
@@ -111,9 +128,12 @@ def list_members(file: IO[bytes]) -> dict[str, Member]:
             key = info.filename.removesuffix(".npy")
             if key == info.filename:
                 continue
-            with archive.open(info) as member:
-                shape, fortran, dtype = read_header(member)
-                header = member.tell()
+            try:
+                with archive.open(info) as member:
+                    shape, fortran, dtype = read_header(member)
+                    header = member.tell()
+            except READ_ERRORS as problem:
+                raise ValueError(f"the array {key!r} is damaged ({problem})") from None
             stored = info.compress_type == zipfile.ZIP_STORED
             fits = info.file_size <= min(size, info.compress_size) * (1 if stored else MAX_EXPANSION)
             claimed = header + math.prod(shape) * dtype.itemsize
@@ -162,13 +182,12 @@ def read_column(file: IO[bytes], mapped: Any, members: dict[str, Member], key: s
 
 
 def check_stored(file: IO[bytes]) -> None:
-    """Check the zip file's own checksums of the uncompressed arrays, which mapping them would pass by."""
+    """Check every member's name, and the checksums of the uncompressed arrays, which mapping them would pass by."""
     with zipfile.ZipFile(file) as archive:
         for info in archive.infolist():
-            if info.compress_type == zipfile.ZIP_STORED:
-                with archive.open(info) as member:
-                    while member.read(1024**2):
-                        pass
+            with archive.open(info) as member:
+                while info.compress_type == zipfile.ZIP_STORED and member.read(1024**2):
+                    pass
 
 
 def checked_indices(indices: Array, rows: int) -> Array:

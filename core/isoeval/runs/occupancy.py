@@ -15,7 +15,7 @@ _NAME = ".running"
 
 @contextmanager
 def occupying(folder: Path | None) -> Iterator[None]:
-    """Leave word in a run's folder, if there is one, of which process is writing to it."""
+    """Write this process's id into the run folder, if there is one, until the block ends."""
     if folder is None:
         yield
         return
@@ -29,7 +29,7 @@ def occupying(folder: Path | None) -> Iterator[None]:
 
 
 def check_unoccupied(folder: Path) -> None:
-    """Raise if the process that left word is still running."""
+    """Raise if the process whose id is in the folder is still running."""
     with suppress(OSError, ValueError), (folder / _NAME).open() as file:
         pid, _, identity = file.read(200).partition(" ")
         if identity == identity_of(int(pid)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +14,7 @@ import xxhash
 
 from isoeval.errors import RunError
 from isoeval.host import CARRIERS, Array, host_dtype
-from isoeval.tensors.columns import TEXT_DTYPES, Column, Field, is_dense
+from isoeval.tensors.columns import TEXT_DTYPES, TEXT_LIST, Column, Field, is_dense
 
 INDEX_KEY = "index"
 
@@ -73,6 +74,9 @@ def read_column(file: Any, key: str, field: Field, rows: int) -> Column:
 
 def _to_arrow(column: Column) -> Any:
     pa = arrow()
+    if column.dtype == TEXT_LIST:
+        with suppress(UnicodeEncodeError):  # With a lone surrogate it stays JSON.
+            return pa.array(column.rows(), pa.large_list(pa.large_string()))
     if column.dtype in TEXT_DTYPES:
         buffers = [None, pa.py_buffer(column.offsets.astype(np.int64)), pa.py_buffer(column.values.tobytes())]
         array = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
@@ -95,6 +99,8 @@ def _to_arrow(column: Column) -> Any:
 
 
 def _from_arrow(array: Any, field: Field, empty: list[list[int]]) -> Column:
+    if field.dtype == TEXT_LIST and arrow().types.is_large_list(array.type):
+        return Column.of_text(TEXT_LIST, array.to_pylist())
     if field.dtype in TEXT_DTYPES:
         text = Column.of_text("bytes", array.cast(arrow().large_binary()).to_pylist())
         return Column(field.dtype, text.values, text.shapes)

@@ -13,7 +13,7 @@ from isoeval.runs.bare import find_shards
 from isoeval.runs.files import damaged
 from isoeval.runs.manifest import Manifest
 from isoeval.runs.records import read_commits, record_files
-from isoeval.runs.run import Run
+from isoeval.runs.run import Run, sections_of
 from isoeval.runs.shards import FileShard, Shard
 from isoeval.runs.unpacked import Unpacked
 
@@ -93,7 +93,7 @@ def _bare_run(folder: Path, shown: str) -> Run:
         run = Run(shards, path=folder)
     except DataError as problem:
         raise damaged(folder, problem) from None
-    counts = {name: len(section.index) for name, section in run._sections.items()}
+    counts = {name: len(section.index) for name, section in sections_of(run).items()}
     if max(counts.values()) != len(run):
         short = min(counts, key=counts.__getitem__)
         problem_text = f"{short!r} has {counts[short]:,} rows and another section {max(counts.values()):,}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from importlib import import_module
@@ -11,21 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.accumulate.scores import as_numbers
 from isoeval.errors import DataError, UnsupportedError
-from isoeval.host import Array, host_dtype
+from isoeval.host import Array, as_numbers
 from isoeval.runs.padding import padded
-from isoeval.runs.sections import Section
+from isoeval.runs.sections import Sections
 from isoeval.runs.shards import Shard
 from isoeval.sizes import whole_number
 from isoeval.tensors.batches import to_index
-from isoeval.tensors.columns import Field, Rows, is_dense
+from isoeval.tensors.columns import Field, Rows
 from isoeval.text import counted, first_few, quoted
-
-# The section in which evaluate keeps what only isoeval reads, such as each sample's input fingerprint.
-OWN_SECTION = "_isoeval"
-
-WINDOW_BYTES = 32 * 1024**2
 
 
 class Run:
@@ -49,17 +42,12 @@ class Run:
         metrics: Mapping[str, Any] | None = None,
         provenance: Mapping[str, Any] | None = None,
     ) -> None:
-        self._sections = {name: Section(name, parts) for name, parts in shards.items()}
-        self._places = {f"{s.name}/{field}": (s, field) for s in self._sections.values() for field in s.fields}
+        self._sections = Sections(shards)
         self.path = path
         self.complete = complete
         self.metrics: dict[str, Any] = dict(metrics or {})
         self.provenance: dict[str, Any] = dict(provenance or {})
-        self.fields: dict[str, Field] = {
-            name: section.fields[field]
-            for name, (section, field) in self._places.items()
-            if section.name != OWN_SECTION
-        }
+        self.fields: dict[str, Field] = dict(self._sections.fields)
         indices = [section.index for section in self._sections.values()]
         self.index: Array = reduce(_in_both, indices) if indices else np.empty(0, np.int64)
         self.index.flags.writeable = False
@@ -83,7 +71,7 @@ class Run:
             pad: Whether to pad rows of differing shapes, at the end of each axis, into one array.
             fill: What to pad with: by default NaN for floats, and else 0. Giving it turns ``pad`` on.
         """
-        section, name = self._locate(field)
+        section, name = self._sections.locate(field)
         rows = section.read(name, self.index if index is None else self._present(index))
         return padded(field, section.fields[name], rows, fill) if pad or fill is not None else rows
 
@@ -106,7 +94,7 @@ class Run:
 
     def verify(self) -> None:
         """Read every shard, and raise ``RunError`` for the first that is damaged."""
-        self._verify(0, 1)
+        self._sections.verify()
 
     def batches(
         self, batch_size: int, fields: Iterable[str] | None = None, *, pad: bool = False, fill: float | None = None
@@ -117,20 +105,15 @@ class Run:
         """
         batch_size = whole_number(batch_size, "batch_size")
         names = self._names(fields)
-        step = max(self._rows_per_window(names) // batch_size, 1) * batch_size
+        step = max(self._sections.rows_per_window(names) // batch_size, 1) * batch_size
         batches = self._batches(names, batch_size, step)
         if not pad and fill is None:
             return batches
-        kinds = {name: section.fields[field] for name in names for section, field in [self._locate(name)]}
+        kinds = {name: section.fields[field] for name in names for section, field in [self._sections.locate(name)]}
         return ({**batch, **{n: padded(n, kind, batch[n], fill) for n, kind in kinds.items()}} for batch in batches)
 
     def _names(self, fields: Iterable[str] | None) -> list[str]:
         return list(self.fields if fields is None else [fields] if isinstance(fields, str) else fields)
-
-    def _verify(self, rank: int, ranks: int) -> None:
-        for shard in [shard for section in self._sections.values() for shard in section.shards][rank::ranks]:
-            for name in shard.fields:
-                shard.load(name)
 
     def _batches(self, names: list[str], batch_size: int, step: int) -> Iterator[dict[str, Any]]:
         for first in range(0, len(self), step):
@@ -139,25 +122,6 @@ class Run:
             for start in range(0, len(index), batch_size):
                 yield {name: rows[start : start + batch_size] for name, rows in window.items()}
 
-    def _rows_per_window(self, names: Iterable[str], window_bytes: int = WINDOW_BYTES) -> int:
-        row_bytes = 8
-        for section, name in map(self._locate, names):
-            field = section.fields[name]
-            if is_dense(field):
-                row_bytes += math.prod(n or 0 for n in field.shape) * host_dtype(field.dtype).itemsize
-            else:
-                row_bytes += 128 + max(shard.row_bytes for shard in section.shards)
-        return max(window_bytes // row_bytes, 1)
-
-    def _locate(self, field: str) -> tuple[Section, str]:
-        if field in self._places:
-            return self._places[field]
-        matches = [name for name in self.fields if self._places[name][1] == field]
-        if len(matches) != 1:
-            problem = f"has several fields {field!r}" if matches else f"has no field {field!r}"
-            raise DataError(f"The run {problem}. Use one of: {quoted(matches or self.fields)}.")
-        return self._places[matches[0]]
-
     def _present(self, index: Any) -> Array:
         wanted = self.index[index] if isinstance(index, slice) else to_index(index)
         places = np.searchsorted(self.index, wanted).clip(max=len(self) - 1)
@@ -165,6 +129,11 @@ class Run:
         if len(absent):
             raise DataError(f"The run has no sample {first_few(absent, len(absent))}. See run.index.")
         return wanted
+
+
+def sections_of(run: Run) -> Sections:
+    """Return the rows behind a run."""
+    return run._sections
 
 
 def _in_both(first: Array, second: Array) -> Array:

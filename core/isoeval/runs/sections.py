@@ -1,17 +1,24 @@
-"""One section of a run: where in its shards each sample's row is."""
+"""The sections of a run, and where in their shards each sample's row is."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from isoeval.errors import DataError
 from isoeval.host import Array, host_dtype
 from isoeval.runs.shards import Shard
 from isoeval.tensors.blocks import locate
-from isoeval.tensors.columns import Column, Rows, assemble, is_dense, is_run, widened
+from isoeval.tensors.columns import Column, Rows, assemble, is_consecutive, is_dense, widened
 from isoeval.tensors.indices import LABEL_KEYS, check_repeats, first_copies, later_copies
+from isoeval.text import quoted
 
+# The section in which evaluate keeps what only isoeval reads, such as each sample's input fingerprint.
+OWN_SECTION = "_isoeval"
+
+WINDOW_BYTES = 32 * 1024**2
 _REPEATS_AT_ONCE = 4096
 
 
@@ -46,7 +53,7 @@ class Section:
         if len(index) and self._firsts is None and is_dense(self.fields[field]):
             places = np.searchsorted(self.index, index)
             number = int(np.searchsorted(self._starts, places[0], "right")) - 1
-            if is_run(places) and places[-1] < self._starts[number + 1]:
+            if is_consecutive(places) and places[-1] < self._starts[number + 1]:
                 column = self.shards[number].load(field).take(places - self._starts[number])
                 if column.shapes is None:
                     return np.require(column.values, host_dtype(self.fields[field].dtype), ["C", "A"])
@@ -77,3 +84,43 @@ class Section:
     def _pieces(self, field: str, positions: Array) -> Iterator[tuple[Array, Column]]:
         for number, places, within in locate(self._starts, positions):
             yield places, self.shards[number].load(field).take(within)
+
+
+class Sections(dict[str, Section]):
+    """The rows behind a ``Run``: its sections, by name."""
+
+    def __init__(self, shards: Mapping[str, Sequence[Shard]]) -> None:
+        super().__init__({name: Section(name, parts) for name, parts in shards.items()})
+        self.places = {
+            f"{section.name}/{field}": (section, field) for section in self.values() for field in section.fields
+        }
+        self.fields = {
+            name: section.fields[field] for name, (section, field) in self.places.items() if section.name != OWN_SECTION
+        }
+
+    def locate(self, field: str) -> tuple[Section, str]:
+        """Return a field's section and its name there, given its full name, or its short one if that is unique."""
+        if field in self.places:
+            return self.places[field]
+        matches = [name for name in self.fields if self.places[name][1] == field]
+        if len(matches) != 1:
+            problem = f"has several fields {field!r}" if matches else f"has no field {field!r}"
+            raise DataError(f"The run {problem}. Use one of: {quoted(matches or self.fields)}.")
+        return self.places[matches[0]]
+
+    def rows_per_window(self, names: Iterable[str], window_bytes: int = WINDOW_BYTES) -> int:
+        """Return how many rows of some fields fit in a number of bytes."""
+        row_bytes = 8
+        for section, name in map(self.locate, names):
+            field = section.fields[name]
+            if is_dense(field):
+                row_bytes += math.prod(n or 0 for n in field.shape) * host_dtype(field.dtype).itemsize
+            else:
+                row_bytes += 128 + max(shard.row_bytes for shard in section.shards)
+        return max(window_bytes // row_bytes, 1)
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Read one rank's share of the shards, which checks their checksums."""
+        for shard in [shard for section in self.values() for shard in section.shards][rank::ranks]:
+            for name in shard.fields:
+                shard.load(name)

@@ -16,10 +16,10 @@ from isoeval.errors import DataError
 from isoeval.runs import npz, parquet
 from isoeval.runs.files import replacing
 from isoeval.runs.records import ShardEntry
-from isoeval.runs.run import OWN_SECTION
+from isoeval.runs.sections import OWN_SECTION
 from isoeval.tensors.batches import extend_schema
 from isoeval.tensors.blocks import Block, indices_of, join_blocks
-from isoeval.tensors.columns import Field, is_run
+from isoeval.tensors.columns import Field, is_consecutive
 
 Sections = Mapping[str, Sequence[Block]]
 
@@ -86,7 +86,7 @@ class ShardFiles:
                 file=name,
                 section=section,
                 rows=len(indices),
-                start=int(indices[0]) if is_run(indices) else None,
+                start=int(indices[0]) if is_consecutive(indices) else None,
                 nbytes=sum(block.nbytes for block in blocks),
                 size=hashed.size,
                 xxh3=hashed.hasher.hexdigest(),

@@ -5,14 +5,10 @@ from __future__ import annotations
 import math
 import mmap
 import os
-import struct
-import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from tokenize import TokenError
 from typing import BinaryIO, Protocol
 
 import numpy as np
@@ -28,21 +24,6 @@ from isoeval.tensors.blocks import Block
 from isoeval.tensors.columns import Column, Field
 
 _PARQUET_EXPANSION = 100_000
-
-# What zipfile and NumPy raise on bytes that are not what they should be.
-READ_ERRORS = (
-    OSError,
-    ValueError,
-    KeyError,
-    EOFError,
-    RuntimeError,
-    SyntaxError,
-    TokenError,
-    TypeError,
-    struct.error,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 
 
 class Shard(Protocol):
@@ -137,5 +118,5 @@ def opened(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
             yield file
-    except READ_ERRORS as problem:
+    except npz.READ_ERRORS as problem:
         raise damaged(path, problem) from None

@@ -69,7 +69,7 @@ class MemorySink:
     def read_back(self) -> Run:
         shards: dict[str, list[Shard]] = {}
         for section in dict.fromkeys(
-            name for names in self.group.share("close()", list(self._blocks)) for name in names
+            name for names in self.group.all_gather_json("close()", list(self._blocks)) for name in names
         ):
             own = self._blocks.get(section, [])
             blocks = [*((self.group.rank, block) for block in own), *self.group.pass_blocks("close(): the rows", own)]
@@ -106,7 +106,9 @@ class FolderSink:
         self._created = [path for path in (folder, *folder.parents) if not _exists(path)]
         own = Manifest(shard_format, provenance={**provenance, "ranks": group.size, "id": uuid.uuid4().hex})
         self._manifest = earlier or own
-        self._attempt, run_id = group.on_first("claiming the folder", self._claim_attempt if earlier else self._claim)
+        self._attempt, run_id = group.run_on_rank0(
+            "claiming the folder", self._claim_attempt if earlier else self._claim
+        )
         self._record = record_name(self._attempt, group.rank)
         suffix = f"-a{self._attempt}-r{group.rank}" if group.size > 1 or self._attempt else ""
         self._files = ShardFiles(folder, self._manifest.shard_format, suffix, compress=compress, sync=sync)
@@ -114,7 +116,7 @@ class FolderSink:
             with group.guard():
                 if group.rank and earlier is None:
                     self._manifest = self._await_manifest(run_id)
-                group.share("opening the folder")
+                group.all_gather_json("opening the folder")
         except BaseException:
             self.discard_if_empty()
             raise
@@ -129,7 +131,9 @@ class FolderSink:
         self._commits += 1
 
     def read_back(self) -> Run:
-        commits = {name: count for name, count in self.group.share("close()", [self._record, self._commits]) if count}
+        commits = {
+            name: count for name, count in self.group.all_gather_json("close()", [self._record, self._commits]) if count
+        }
         self._all_commits = {**self._all_commits, **commits}
         return load_run(self.folder, dataclasses.replace(self._manifest, commits=self._all_commits))
 
@@ -143,7 +147,7 @@ class FolderSink:
             metrics=run.metrics,
             provenance=run.provenance,
         )
-        self.group.on_first("completing the run", lambda: manifests.rewrite(self.folder, final, self._sync))
+        self.group.run_on_rank0("completing the run", lambda: manifests.rewrite(self.folder, final, self._sync))
         if self._attempt and self.group.rank == 0:
             with suppress(OSError):
                 self._remove_leftovers()

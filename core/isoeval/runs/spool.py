@@ -86,7 +86,7 @@ class Spool:
         if self._commit is not None:
             self._commit.result()  # After a failure nothing more is committed, and every call says so.
         if self._sections:
-            sections = {name: rows.blocks for name, rows in self._sections.items()}
+            sections = {name: rows.blocks for name, rows in self._sections.items() if rows.blocks}
             self._sections, self._committing, self._waiting = {}, self._waiting, 0
             self._commit = self._worker.submit(self._sink.commit, sections, len(self._kinds) == 1)
 

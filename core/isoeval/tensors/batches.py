@@ -12,7 +12,7 @@ from isoeval.errors import DataError, UnsupportedError
 from isoeval.host import Array, dtype_name
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
-from isoeval.tensors.columns import Column, Field, widened
+from isoeval.tensors.columns import TEXT_LIST, Column, Field, widened
 from isoeval.tensors.leaves import host_array, is_listlike_array, tensor_backend
 from isoeval.text import counted, quoted
 from isoeval.trees import flatten
@@ -71,6 +71,14 @@ def extend_schema(known: dict[str, Field], columns: Mapping[str, Column], prefix
     return known
 
 
+def with_known_types(known: Mapping[str, Field], columns: dict[str, Column]) -> dict[str, Column]:
+    """Return a batch's columns. Empty lists have no type, so they take that of earlier lists of strings."""
+    for name, field in known.items():
+        if field.dtype == TEXT_LIST and name in columns and columns[name].field.shape == (0,):
+            columns = {**columns, name: Column.of_text(TEXT_LIST, [()] * len(columns[name]))}
+    return columns
+
+
 def framework_of(value: Any) -> Backend | None:
     """Return the backend of a field's tensor or of its first row; None for plain Python values."""
     return tensor_backend(value[0] if isinstance(value, (list, tuple)) and value else value)
@@ -122,6 +130,8 @@ def _column_of_rows(name: str, rows: list[Any]) -> Column:
     for dtype, kind in (("str", str), ("bytes", bytes)):
         if all(isinstance(row, kind) for row in rows):
             return Column.of_text(dtype, rows)
+    if all(map(_is_text_list, rows)) and any(map(len, rows)):
+        return Column.of_text(TEXT_LIST, rows)
     leaves, _ = flatten(rows)
     if all(type(leaf) in _NUMBERS for leaf in leaves):
         # Python's numbers have no dtype of their own, so all rows share one, the empty ones too.
@@ -139,6 +149,11 @@ def _column_of_rows(name: str, rows: list[Any]) -> Column:
             kinds = [Field(dtype_name(row.dtype), row.shape) for row in (first, array)]
             widened(name, kinds[0], kinds[1], ("in row 0", f"in row {place}"))
     return Column.of_arrays(dtype_name(first.dtype), arrays)
+
+
+def _is_text_list(row: Any) -> bool:
+    is_list = isinstance(row, (list, tuple)) or (is_listlike_array(row) and row.ndim == 1)
+    return is_list and all(isinstance(item, str) for item in row)
 
 
 def _is_empty_list(row: Any) -> bool:
@@ -176,7 +191,7 @@ def _plain(name: str, value: Any) -> Any:
     if array is None:
         raise DataError(
             f"Field {name!r} holds a value of type {type(value).__qualname__} that cannot be stored. "
-            "Its rows must all be tensors or numbers, or all be single strings: "
+            "Its rows must all be tensors or numbers, all be strings, or all be lists of strings: "
             "turn other values into text with json.dumps()."
         )
     return array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 from isoeval.errors import DataError
 from isoeval.host import Array, host_dtype
 
-TEXT_DTYPES = ("str", "bytes")
+TEXT_LIST = "list[str]"
+TEXT_DTYPES = ("str", "bytes", TEXT_LIST)
 
 # What users get: one array if all rows have one shape, else a list of arrays or of strings.
 Rows = Array | list[Any]
@@ -22,7 +24,7 @@ class Field:
     """The type of a field's rows.
 
     Attributes:
-        dtype: A dtype's name, such as ``"bfloat16"``, or ``"str"`` or ``"bytes"``.
+        dtype: A dtype's name, such as ``"bfloat16"``, or ``"str"``, ``"bytes"`` or ``"list[str]"``.
         shape: The shape of one row, with None for an axis whose length varies.
     """
 
@@ -59,7 +61,8 @@ class Column:
     """Rows of one field.
 
     If ``shapes`` is None, ``values`` has one row along its first axis for each sample. Otherwise ``values``
-    is flat, and ``shapes`` has a row for each sample that gives the shape of its part. Text is UTF-8 bytes.
+    is flat, and ``shapes`` has a row for each sample that gives the shape of its part. Text is UTF-8 bytes,
+    and a list of strings is the text of its JSON.
     """
 
     __slots__ = ("_offsets", "dtype", "shapes", "values")
@@ -80,8 +83,10 @@ class Column:
 
     @classmethod
     def of_text(cls, dtype: str, rows: Sequence[Any]) -> Column:
-        """Return a column of strings or of bytes."""
-        encoded = [row.encode("utf-8", "surrogatepass") for row in rows] if dtype == "str" else rows
+        """Return a column of strings, of bytes, or of lists of strings."""
+        if dtype == TEXT_LIST:
+            rows = [json.dumps(list(row)) for row in rows]
+        encoded = rows if dtype == "bytes" else [row.encode("utf-8", "surrogatepass") for row in rows]
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
         return cls(dtype, np.frombuffer(b"".join(encoded), np.uint8), lengths[:, None])
 
@@ -129,7 +134,7 @@ class Column:
 
     def take(self, positions: Array) -> Column:
         """Return one or more chosen rows: a view if they are consecutive, else a copy."""
-        if is_run(positions):
+        if is_consecutive(positions):
             return self.part(int(positions[0]), int(positions[-1]) + 1)
         if self.shapes is None:
             return Column(self.dtype, self.values[positions])
@@ -145,11 +150,13 @@ class Column:
         if self.dtype in TEXT_DTYPES:
             data = self.values.tobytes()
             parts = [data[start:stop] for start, stop in spans]
+            if self.dtype == TEXT_LIST:
+                return [json.loads(part) for part in parts]
             return parts if self.dtype == "bytes" else [part.decode("utf-8", "surrogatepass") for part in parts]
         return [self.values[a:b].reshape(shape) for (a, b), shape in zip(spans, self.shapes.tolist(), strict=True)]
 
 
-def is_run(numbers: Array) -> bool:
+def is_consecutive(numbers: Array) -> bool:
     """Say whether one or more integers count up by one."""
     return bool(numbers[-1] - numbers[0] == len(numbers) - 1 and (numbers[1:] > numbers[:-1]).all())
 
@@ -180,7 +187,7 @@ def empty_rows(field: Field, count: int) -> Rows:
 def place_rows(rows: Rows, places: Array, column: Column) -> None:
     """Copy a column's rows to their places."""
     if isinstance(rows, np.ndarray):
-        where = slice(places[0], places[-1] + 1) if is_run(places) else places
+        where = slice(places[0], places[-1] + 1) if is_consecutive(places) else places
         rows[where] = column.values.reshape(len(places), *rows.shape[1:])
         return
     for place, row in zip(places.tolist(), column.rows(), strict=True):
@@ -197,6 +204,6 @@ def assemble(field: Field, count: int, pieces: Iterable[tuple[Array, Column]]) -
 
 def same_row(first: Any, second: Any) -> bool:
     """Say whether two rows of one field have the same shape and bits."""
-    if isinstance(first, (str, bytes)):
+    if isinstance(first, (str, bytes, list)):
         return bool(first == second)
     return bool(first.shape == second.shape and first.tobytes() == second.tobytes())

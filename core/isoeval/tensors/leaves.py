@@ -9,6 +9,7 @@ import numpy as np
 from isoeval.host import NUMPY_DTYPES, Array
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
+from isoeval.trees import map_leaves
 
 _PLAIN = frozenset(map(np.dtype, NUMPY_DTYPES))
 _tensor_types: dict[type, Backend] = {}
@@ -45,3 +46,8 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
     """Return a tensor's shape, and None for any other value."""
     backend = tensor_backend(value)
     return None if backend is None else backend.tensors.describe(value).shape
+
+
+def copy_tensors(tree: Any) -> Any:
+    """Return a tree of new containers and new tensors. Other leaves are shared."""
+    return map_leaves(lambda leaf: backend.tensors.clone(leaf) if (backend := tensor_backend(leaf)) else leaf, tree)

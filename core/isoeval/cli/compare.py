@@ -1,0 +1,98 @@
+"""``isoeval compare``."""
+
+from typing import Annotated
+
+import typer
+
+import isoeval
+from isoeval.cli.options import (
+    DATA_HELP,
+    SIDE_HELP,
+    AllowGaps,
+    BatchAxis,
+    BatchSize,
+    Classes,
+    Debug,
+    Device,
+    Html,
+    Inputs,
+    Json,
+    Keep,
+    Labels,
+    Limit,
+    Metrics,
+    NoLabels,
+    Outputs,
+    Preprocess,
+    Quiet,
+    axes_of,
+    columns_of,
+    option,
+    page_saver,
+    switch,
+)
+from isoeval.cli.shell import DIFFERENT, as_json, guarded, print_result
+from isoeval.reports import summaries
+
+
+def compare(
+    context: typer.Context,
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help=SIDE_HELP)],
+    candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="Likewise.")],
+    data: Annotated[str | None, option("--data", "DATA", DATA_HELP)] = None,
+    tolerance: Annotated[
+        list[str] | None,
+        option("--tolerance", "T", "1e-3, bfloat16 or atol=1e-5,rtol=1e-3; or FIELD:T, which is repeatable."),
+    ] = None,
+    field: Annotated[
+        list[str] | None,
+        option("--field", "NAME", "Compare only this field; or pair two, as A=B. Repeatable."),
+    ] = None,
+    ignore: Annotated[list[str] | None, option("--ignore", "NAME", "Leave a field out. Repeatable.")] = None,
+    equal_nan: Annotated[bool, switch("--equal-nan", "Accept NaN in the same place on both sides.")] = False,
+    no_check_inputs: Annotated[bool, switch("--no-check-inputs", "Accept runs over different inputs.")] = False,
+    metric: Metrics = None,
+    batch_size: BatchSize = None,
+    device: Device = None,
+    inputs: Inputs = None,
+    labels: Labels = None,
+    no_labels: NoLabels = False,
+    keep: Keep = None,
+    preprocess: Preprocess = None,
+    classes: Classes = None,
+    limit: Limit = None,
+    batch_axis: BatchAxis = None,
+    outputs: Outputs = None,
+    allow_gaps: AllowGaps = False,
+    quiet: Quiet = False,
+    html: Html = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Say whether two runs or models agree."""
+    with guarded(debug or context.obj):
+        from isoeval.cli.parsing import parse_fields, parse_tolerances
+
+        save = page_saver(html)
+        result = isoeval.compare(
+            reference,
+            candidate,
+            data=data,
+            tolerance=parse_tolerances(tolerance or []),
+            fields=parse_fields(field or [], ignore or []),
+            equal_nan=equal_nan,
+            check_inputs=not no_check_inputs,
+            metrics=metric or (),
+            batch_size=batch_size,
+            device=device,
+            allow_gaps=allow_gaps,
+            progress=not quiet,
+            preprocess=preprocess,
+            classes=classes,
+            limit=limit,
+            batch_axis=axes_of(batch_axis),
+            **columns_of(inputs, labels, no_labels, keep, outputs),
+        )
+        save(result)
+    print_result(as_json(summaries.comparison_json(result)) if json else result)
+    raise typer.Exit(0 if result.passed else DIFFERENT)

@@ -1,0 +1,78 @@
+"""``isoeval locate``."""
+
+from typing import Annotated, Any, cast
+
+import typer
+
+import isoeval
+from isoeval.cli.options import (
+    DATA_HELP,
+    BatchAxis,
+    Classes,
+    Debug,
+    Device,
+    Html,
+    Inputs,
+    Json,
+    Keep,
+    Labels,
+    Limit,
+    NoLabels,
+    Preprocess,
+    axes_of,
+    columns_of,
+    option,
+    page_saver,
+)
+from isoeval.cli.shell import DIFFERENT, as_json, guarded, print_result
+from isoeval.reports import summaries
+
+
+def locate(
+    context: typer.Context,
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="A module, as file.py:name.")],
+    candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="Likewise.")],
+    data: Annotated[str, option("--data", "DATA", DATA_HELP)],
+    pair: Annotated[
+        list[str] | None, option("--pair", "A=B", "Pair two layers; A= leaves one out. Repeatable.")
+    ] = None,
+    samples: Annotated[int, typer.Option("--samples", metavar="N", help="The most samples to run.")] = 256,
+    sample: Annotated[list[int] | None, option("--sample", "I", "Run only this sample. Repeatable.")] = None,
+    tolerance: Annotated[str | None, option("--tolerance", "T", "A larger error for a layer: 1e-3, bfloat16.")] = None,
+    batch_size: Annotated[int | None, option("--batch-size", "N", "Samples in a batch: 8 by default.")] = None,
+    device: Device = None,
+    inputs: Inputs = None,
+    labels: Labels = None,
+    no_labels: NoLabels = False,
+    keep: Keep = None,
+    preprocess: Preprocess = None,
+    classes: Classes = None,
+    limit: Limit = None,
+    batch_axis: BatchAxis = None,
+    html: Html = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Find the layers at which two models part."""
+    with guarded(debug or context.obj):
+        from isoeval.cli.parsing import parse_pairs, parse_tolerances
+
+        save, largest = page_saver(html), parse_tolerances([tolerance] if tolerance else [])
+        result = isoeval.locate(
+            reference,
+            candidate,
+            data,
+            pairs=parse_pairs(pair or []),
+            samples=sample or samples,
+            tolerance=cast(Any, largest),
+            batch_size=batch_size,
+            device=device,
+            preprocess=preprocess,
+            classes=classes,
+            limit=limit,
+            batch_axis=axes_of(batch_axis),
+            **columns_of(inputs, labels, no_labels, keep, None),
+        )
+        save(result)
+    print_result(as_json(summaries.location_json(result)) if json else result)
+    raise typer.Exit(0 if result.passed else DIFFERENT)

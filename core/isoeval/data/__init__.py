@@ -1,0 +1,1 @@
+"""Every kind of data, as batches whose columns have known roles."""

@@ -1,0 +1,94 @@
+"""The names of the classes, and labels that are given by name."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from isoeval.errors import DataError
+from isoeval.host import Array, as_numbers
+from isoeval.paths import PathLike
+from isoeval.tensors.columns import TEXT_LIST, Column
+from isoeval.text import first_few
+
+Classes = PathLike | Iterable[Any] | Mapping[int, str]
+
+MAX_FILE_BYTES = 16 * 1024**2
+
+
+def class_names(classes: Classes) -> tuple[str, ...]:
+    """Return the names, given a list, a dict by number, a string with commas, or a file with one on each line."""
+    given: Any = classes
+    if isinstance(classes, (str, os.PathLike)):
+        text = os.fsdecode(classes)
+        is_list = isinstance(classes, str) and "," in text and not os.path.isfile(text)
+        given = text.split(",") if is_list else _lines(text)
+    elif isinstance(classes, Mapping):
+        by_number = {str(number): name for number, name in classes.items()}
+        if by_number.keys() != set(map(str, range(len(by_number)))):
+            raise DataError("A dict in classes= goes from the numbers 0, 1, 2 and so on to names, as id2label does.")
+        given = [by_number[str(number)] for number in range(len(by_number))]
+    elif not isinstance(classes, Iterable) or isinstance(classes, (set, frozenset)):
+        raise DataError(f"classes= takes a list of names, in the order of the scores, not {classes!r}.")
+    names = tuple(str(name).strip() for name in given)
+    if not names or not all(names):
+        problem = f"The name of class {names.index('')} is blank" if names else "There is no name"
+        raise DataError(f"{problem} in classes=. Give one name for each score, in their order.")
+    return names
+
+
+def _lines(file: str) -> list[str]:
+    path = Path(file).expanduser()
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise DataError(f"The file of classes {file!r} has more than 16 MiB. Give one with a name on each line.")
+        return path.read_text("utf-8-sig").strip().splitlines()
+    except OSError as cause:
+        problem = (
+            f"cannot be read: {cause.strerror}. Give names with commas between them, or a file of one on each line"
+        )
+    except UnicodeDecodeError:
+        problem = "is not UTF-8 text. Save it as UTF-8"
+    raise DataError(f"The file of classes {file!r} {problem}.")
+
+
+class ClassNumbers:
+    """Turns labels that are the names of classes into their numbers."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+        counts = Counter(names)
+        self._numbers = {name: number for number, name in enumerate(names) if counts[name] == 1}
+        # Classes called -1 and 1, or 1 to 5, are names too, though a table gives them as numbers.
+        self._are_numerals = all(re.fullmatch(r"-?\d+", name) for name in names)
+
+    def number(self, field: str, labels: Column, indices: Array) -> Column:
+        """Return a batch's labels as class numbers. Labels that are no names stay as they are."""
+        if labels.dtype == TEXT_LIST:
+            rows = zip(labels.rows(), indices, strict=True)
+            return Column.of_arrays("int64", [self._numbered(field, row, [index] * len(row)) for row, index in rows])
+        if labels.dtype == "str":
+            return Column("int64", self._numbered(field, labels.rows(), indices))
+        if self._are_numerals and labels.field.shape in ((), (1,)) and labels.dtype != "bytes":
+            names = [str(value).removesuffix(".0") for value in as_numbers(labels.values).ravel().tolist()]
+            return Column("int64", self._numbered(field, names, indices).reshape(labels.values.shape))
+        return labels
+
+    def _numbered(self, field: str, labels: Iterable[str], indices: Iterable[int]) -> Array:
+        numbers = []
+        for label, index in zip(labels, indices, strict=True):
+            if (name := label.strip()) not in self._numbers:
+                known = first_few(map(repr, self.names), len(self.names), 10)
+                problem = "the name of several classes" if name in self.names else f"none of the classes {known}"
+                raise DataError(
+                    f"Sample {index} has {label!r} in {field!r}, which is {problem}. "
+                    "Correct it, or classes= or --classes."
+                )
+            numbers.append(self._numbers[name])
+        return np.array(numbers, np.int64)

@@ -1,0 +1,92 @@
+"""Data sets that give a sample for each position, and iterables of samples or of batches."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from isoeval.data.collating import stack_samples
+from isoeval.data.options import DataOptions
+from isoeval.data.roles import settle_layout
+from isoeval.data.shapes import is_sample, length_of, looks_like_sample
+from isoeval.data.sources import Batch, Indexed, Plan, Stream, peek
+from isoeval.errors import DataError, IsoevalWarning
+from isoeval.tensors.batches import to_index
+from isoeval.tensors.leaves import copy_tensors, shape_of
+
+
+def is_dataset(data: Any) -> bool:
+    """Say whether data gives a sample for each position. A list does only if its items cannot be batches."""
+    if isinstance(data, (list, tuple)):
+        return bool(data) and is_sample(data[0])
+    return hasattr(data, "__getitem__") and hasattr(data, "__len__")
+
+
+def open_dataset(dataset: Any, options: DataOptions) -> Indexed:
+    """Return the source for a map-style data set."""
+
+    def sample_at(position: int) -> Any:
+        try:
+            return dataset[position] if isinstance(dataset, (list, tuple)) else copy_tensors(dataset[position])
+        except StopIteration as cause:
+            raise DataError(f"The data set raised StopIteration for sample {position}. Look for a next().") from cause
+
+    def load(plan: Plan) -> Iterator[Batch]:
+        for span in plan:
+            yield Batch(stack_samples([sample_at(position) for position in span]), to_index(span), stacked=True)
+
+    return Indexed(len(dataset), load, options.roles, options.samples_per_batch)
+
+
+def open_samples(samples: Iterable[Any], options: DataOptions, length: int | None = None) -> Stream:
+    """Return the source for an iterable of single samples."""
+
+    def batches() -> Iterator[Batch]:
+        # Copies, since a generator may fill one buffer again and again.
+        rest, start = map(copy_tensors, itertools.islice(samples, options.limit)), 0
+        while batch := list(itertools.islice(rest, options.samples_per_batch)):
+            yield Batch(stack_samples(batch), np.arange(start, start + len(batch)), stacked=True)
+            start += len(batch)
+
+    return Stream(batches(), options.roles, options.batch_size, length)
+
+
+def open_iterable(data: Iterable[Any], options: DataOptions) -> Stream:
+    """Return the source for an iterable whose type does not say whether its items are samples or batches."""
+    head, items = peek(data)
+    if not head:
+        return Stream(iter(()), options.roles, options.batch_size)
+    stated = _is_sample_for_model(head[0], options)
+    if stated or is_sample(head[0]):
+        return open_samples(items, options, claimed_length(data))
+    rows = length_of(tuple(head[0]) if isinstance(head[0], list) else head[0])
+    fix = "If the items are single samples, give them as a data set, a loader or arrays."
+    if options.batch_size not in (None, rows) and not options.axes:
+        message = f"batch_size={options.batch_size} has no effect: each item of the data is taken for a batch"
+        warnings.warn(f"{message}, the first of {rows} samples. {fix}", IsoevalWarning, stacklevel=2)
+    elif stated is None and options.stated_axes.default is None and looks_like_sample(head[0]):
+        message = f"Each item of the data is taken for a batch, the first of {rows} samples"
+        warnings.warn(f"{message}. State that with batch_axis=0. {fix}", IsoevalWarning, stacklevel=2)
+    return Stream(map(Batch, items), options.roles, options.batch_size)
+
+
+def claimed_length(data: Any) -> int | None:
+    """Return the length that an iterable claims, if it claims one."""
+    with suppress(TypeError, RuntimeError, NotImplementedError):  # Some have a __len__ that only says they have none.
+        return len(data) if isinstance(data, Sized) else None
+    return None
+
+
+def _is_sample_for_model(item: Any, options: DataOptions) -> bool | None:
+    """Say whether an item's input lacks one of the axes that a model file states, or None if it states none."""
+    specs = {spec.name: spec for spec in options.model.inputs if spec.shape}
+    if not specs or options.preprocess is not None or (isinstance(item, Mapping) and not item):
+        return None
+    key, value = next(iter(settle_layout(item, options.roles).split(item).inputs.items()))
+    spec, shape = specs.get(key) or next(iter(specs.values())), shape_of(value)
+    return None if shape is None else len(shape) == len(spec.shape or ()) - 1

@@ -1,0 +1,117 @@
+"""Each sample's input fingerprint, by which ``compare`` tells different inputs from different models.
+
+A digest is two int64: a hash and the number of elements. Floats count as float32 and integers as int64.
+Names, shapes and the order of the inputs do not count, since they change from one framework to another.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from isoeval.data.shapes import holds_rows
+from isoeval.errors import IsoevalError
+from isoeval.host import Array, dtype_name, is_float, raw_bytes
+from isoeval.runs.sections import OWN_SECTION
+from isoeval.tensors.batches import to_column
+from isoeval.tensors.columns import TEXT_DTYPES
+from isoeval.tensors.leaves import host_array
+from isoeval.trees import items_of, kind_of
+
+FIELD = "input"
+# With preprocess=, the digest of the text that it was given, which no padding changes.
+TEXT_FIELD = "text"
+FULL_NAME = f"{OWN_SECTION}/{FIELD}"
+
+# What was hashed. SAMPLE: what the model sees. RAW: a sample before the user's collate function.
+# BATCH: a row of a ready-made batch, which may hold padding.
+SAMPLE, RAW, BATCH = "sample", "raw", "batch"
+
+UNKNOWN = -1
+
+
+def digest_batch(inputs: Iterable[Any], rows: int) -> Array:
+    """Return the digests of a batch's samples, given its inputs."""
+    digests = np.zeros((rows, 2), np.uint64)
+    try:
+        for value in _columns(inputs, rows):
+            column = to_column("input", value)
+            if len(column) != rows:
+                return unknown(rows)
+            if column.shapes is None:
+                canonical, seed = _canonical(column.values)
+                data = raw_bytes(canonical).reshape(rows, -1 if canonical.size else 0)
+                digests[:, 0] += np.array([xxh3_64_intdigest(row.data, seed) for row in data], np.uint64)
+                digests[:, 1] += np.uint64(canonical.size // rows)
+            else:
+                hashed = map(_digest_text if column.dtype in TEXT_DTYPES else _digest_array, column.rows())
+                digests += np.array(list(hashed), np.uint64)
+    except IsoevalError:
+        return unknown(rows)
+    return digests.view(np.int64)
+
+
+def digest_sample(inputs: Iterable[Any]) -> Array:
+    """Return the digest of one sample, given its inputs."""
+    return digest_batch([[leaf] for leaf in _sample_leaves(inputs)], 1)
+
+
+def differ(first: Array, second: Array) -> Array:
+    """Say, for each sample, whether two digests are of the same size and still differ."""
+    return np.asarray((first[:, 1] == second[:, 1]) & (first[:, 0] != second[:, 0]))
+
+
+def _columns(inputs: Iterable[Any], rows: int) -> Iterable[Any]:
+    for value in inputs:
+        kind = kind_of(value)
+        is_list = kind in ("list", "tuple") and len(value) == rows and not isinstance(value[0], Mapping)
+        if is_list and (rows == 1 or holds_rows(value, rows)):
+            yield [_as_array(row) for row in value]
+        elif kind is not None:
+            yield from _columns(items_of(value, kind)[1], rows)
+        elif not (value is None or isinstance(value, (bool, int, float, str))):  # An option for the whole batch.
+            yield value
+
+
+def _as_array(value: Any) -> Any:
+    """Return an image as its pixels, and anything else as it is."""
+    is_image = hasattr(type(value), "__array_interface__") and not isinstance(value, (np.ndarray, np.generic))
+    return np.asarray(value) if is_image and host_array(value) is None else value
+
+
+def _sample_leaves(values: Iterable[Any]) -> Iterable[Any]:
+    for value in values:
+        kind = kind_of(value)
+        if kind is None:
+            if value is not None:
+                yield _as_array(value)
+        elif kind in ("list", "tuple") and all(isinstance(item, (int, float)) for item in value):
+            yield value
+        else:
+            yield from _sample_leaves(items_of(value, kind)[1])
+
+
+def _canonical(array: Array) -> tuple[Array, int]:
+    name = dtype_name(array.dtype)
+    seed, dtype = (1, "<f4") if is_float(name) else (2, "<c8") if name.startswith("complex") else (3, "<i8")
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, copy=False), seed
+
+
+def _digest_array(row: Array) -> tuple[int, int]:
+    canonical, seed = _canonical(row)
+    return xxh3_64_intdigest(raw_bytes(canonical).data, seed), row.size
+
+
+def _digest_text(row: Any) -> tuple[int, int]:
+    row = json.dumps(row) if isinstance(row, list) else row
+    return xxh3_64_intdigest(row.encode("utf-8", "surrogatepass") if isinstance(row, str) else row, 4), 1
+
+
+def unknown(rows: int) -> Array:
+    """Return the digests of samples whose inputs cannot be read."""
+    return np.full((rows, 2), UNKNOWN, np.int64)

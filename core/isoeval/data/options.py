@@ -1,0 +1,112 @@
+"""What the user and the model say about the data, checked."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from isoeval.data.classes import Classes, class_names
+from isoeval.data.roles import Key, Keys, Parameters, Roles
+from isoeval.errors import DataError
+from isoeval.models.callees import Callee
+from isoeval.references import is_factory, is_reference, referenced
+from isoeval.sizes import whole_number
+from isoeval.tensors.axes import BatchAxes, BatchAxis
+
+BATCH_SIZE = 32
+
+Preprocess = Callable[..., Any] | str
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """``batch_size`` is the user's, if they gave one, and ``model`` is what the batches are for."""
+
+    model: Callee
+    roles: Roles
+    batch_size: int | None
+    limit: int | None
+    axes: BatchAxes
+    stated_axes: BatchAxes
+    preprocess: Callable[..., Any] | None
+    preprocess_name: str | None
+    classes: tuple[str, ...] | None
+    allow_gaps: bool
+    default_batch_size: int = BATCH_SIZE
+
+    @classmethod
+    def of(
+        cls,
+        model: Callee,
+        *,
+        inputs: Keys | Mapping[str, Key] | None = None,
+        labels: Keys | bool | None = None,
+        keep: Keys = (),
+        batch_size: int | None = None,
+        limit: int | None = None,
+        batch_axis: BatchAxis | None = None,
+        preprocess: Preprocess | None = None,
+        classes: Classes | None = None,
+        allow_gaps: bool = False,
+        needs_labels: bool = False,
+    ) -> DataOptions:
+        function = None if preprocess is None else _function(preprocess)
+        parameters = Parameters.of(model.signature if function is None else _signature(function))
+        stated_axes = BatchAxes.of(batch_axis)
+        return cls(
+            model=model,
+            roles=Roles.of(inputs, labels, keep, parameters, needs_labels),
+            batch_size=None if batch_size is None else whole_number(batch_size, "batch_size"),
+            limit=None if limit is None else whole_number(limit, "limit"),
+            axes=model.batch_axes(stated_axes),
+            stated_axes=stated_axes,
+            preprocess=function,
+            preprocess_name=preprocess if isinstance(preprocess, str) else None,
+            classes=None if classes is None else class_names(classes),
+            allow_gaps=allow_gaps,
+        )
+
+    @property
+    def samples_per_batch(self) -> int:
+        """The user's batch size, or else the usual one, made a multiple of what a model file takes."""
+        sizes = self.model.batch_sizes(self.axes)
+        multiple = sizes[0] if sizes else 1
+        return self.batch_size or max(self.default_batch_size // multiple, 1) * multiple
+
+    def flags(self) -> list[str]:
+        """Return the command line's flags for the options that say how to get the model's inputs."""
+        roles, axes = self.roles, self.stated_axes
+        named = {
+            "--input": [f"{name}={key}" if roles.by_keyword else key for name, key in (roles.inputs or {}).items()],
+            "--labels": roles.labels or (),
+            "--keep": roles.keep,
+            "--preprocess": [self.preprocess_name] if self.preprocess_name else [],
+            "--batch-axis": [axes.default] if axes.default else [f"{name}={axis}" for name, axis in axes.named.items()],
+        }
+        flags = [word for flag, values in named.items() for value in values for word in (flag, str(value))]
+        return [*flags, "--no-labels"] if roles.labels == () else flags
+
+    def names_of(self, key: Any, place: int) -> tuple[str, ...]:
+        """Return the names by which ``batch_axis=`` may mean an input: its own, its column's and its parameter's."""
+        parameters = [spec.name for spec in self.model.inputs]
+        column = (self.roles.inputs or {}).get(key, key)
+        return str(key), str(column), *([] if key in parameters else parameters[place : place + 1])
+
+
+def _function(preprocess: Any) -> Callable[..., Any]:
+    found = preprocess
+    if isinstance(preprocess, str) and is_reference(preprocess):
+        with referenced(preprocess, DataError) as found:
+            found = found() if is_factory(found) and not inspect.signature(found).parameters else found
+    if not callable(found):
+        raise DataError(f"preprocess= takes a function, or file.py:name of one, not {preprocess!r}.")
+    return found  # type: ignore[no-any-return]
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+    with suppress(TypeError, ValueError):  # Compiled code often has none.
+        return inspect.signature(function)
+    return None

@@ -1,0 +1,121 @@
+"""A table as a source: which of its columns are the inputs, and whether they make one input together."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from isoeval.data.collating import Uneven
+from isoeval.data.images import open_image_folder
+from isoeval.data.options import DataOptions
+from isoeval.data.roles import Key, Roles, settle_layout
+from isoeval.data.sources import Batch, Indexed, Plan
+from isoeval.data.tables import Table
+from isoeval.errors import IsoevalWarning
+from isoeval.tensors.batches import to_index
+from isoeval.tensors.indices import LABEL_KEYS
+from isoeval.text import first_few
+
+
+def open_table(table: Table, options: DataOptions) -> Indexed:
+    """Return the source for a table, having checked the columns that are needed."""
+    spelling = _spelling(table, options.roles)
+    columns = {name: column for column, name in spelling.items()}
+    roles = _by_name(options.roles, list(columns))
+    if len(table):
+        roles = _with_inputs(table, columns, roles, options)
+        parts = settle_layout(columns, roles).split(columns)
+        table.check(list(parts.inputs.values()), numbers=roles.stacks)
+        # Classes may be called 1, 2 and "other".
+        labels = [] if options.classes else list(parts.labels.values())
+        table.check([*labels, *([] if parts.index is None else [parts.index])], numbers=False)
+
+    def load(plan: Plan) -> Iterator[Batch]:
+        for span in plan:
+            batch = {spelling[column]: _marked(rows) for column, rows in table.read(span).items()}
+            yield Batch(batch, to_index(span), stacked=True)
+
+    return Indexed(len(table), load, roles, options.samples_per_batch)
+
+
+def open_images(path: str, options: DataOptions) -> Indexed:
+    """Return the source for a folder of images. Their file names are kept."""
+    folder, roles = open_image_folder(path), options.roles
+    keep = tuple(dict.fromkeys([*roles.keep, "file"]))
+    roles = dataclasses.replace(roles, keep=keep, inputs=roles.inputs or {"image": "image"})
+    return dataclasses.replace(open_table(folder, dataclasses.replace(options, roles=roles)), classes=folder.classes)
+
+
+def _marked(rows: Any) -> Any:
+    return Uneven(rows) if isinstance(rows, list) and rows and isinstance(rows[0], np.ndarray) else rows
+
+
+def _spelling(table: Table, roles: Roles) -> dict[str, str]:
+    """Return the name of each column. In a file, ``Label`` is ``label`` unless there is a column of that very name."""
+    spelling = {name: name for name in table.names}
+    if table.path is None:
+        return spelling
+    stated = [
+        key for key in (*(roles.inputs or {}).values(), *(roles.labels or ()), *roles.keep) if isinstance(key, str)
+    ]
+    has_labels = roles.labels is not None or any(key in table.names for key in LABEL_KEYS)
+    # Y alone is as likely a coordinate, so it counts only where nothing else is called a label.
+    labels = [key for key in LABEL_KEYS[:-1] if key in map(str.casefold, table.names)] or LABEL_KEYS[-1:]
+    for wanted in (*stated, "index", *(() if has_labels else labels), *roles.parameters.names):
+        alike = [name for name in table.names if name.casefold() == wanted.strip().casefold()]
+        if len(alike) == 1 and alike[0] not in stated and spelling[alike[0]] == alike[0]:
+            spelling[alike[0]] = wanted
+    return spelling
+
+
+def _by_name(roles: Roles, names: list[str]) -> Roles:
+    """Return the roles with a name in place of each position."""
+
+    def name(key: Key) -> Key:
+        if isinstance(key, str) or str(key) in names:
+            return str(key)
+        return names[key] if -len(names) <= key < len(names) else key
+
+    return dataclasses.replace(
+        roles,
+        inputs=None if roles.inputs is None else {parameter: name(key) for parameter, key in roles.inputs.items()},
+        labels=None if roles.labels is None else tuple(map(name, roles.labels)),
+        keep=tuple(map(name, roles.keep)),
+    )
+
+
+def _with_inputs(table: Table, columns: dict[str, str], roles: Roles, options: DataOptions) -> Roles:
+    """Return the roles, with the inputs chosen where the columns are not simply the parameters."""
+    layout, parameters = settle_layout(columns, roles), roles.parameters
+    inputs = layout.split(columns).inputs
+    texts = [name for name, column in inputs.items() if not table.is_numeric(column)]
+    if len(inputs) == 1:
+        # A data frame's one column goes as it is, like any array.
+        takes_rows = len(options.model.table_input("float64").shape or ()) == 2 and options.preprocess is None
+        return dataclasses.replace(roles, stacks=takes_rows and not texts and table.path is not None)
+    if roles.by_keyword or parameters.take(inputs):
+        return roles
+    takes_one = parameters.required <= 1
+    if roles.inputs is None and (texts or not takes_one):
+        named = [name for name in inputs if name in parameters.names]
+        chosen = named if named and parameters.take(named) and (not takes_one or named[0] in texts) else []
+        if options.preprocess is not None and takes_one and len(texts) == 1:
+            chosen = texts
+        if chosen:
+            unused = [name for name in inputs if name not in chosen]
+            message = (
+                f"Of the data's columns, {first_few(map(repr, chosen), len(chosen))} is taken for the input, and "
+                f"{first_few(map(repr, unused), len(unused))} not used. State that with inputs= or --input."
+            )
+            warnings.warn(message, IsoevalWarning, stacklevel=2)
+            return dataclasses.replace(roles, inputs={name: name for name in chosen}, labels=layout.labels)
+    if takes_one:
+        # preprocess gets a dict of columns that are not all numbers, and the model an error that names the cell.
+        return dataclasses.replace(roles, stacks=not texts or options.preprocess is None)
+    if roles.inputs is None and all(name.isdecimal() for name in inputs):  # A data frame without names.
+        return dataclasses.replace(roles, inputs=dict(enumerate(inputs)), labels=layout.labels)
+    return roles

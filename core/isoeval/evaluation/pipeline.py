@@ -1,0 +1,194 @@
+"""One evaluation, from its source to its consumers:
+
+source -> shard -> skip what is done -> split and digest -> to the device -> model -> to the host -> consumers
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from isoeval.data import digests
+from isoeval.data.adapters import Source, open_source
+from isoeval.data.options import DataOptions
+from isoeval.data.sources import Stream
+from isoeval.errors import DataError, IsoevalWarning
+from isoeval.evaluation import stages
+from isoeval.evaluation.consumers import Consumer, RunConsumer, WriterConsumer
+from isoeval.evaluation.outputs import OutputSchema
+from isoeval.evaluation.progress import progress_of
+from isoeval.evaluation.provenance import check_ranks_agree, completed, provenance_of
+from isoeval.evaluation.resuming import ResumeState, find_resume_state
+from isoeval.evaluation.sharding import RankShard, shard_batches, take_first
+from isoeval.metrics.definitions import Metric
+from isoeval.metrics.means import MeanMetrics, add_function_metrics
+from isoeval.models.loaded import LoadedModel
+from isoeval.protocols import Writer
+from isoeval.ranks.group import Group
+from isoeval.ranks.heartbeat import Heartbeat
+from isoeval.ranks.link import mark_announced
+from isoeval.runs.occupancy import occupying
+from isoeval.runs.run import Run, sections_of
+from isoeval.runs.sections import OWN_SECTION
+from isoeval.runs.sinks import FolderSink, MemorySink, Sink
+from isoeval.runs.writer import RunWriter
+from isoeval.tensors.indices import describe_gaps
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The checked arguments of ``evaluate``. ``outputs`` goes from the names to store to the model's outputs."""
+
+    model: LoadedModel
+    data: Any
+    options: DataOptions
+    ranks: Group
+    metrics: Mapping[str, Metric]
+    outputs: Mapping[str, str | int] | None
+    postprocess: stages.Postprocess | None
+    folder: Path | None
+    shard_format: str
+    writer: Writer | None
+    resume: bool
+    progress: bool | None
+
+
+def run_evaluation(job: Evaluation) -> Run:
+    """Return the complete run. Every rank must call it."""
+    ranks, model = job.ranks, job.model
+    with ranks.guard():
+        source = open_source(job.data, job.options)
+        shard = shard_batches(source, job.options, ranks)
+        means = MeanMetrics(job.metrics, ranks)
+        with model.callee.session():
+            provenance = provenance_of(model, job.data, source, shard, job.outputs, job.metrics, job.folder is not None)
+            provenance["ranks"] = ranks.size
+            check_ranks_agree(ranks, job.folder, provenance)
+            resumed = find_resume_state(job.folder, ranks) if job.folder is not None and job.resume else None
+            if resumed is not None:
+                resumed.check_origin(provenance, model, job.shard_format)
+                resumed.count_into(means)
+            rows = _rows(job, source, shard, resumed)
+            if resumed is not None and resumed.run.complete:
+                list(rows)  # There are none, but getting there checks the data.
+                resumed.check_all_seen()
+                store, run = None, resumed.run
+            else:
+                store = _open_store(job, provenance, resumed)
+                run = _consume(job, rows, store, means, source, shard, resumed)
+        if job.writer is not None:
+            job.writer.flush()
+
+        stored, run.metrics = run.metrics, means.accumulate()
+        failure = add_function_metrics(run, job.metrics, ranks)
+        run.metrics = {**stored, **run.metrics}
+        if store is not None or repr(run.metrics) != repr(stored):  # As text, since NaN is not equal to itself.
+            late = ranks.run_on_rank0(
+                "evaluate(): the provenance", lambda: completed(provenance, run.provenance, model)
+            )
+            run.provenance = late
+            (store or _open_store(job, provenance, resumed)).complete(
+                run
+            )  # A metric that fails must not cost the outputs.
+    if failure is not None:
+        raise mark_announced(failure)
+    return run
+
+
+def _rows(job: Evaluation, source: Source, shard: RankShard, resumed: ResumeState | None) -> Iterator[stages.Rows]:
+    """Join the stages."""
+    options = job.options
+    steps = shard.schema.split(shard.batches if resumed is None else resumed.remaining_batches(shard, source))
+    if isinstance(source, Stream):
+        steps = take_first(steps, options.limit)
+    if resumed is not None:
+        steps = resumed.skip_done(steps)
+    own_samples = (
+        None if shard.total is None else (shard.total - len(resumed.done if resumed else ())) // job.ranks.size
+    )
+    results = stages.run_model(
+        stages.to_device(steps, job.model), job.model, options.axes, job.postprocess, own_samples
+    )
+    start, stored = OutputSchema(job.outputs, options.axes), {} if resumed is None else resumed.stored_outputs
+    return stages.to_host(stages.name_outputs(results, shard.schema, start, job.postprocess is not None, stored))
+
+
+def _open_store(job: Evaluation, provenance: dict[str, Any], resumed: ResumeState | None) -> RunWriter:
+    sink: Sink = MemorySink(job.ranks)
+    if job.folder is not None:
+        earlier = None if resumed is None else resumed.manifest
+        sink = FolderSink(job.folder, provenance, job.ranks, shard_format=job.shard_format, earlier=earlier)
+    return RunWriter(sink)
+
+
+def _consume(
+    job: Evaluation,
+    rows: Iterator[stages.Rows],
+    store: RunWriter,
+    means: MeanMetrics,
+    source: Source,
+    shard: RankShard,
+    resumed: ResumeState | None,
+) -> Run:
+    """Give every batch to the consumers, and return all ranks' rows as a run that is not yet complete."""
+    ranks, heartbeat = job.ranks, Heartbeat(job.ranks)
+    # What may refuse a batch comes before what stores it.
+    consumers: list[Consumer] = [*([] if resumed is None else [resumed]), means, RunConsumer(store)]
+    consumers += [] if job.writer is None else [WriterConsumer(job.writer)]
+    total = shard.total and shard.total - len(resumed.done if resumed else ())
+    try:
+        with (
+            occupying(job.folder if ranks.rank == 0 else None),
+            progress_of(total, job.progress if ranks.rank == 0 else False, shard.schema.describe(shard.total)) as show,
+            heartbeat.running(show),
+        ):
+            for indices, sections in rows:
+                for consumer in consumers:
+                    consumer.update(indices, sections)
+                heartbeat.advance(len(indices))
+        if resumed is not None:
+            resumed.check_all_seen()
+        run = store.finish()
+        has_index = any(ranks.all_gather_json("evaluate(): the index", shard.schema.has_index))
+        _check_samples(run, source, job, has_index)
+    except BaseException:
+        store.abandon()
+        if resumed is not None and resumed.refused and isinstance(store.sink, FolderSink):
+            store.sink.take_back()  # An iterable may show only at its end that it is other data.
+        elif not heartbeat.total:
+            store.sink.discard_if_empty()
+        raise
+    return run
+
+
+def _check_samples(run: Run, source: Source, job: Evaluation, has_index: bool) -> None:
+    options = job.options
+    if not len(run):
+        raise DataError("The data is empty: it has no samples. Check its source; an iterator can be used only once.")
+    if has_index and not options.allow_gaps and options.limit is None and (gaps := describe_gaps(run.index, None)):
+        raise DataError(f"In the data's 'index', {gaps}. Pass allow_gaps=True or --allow-gaps if that is meant.")
+    if isinstance(source, Stream) and source.length is not None:
+        expected = min(source.length, options.limit or source.length)
+        if len(run) < expected and not options.allow_gaps:
+            raise DataError(
+                f"The data gave {len(run):,} samples, and its length is {expected:,}. Look for drop_last or a "
+                "sampler that shards, or pass allow_gaps=True or --allow-gaps if that is meant."
+            )
+        if len(run) > expected and job.ranks.size == 1:  # On several, the length may be that of one's shard.
+            message = (
+                f"The data gave {len(run):,} samples, and its length is {expected:,}. Check that none comes twice."
+            )
+            warnings.warn(message, IsoevalWarning, stacklevel=5)
+    for index, first, later in sections_of(run)[OWN_SECTION].repeats(digests.FIELD):
+        if len(other := index[digests.differ(np.asarray(first), np.asarray(later))]):
+            message = (
+                f"Index {other[0]} came twice with different inputs, and only the first counts. "
+                "If these are two samples, number them by their place in the whole data set."
+            )
+            warnings.warn(message, IsoevalWarning, stacklevel=5)
+            break

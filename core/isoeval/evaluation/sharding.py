@@ -1,0 +1,173 @@
+"""The stage that gives each rank its batches.
+
+Batches are cut first and shared out whole. So a sample meets the same neighbours, and gets the same bits, on any
+number of ranks.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from isoeval.data import digests
+from isoeval.data.options import DataOptions
+from isoeval.data.schema import Schema, Step, is_empty, settle_schema
+from isoeval.data.sources import Batch, Indexed, Plan, Stream, peek
+from isoeval.errors import DataError, IsoevalWarning
+from isoeval.ranks.group import Group, same_on_all
+from isoeval.ranks.link import mark_announced
+from isoeval.runs.sections import OWN_SECTION
+from isoeval.tensors.fingerprint import fingerprint
+
+NEEDS_INDEX = (
+    "On several ranks, and to resume, the batches of an iterable need an 'index' with each sample's place "
+    "in the whole data set. Add it to each batch's dict, or give a data set or a loader."
+)
+
+
+@dataclass(frozen=True)
+class RankShard:
+    """One rank's share of the data.
+
+    Attributes:
+        total: The number of samples on all ranks, if the data can be indexed.
+        plan: Each batch's positions, likewise.
+        has_positions: Whether the source says where in the data each sample is.
+    """
+
+    schema: Schema
+    batches: Iterator[Batch]
+    total: int | None = None
+    plan: Plan | None = None
+    has_positions: bool = True
+
+
+def shard_batches(source: Indexed | Stream, options: DataOptions, group: Group) -> RankShard:
+    """Return this rank's batches, and the schema that the data's first batch settles. Every rank must call it."""
+    kinds = group.all_gather_json("evaluate(): the data", "an iterable" if isinstance(source, Stream) else "a data set")
+    same_on_all(kinds, "The data", "Give every rank the same kind.")
+    if isinstance(source, Stream):
+        return _shard_stream(source, options, group)
+    plan = source.plan(options.limit)
+    head, batches = peek(batch for batch in source.load(plan) if not is_empty(batch))
+    schema = settle_schema(next(iter(head), None), source, options)
+    if group.size == 1:
+        return RankShard(schema, batches, _count(plan), plan)
+    del head, batches  # Which ends the workers that are loading every batch.
+    if not _same_data(source, schema, group):
+        _refuse_limit(options)
+        return RankShard(
+            schema, source.load(plan), sum(group.all_gather_json("evaluate(): the shards", _count(plan))), plan
+        )
+    source = _with_all_picks(source, group)
+    sizes = group.all_gather_json("evaluate(): the batches", source.keeps_batches or source.batch_size)
+    same_on_all(sizes, "batch_size", "Give every rank the same.")
+    plan = source.plan(options.limit)
+    own = _share_of(plan, group)
+    return RankShard(schema, source.load(own), _count(plan), own)
+
+
+def take_first(steps: Iterator[Step], limit: int | None) -> Iterator[Step]:
+    """The stage that ends a stream after its first ``limit`` samples."""
+    for step in steps:
+        if limit is None or step.positions.max() < limit - 1:
+            yield step
+            continue
+        if len(wanted := np.flatnonzero(step.positions < limit)):
+            yield step._replace(wanted=wanted)
+        return
+
+
+def _count(plan: Plan) -> int:
+    return sum(map(len, plan))
+
+
+def _share_of(plan: Plan, group: Group) -> Plan:
+    # A rank's first batch settles what the outputs are called, and a short one could settle that otherwise.
+    if 1 < len(plan) <= group.size and len(plan[-1]) < len(plan[0]):
+        return [plan[0], plan[-1]] if group.rank == 0 else plan[:-1][group.rank : group.rank + 1]
+    return plan[group.rank :: group.size]
+
+
+def _with_all_picks(source: Indexed, group: Group) -> Indexed:
+    """Return the source with the samples that any rank's sampler picks: each may pick its own shard of a subset."""
+    sizes = group.all_gather_json("evaluate(): the sampler", [source.picked is not None, source.batch_size])
+    if not any(picks for picks, _ in sizes):
+        return source
+    own = [np.arange(source.length)] if source.picked is None else source.picked
+    lengths = group.all_gather_array("evaluate(): the picks", np.array([len(batch) for batch in own], np.int64))
+    positions = group.all_gather_array("evaluate(): the subset", np.concatenate([np.empty(0, np.int64), *own]))
+    picked = np.split(np.concatenate(positions), np.cumsum(np.concatenate(lengths)))
+    batch_size = max(size for _, size in sizes) if source.keeps_batches else source.batch_size
+    return dataclasses.replace(source, picked=picked, batch_size=batch_size)
+
+
+def _shard_stream(source: Stream, options: DataOptions, group: Group) -> RankShard:
+    head, batches = peek(batch for batch in source.batches if not is_empty(batch))
+    schema = settle_schema(next(iter(head), None), source, options)
+    has_positions = all(batch.positions is not None for batch in head)
+    if group.size == 1:
+        return RankShard(schema, batches, has_positions=has_positions)
+    first = _digests(list(schema.split(head))) if has_positions else None
+    firsts = group.all_gather_json("evaluate(): the first batch", [first, schema.has_index or not head])
+    if first is not None and all(other == first for other, _ in firsts):  # Each rank has the whole stream.
+        return RankShard(schema, itertools.islice(batches, group.rank, None, group.size))
+    if not all(has_index for _, has_index in firsts):
+        raise mark_announced(DataError(NEEDS_INDEX))
+    _refuse_limit(options)
+    return RankShard(schema, batches, has_positions=has_positions)
+
+
+def _refuse_limit(options: DataOptions) -> None:
+    if options.limit is not None:
+        raise DataError("Each rank has data of its own, so limit= has no first samples. Give each the whole data set.")
+
+
+def _digests(steps: list[Step]) -> list[str]:
+    """Return a digest of some batches' inputs, and one of the rest of them."""
+    inputs = [step.sections[OWN_SECTION][digests.FIELD].values for step in steps]
+    columns = [
+        column for step in steps for name in ("labels", "keep") for column in step.sections.get(name, {}).values()
+    ]
+    return [fingerprint(inputs), fingerprint([[step.indices for step in steps], [column.values for column in columns]])]
+
+
+def _same_data(source: Indexed, schema: Schema, group: Group) -> bool:
+    """Say whether all ranks have the whole data set. Shards that carry their own indices will do too."""
+    spread = np.linspace(0, source.length - 1, min(source.probes, source.length))
+    probes = [[position] for position in spread.astype(np.int64).tolist()]
+
+    def probe() -> list[str]:
+        return _digests(list(schema.split(source.load(probes))))
+
+    first = probe()
+    seen = group.all_gather_json("evaluate(): a few samples", [source.length, first, schema.has_index or not probes])
+    if all(other[:2] == seen[0][:2] for other in seen):
+        return True
+    if all(indexed for _, _, indexed in seen):
+        return False
+    if len({length for length, _, _ in seen}) == 1:
+        # What differs each time that it is loaded, as a random crop does, proves nothing.
+        changed = [one != other for one, other in zip(first, probe(), strict=True)]
+        random = np.any(group.all_gather_json("evaluate(): the samples again", changed), axis=0)
+        if all(random[part] or other[1][part] == first[part] for other in seen for part in range(2)):
+            message = (
+                "The samples differ each time they are loaded, so it cannot be checked that every rank has the whole "
+                "data set. If each has a shard, the result is wrong: give each sample an 'index'."
+            )
+            if group.rank == 0:
+                warnings.warn(message, IsoevalWarning, stacklevel=4)
+            return True
+    rank = next(rank for rank, other in enumerate(seen) if other[:2] != seen[0][:2])
+    raise mark_announced(
+        DataError(
+            f"The data differs between rank 0 ({seen[0][0]:,} samples) and rank {rank} ({seen[rank][0]:,} samples). "
+            "Give every rank the whole data set, in one order, and evaluate will share it out; "
+            "or give each sample an 'index'."
+        )
+    )

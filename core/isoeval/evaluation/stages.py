@@ -1,0 +1,134 @@
+"""The second half of the pipeline: to the device, through the model, and back to the host.
+
+Each stage takes an iterator of batches and yields another, and shares no mutable state with its neighbours.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from isoeval.data.collating import Uneven
+from isoeval.data.schema import Columns, Schema, Step, check_arguments
+from isoeval.errors import DataError, IsoevalWarning
+from isoeval.evaluation.outputs import OutputSchema, output_names, settle_outputs
+from isoeval.host import Array
+from isoeval.models.callees import Args, Kwargs
+from isoeval.models.live import LiveCallee
+from isoeval.models.loaded import LoadedModel
+from isoeval.tensors.axes import BatchAxes
+from isoeval.tensors.columns import Field
+from isoeval.text import quoted
+
+Postprocess = Callable[[Any, Any], Any]
+
+
+class Uploaded(NamedTuple):
+    """A batch, with the model's own copy of its inputs."""
+
+    step: Step
+    args: Args
+    kwargs: Kwargs
+
+
+class Computed(NamedTuple):
+    """A batch, with the model's outputs by name, wherever the model has left them."""
+
+    step: Step
+    outputs: dict[str, Any]
+    schema: OutputSchema
+
+
+class Rows(NamedTuple):
+    """What consumers take: some samples' columns on the host, by section, the outputs first."""
+
+    indices: Array
+    sections: Columns
+
+
+def to_device(steps: Iterable[Step], model: LoadedModel) -> Iterator[Uploaded]:
+    """Cast and copy each batch's inputs for the model. The first batch's are checked against its parameters."""
+    callee = model.callee
+    for number, step in enumerate(steps):
+        if not number and isinstance(callee, LiveCallee) and callee.signature is not None:
+            check_arguments(step, callee.signature)
+        yield Uploaded(step, *model.upload(step.args, step.kwargs))
+
+
+def run_model(
+    batches: Iterable[Uploaded],
+    model: LoadedModel,
+    axes: BatchAxes,
+    postprocess: Postprocess | None,
+    samples: int | None,
+) -> Iterator[tuple[Step, Any]]:
+    """Yield each batch with its result. ``samples`` is how many this rank has to do, if that is known."""
+    for step, args, kwargs in batches:
+        samples = None if samples is None else samples - len(step.indices)
+        try:
+            result = model.run_batch(args, kwargs, axes, None if samples is None else samples // len(step.indices))
+        except (TypeError, AttributeError) as cause:
+            _explain(cause, step, model)
+            raise
+        yield step, result if postprocess is None else postprocess(result, step.data)
+
+
+def name_outputs(
+    results: Iterable[tuple[Step, Any]],
+    schema: Schema,
+    start: OutputSchema,
+    postprocessed: bool,
+    stored: Mapping[str, Field],
+) -> Iterator[Computed]:
+    """Name each result's outputs as the first settles it, and warn in the end of a guess that nothing has proved."""
+    outputs, sizes = start, set[int]()
+    for step, result in results:
+        rows = len(step.indices)
+        if not sizes:
+            outputs = settle_outputs(result, rows, start, postprocessed, stored)
+            _check_axis_names(schema, step, output_names(result, outputs))
+        sizes.add(rows)
+        yield Computed(step, outputs.fields(result, rows), outputs)
+    if outputs.guess is not None and len(sizes) == 1:
+        warnings.warn(outputs.guess, IsoevalWarning, stacklevel=2)
+
+
+def to_host(batches: Iterable[Computed]) -> Iterator[Rows]:
+    """Yield the rows to store of each batch."""
+    for step, outputs, schema in batches:
+        sections = {"outputs": schema.columns(outputs, len(step.indices)), **step.sections}
+        if step.wanted is None:
+            yield Rows(step.indices, sections)
+        else:
+            taken = {s: {name: c.take(step.wanted) for name, c in columns.items()} for s, columns in sections.items()}
+            yield Rows(step.indices[step.wanted], taken)
+
+
+def _check_axis_names(schema: Schema, step: Step, outputs: list[str]) -> None:
+    options = schema.options
+    keys = [*step.kwargs, *(name.partition("=")[0] for name in schema.inputs)]
+    inputs = [name for place, key in enumerate(keys) for name in options.names_of(key, place)]
+    known = list(dict.fromkeys([*inputs, *schema.labels, *schema.keep, *outputs]))
+    for name in options.stated_axes.named:
+        if not any(other == name or other.startswith(f"{name}.") for other in known):
+            raise DataError(f"batch_axis= names {name!r}, which is no input or output. There are: {quoted(known)}.")
+
+
+def _explain(cause: Exception, step: Step, model: LoadedModel) -> None:
+    """Raise a clearer error for a model that has failed on a list, if it was given one."""
+    callee = model.callee
+    for key, value in [*enumerate(step.args), *step.kwargs.items()]:
+        if isinstance(value, Uneven):
+            raise DataError(
+                f"The samples of input {key!r} differ in shape, so they cannot be stacked, and the model "
+                "does not take a list. Give a loader whose collate function pads them, or batch_size=1."
+            ) from cause
+        is_raw = isinstance(value, list) and value and (isinstance(value[0], str) or hasattr(value[0], "getbands"))
+        if is_raw and isinstance(callee, LiveCallee) and callee.module is not None:
+            raise DataError(
+                f"The model failed on input {key!r}, a list of {'texts' if isinstance(value[0], str) else 'images'}. "
+                "Turn them into tensors with preprocess= or --preprocess."
+            ) from cause
+    if "modules" not in callee.backend.capabilities and hasattr(cause, "add_note"):
+        cause.add_note(f"The function got {callee.backend.name} arrays. For others, give backend=.")

@@ -1,0 +1,125 @@
+"""What the weights and settings of two layers say, without running them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from isoeval.comparison.hints import constant_factor, is_close
+from isoeval.errors import UnsupportedError
+from isoeval.host import Array, as_numbers, dtype_name
+from isoeval.locating.pairs import LayerTree
+from isoeval.plugin_api import Layer
+from isoeval.tensors.closeness import default_tolerance
+from isoeval.tensors.fingerprint import fingerprint
+from isoeval.weights.names import is_within
+
+_AXES = {(1, 0, 2, 3): "in and out", (0, 1, 3, 2): "height and width", (1, 0, 2): "in and out"}
+
+
+class Inspector:
+    def __init__(self, one: LayerTree, other: LayerTree) -> None:
+        self._sides = one, other
+
+    def causes(self, path: str, partner: str) -> list[str]:
+        """Return the differences that are faults in themselves."""
+        one, other = self._sides[0].layers[path], self._sides[1].layers[partner]
+        if one.kind != other.kind or (one.kind == "other" and one.operation != other.operation and one.weights):
+            return []
+        causes = [
+            f"{name} {one.settings[name]} vs {other.settings[name]}"
+            for name in one.settings
+            if name in other.settings and not _same_setting(one.settings[name], other.settings[name])
+        ]
+        if {one.operation, other.operation} == {"relu", "relu6"}:  # They agree on most inputs.
+            causes.append(f"{one.operation} vs {other.operation}")
+        with suppress(UnsupportedError):
+            weights = list(_weight_causes(one, other))
+            source = weights and self.source_of(path, partner)
+            causes += [f"it has the weights of the reference's {source!r}"] if source else weights
+        return causes
+
+    def clues(self, path: str, partner: str) -> list[str]:
+        """Return the differences that may explain another output, though they need not cause one."""
+        one, other = self._sides[0].layers[path], self._sides[1].layers[partner]
+        leaves = self._sides[0].is_leaf(path) and self._sides[1].is_leaf(partner)
+        clues = [f"{one.operation} vs {other.operation}"] * (leaves and one.operation != other.operation)
+        if one.kind == other.kind == "other" and not one.settings and None not in (one.module, other.module):
+            theirs = vars(other.module)
+            for name, value in vars(one.module).items():
+                plain = type(value) in (bool, int, float, str) and type(theirs.get(name)) is type(value)
+                if plain and name[0] != "_" and name != "training" and value != theirs[name]:
+                    clues.append(f"{name} {value} vs {theirs[name]}")
+        return clues
+
+    def source_of(self, path: str, partner: str) -> str | None:
+        """Return another module of the reference that has just the weights of one of the candidate."""
+        digest = self._digest(1, partner)
+        if digest is None or digest == self._digest(0, path):
+            return None
+        matches = [p for p in self._sides[0].layers if self._digest(0, p) == digest]
+        # Many layers that were never trained have the same weights.
+        return matches[-1] if matches and all(is_within(matches[-1], p) for p in matches[:-1]) else None
+
+    def _digest(self, side: int, path: str) -> tuple[str, ...] | None:
+        return tuple(sorted(d for p, d in self._digests[side].items() if p == path or is_within(p, path))) or None
+
+    @cached_property
+    def _digests(self) -> list[dict[str, str]]:
+        found: list[dict[str, str]] = [{}, {}]
+        for side, digests in zip(self._sides, found, strict=True):
+            for path, layer in side.layers.items():
+                with suppress(UnsupportedError):
+                    digests.update(
+                        {path: fingerprint({r: w.read() for r, w in layer.weights.items()})} if layer.weights else {}
+                    )
+        return found
+
+
+def _same_setting(one: Any, other: Any) -> bool:
+    if isinstance(one, float) and isinstance(other, (int, float)):
+        return math.isclose(one, other, rel_tol=1e-5)
+    return bool(one == other)
+
+
+def _weight_causes(one: Layer, other: Layer) -> Iterator[str]:
+    for role in {**one.weights, **other.weights}:
+        if role not in one.weights or role not in other.weights:
+            owner, weight = (
+                ("reference", one.weights[role]) if role in one.weights else ("candidate", other.weights[role])
+            )
+            idle = one.kind == "other" or (as_numbers(weight.read()) == (role == "weight")).all()
+            yield from [] if idle else [f"only the {owner} has a {role}"]
+            continue
+        a, b = one.weights[role].read(), other.weights[role].read()
+        limit = default_tolerance(dtype_name(a.dtype), dtype_name(b.dtype)) / 5
+        a, b = as_numbers(a), as_numbers(b)
+        # A layer of the user's own may keep a weight in any layout.
+        if not (a.shape == b.shape and is_close(a, b, limit)) and (one.kind != "other" or a.shape == b.shape):
+            yield f"{role} {_how_it_differs(a, b, limit)}"
+
+
+def _how_it_differs(a: Array, b: Array, limit: float) -> str:
+    for axes in itertools.permutations(range(b.ndim)) if b.ndim <= 5 else ():
+        if is_close(a, b.transpose(axes), limit):
+            return "matches if transposed" + (f" in its axes {_AXES.get(axes, axes)}" if b.ndim > 2 else "")
+    if a.shape != b.shape:
+        return f"has the shape {a.shape} vs {b.shape}"
+    if a.ndim > 2 and is_close(a, np.flip(b, tuple(range(2, b.ndim))), limit):
+        return "matches if the kernel is flipped"
+    if a.ndim == 2 and is_close(a, b.T.reshape(a.shape), limit):
+        return "matches if transposed: it was reshaped instead"
+    if (factor := constant_factor(a, b, limit)) is not None:
+        return f"is {factor:.6g} times the reference's"
+    if b.size > 1 and (b == b.flat[0]).all():
+        return f"is all {b.flat[0]:g}, as if it was never loaded"
+    if np.isnan(b).any() != np.isnan(a).any():
+        return f"has NaN in the {'candidate' if np.isnan(b).any() else 'reference'} only"
+    differences = np.abs(a.astype(np.result_type(a, np.float64)) - b)
+    return f"differs in {np.count_nonzero(differences):,} of {a.size:,} values, by up to {differences.max():.1e}"

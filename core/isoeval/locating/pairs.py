@@ -1,0 +1,134 @@
+"""Which layer of the candidate belongs with which of the reference."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from isoeval.errors import DataError
+from isoeval.plugin_api import Layer
+from isoeval.text import first_few
+from isoeval.weights.names import NameMap, is_within
+
+
+class LayerTree:
+    """A model's layers by path. One that is shared goes by its first path."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        firsts = {id(layer if layer.module is None else layer.module): layer for layer in reversed(layers)}
+        self.layers = {layer.path: layer for layer in layers if layer is firsts.get(id(layer.module), layer)}
+        self.children: dict[str, list[str]] = defaultdict(list)
+        for layer in layers:
+            if layer.path:
+                self.children[layer.path.rpartition(".")[0]].append(layer.path)
+
+    def in_order(self, order: Sequence[str]) -> list[str]:
+        """Return the paths in the order in which they ran, and then those that did not."""
+        return list(dict.fromkeys([*order, *self.layers]))
+
+    def is_leaf(self, path: str) -> bool:
+        return not self.children.get(path)
+
+    def key(self, path: str) -> Hashable:
+        """Return what two layers have in common if they do the same job."""
+        layer = self.layers[path]
+        if layer.kind == "other" and not self.is_leaf(path):
+            return None
+        shapes = tuple(sorted(weight.shape for weight in layer.weights.values()))
+        return layer.operation if layer.kind == "other" else layer.kind, shapes
+
+
+class Pairs(dict[str, str]):
+    """The candidate's path for each of the reference's that has one."""
+
+    def __init__(
+        self, one: LayerTree, other: LayerTree, own: Mapping[str, str | None], orders: Sequence[Sequence[str]]
+    ) -> None:
+        """``orders`` has each model's paths in the order in which they ran."""
+        super().__init__({"": ""})
+        self._sides = one, other
+        self._taken = {""}
+        self._orders = [side.in_order(order) for side, order in zip(self._sides, orders, strict=True)]
+        self._names = NameMap(own, "pairs")
+        self._left_out = {p for side in self._sides for p in side.layers if self._names.rename(p) is None}
+        for path in one.layers:
+            if (target := self._names.rename(path)) not in (None, path) and self._names.states(path):
+                if target not in other.layers:
+                    raise DataError(f"pairs= names {target!r}, which the candidate lacks. It has: {_listed(other)}.")
+                self._add(path, str(target))
+        if unused := self._names.unused():
+            raise DataError(f"pairs= names {unused[0]!r}, which the reference lacks. It has: {_listed(one)}.")
+        self._by_path(lambda a, b: one.key(a) == other.key(b) and not self._is_shifted(a, b))
+        self._by_order()
+        self._by_path(lambda a, b: not self._is_shifted(a, b))
+        self._by_members()
+        self._by_path(lambda a, b: not self._is_shifted(a, b))
+
+    def unpaired(self, side: int) -> list[str]:
+        """Return the layers of one side that have no partner, and were not left out."""
+        done = self._taken if side else self.keys()
+        return [path for path in self._orders[side] if path not in done and path not in self._left_out]
+
+    def _add(self, path: str, partner: str) -> None:
+        self[path] = partner
+        self._taken.add(partner)
+
+    def _by_path(self, fit: Callable[[str, str], bool]) -> None:
+        one, other = self._sides
+        aliases = {layer.alias: path for path, layer in other.layers.items() if layer.alias}
+        for path in sorted(self.unpaired(0), key=len):
+            parent, _, name = path.rpartition(".")
+            beside = f"{self[parent]}.{name}".lstrip(".") if parent in self else None
+            for target in (self._names.rename(path), beside, one.layers[path].alias, aliases.get(path)):
+                free = target in other.layers and target not in self._taken and target not in self._left_out
+                if free and fit(path, str(target)):
+                    self._add(path, str(target))
+                    break
+
+    def _is_shifted(self, path: str, partner: str) -> bool:
+        """Say whether a number in a path is a place in two sequences of different lengths, and so means nothing."""
+        while path and partner:
+            (path, _, name), partner = path.rpartition("."), partner.rpartition(".")[0]
+            lengths = len(self._sides[0].children[path]), len(self._sides[1].children[partner])
+            if name.isdecimal() and lengths[0] != lengths[1]:
+                return True
+        return False
+
+    def _by_order(self) -> None:
+        """Pair layers of one kind in order: all of them if they are as many, else those that follow the same pair."""
+        for anchored in (False, True):
+            groups: dict[Any, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+            for side, tree in enumerate(self._sides):
+                anchor, free = None, set(self.unpaired(side))
+                for path in self._orders[side]:
+                    if path not in free:
+                        if anchored and tree.is_leaf(path) and (side or path in self):
+                            anchor = path if side else self[path]
+                    elif tree.key(path) is not None and self._is_own_layer(tree, path):
+                        groups[anchor, tree.key(path)][side].append(path)
+            for paths, partners in groups.values():
+                if anchored or len(paths) == len(partners):
+                    for path, partner in zip(paths, partners, strict=False):
+                        self._add(path, partner)
+            self._by_path(lambda a, b: self._sides[0].key(a) == self._sides[1].key(b) and not self._is_shifted(a, b))
+
+    def _is_own_layer(self, tree: LayerTree, path: str) -> bool:
+        """An attention layer's projections pair by name once it has, since a packed one never runs by itself."""
+        parent = tree.layers.get(path.rpartition(".")[0])
+        return parent is None or parent.kind != "attention"
+
+    def _by_members(self) -> None:
+        """Pair modules that hold the same pairs."""
+        groups: dict[frozenset[str], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+        inner = [pair for pair in self.items() if pair[0] and self._sides[0].key(pair[0]) is not None]
+        for side in range(2):
+            for path in sorted(self.unpaired(side), key=len):
+                groups[frozenset(pair[0] for pair in inner if is_within(pair[side], path))][side].append(path)
+        for members, (paths, partners) in groups.items():
+            for path, partner in zip(paths, partners, strict=False) if members else ():
+                self._add(path, partner)
+
+
+def _listed(tree: LayerTree) -> str:
+    return first_few(map(repr, filter(None, tree.layers)), len(tree.layers) - 1, 12)

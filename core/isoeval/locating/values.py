@@ -1,0 +1,149 @@
+"""The tensors that go into and come out of a layer: copying, matching and replacing them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from isoeval.errors import IsoevalError
+from isoeval.host import Array, as_numbers, dtype_name
+from isoeval.tensors.closeness import MASK_CEILING, default_tolerance
+from isoeval.tensors.convert import convert_leaf
+from isoeval.tensors.leaves import host_array, tensor_backend
+from isoeval.trees import flatten, leaf_paths, rebuild
+
+# Beyond this error, two tensors are not the same quantity slightly off, but different things.
+FAR = 0.05
+
+Axes = tuple[int, ...] | None
+
+
+class Match(NamedTuple):
+    """How one of the candidate's tensors stands to the reference's.
+
+    Attributes:
+        place: Its place among the leaves.
+        expected: The reference's, in the layout that fits best.
+        plain: The reference's as it is.
+        axes: The order of the reference's axes in that layout, if it is another.
+    """
+
+    place: int
+    expected: Array
+    plain: Array
+    error: float
+    tolerance: float
+    shape: tuple[int, ...]
+    axes: Axes = None
+
+
+def arrays_in(tree: Any) -> Iterator[tuple[int, Array]]:
+    """Yield a tree's tensors with their places, without masks, whose form and meaning differ between frameworks."""
+    first = True
+    with suppress(IsoevalError):
+        for place, leaf in enumerate(flatten(tree)[0]):
+            array = host_array(leaf)
+            if array is not None and array.size and (first or not _is_mask(array)):
+                first = False
+                yield place, array
+
+
+def copies_of(tree: Any) -> dict[str, Array]:
+    """Return a tree's tensors by their paths, as they are now, since a later layer may work in place."""
+    return {path: array.copy() for path, _, array in _with_paths(tree)}
+
+
+def _with_paths(tree: Any) -> list[tuple[str, int, Array]]:
+    found = list(arrays_in(tree))
+    paths = list(leaf_paths(flatten(tree)[1])) if found else []
+    return [(paths[place], place, array) for place, array in found]
+
+
+def match(
+    expected: Mapping[str, Array], tree: Any, min_tolerance: float, any_layout: bool = True, usual: Axes = None
+) -> list[Match]:
+    """Pair a tree's tensors with the reference's, by their keys or else in order.
+
+    After the first, only those that have a like one count.
+    ``usual`` is the order of axes to go on with if no layout fits.
+    """
+    matches: list[Match] = []
+    own, left = _with_paths(tree), list(expected.values())
+    paths = {path for path, _, _ in own}
+    if paths <= expected.keys() or expected.keys() <= paths:
+        own = [entry for entry in own if entry[0] in expected]
+        left = [expected[path] for path, _, _ in own]
+    for _, place, array in own:
+        fitting = (n for n, other in enumerate(left) if not matches or other.size == array.size)
+        if (number := next(fitting, None)) is None:
+            continue
+        plain = left.pop(number)
+        tolerance = max(default_tolerance(dtype_name(plain.dtype), dtype_name(array.dtype)) / 5, min_tolerance)
+        best, error, order = plain, relative_error(plain, array), None
+        for other, axes in _layouts(plain, array.shape) if any_layout and error > FAR else ():
+            # Of layouts that all miss, the first that has the shape serves to go on with.
+            found, is_usual = relative_error(other, array), usual is not None and axes == usual
+            if found < min(error, FAR) or best.shape != array.shape or (is_usual and error > FAR):
+                best, error, order = other, found, axes
+        matches.append(Match(place, best, plain, error, tolerance, array.shape, order))
+    return matches
+
+
+def replaced(tree: Any, matches: Sequence[Match], plain: bool = False) -> Any:
+    """Return a tree with the reference's values in place of its own, in its framework, dtypes and devices."""
+    leaves, structure = flatten(tree)
+    for found in matches:
+        backend = tensor_backend(leaves[found.place])
+        assert backend is not None
+        own = backend.tensors.to_host(leaves[found.place]).dtype
+        array = np.array(found.plain if plain else found.expected, dtype=own, order="C")
+        leaves[found.place] = convert_leaf(array, backend, backend.device_of(leaves[found.place]))
+    return rebuild(structure, leaves)
+
+
+def relative_error(reference: Array, candidate: Array) -> float:
+    """Return the L2 norm of the difference over that of the reference, leaving out what both mask."""
+    if reference.shape != candidate.shape:
+        return math.inf
+    a, b = as_numbers(reference), as_numbers(candidate)
+    if a.dtype.kind in "biu" and b.dtype.kind in "biu":
+        return 0.0 if np.array_equal(a, b) else math.inf
+    with np.errstate(all="ignore"):
+        a = a.astype(np.result_type(a, b, np.float32), copy=False)
+        error, scale = _squares(a - b), _squares(a)
+        if not math.isfinite(error + scale) or a.real.min() <= MASK_CEILING:
+            masked = (
+                (a.real <= MASK_CEILING)
+                & (b.real <= MASK_CEILING)
+                & (np.abs(a[a.real > MASK_CEILING]).max(initial=0) < -MASK_CEILING / 16)
+            )
+            kept = ~(masked | (~np.isfinite(a) & ((a == b) | (np.isnan(a) & np.isnan(b)))))
+            wide = a[kept].astype(np.result_type(a, np.float64))
+            error, scale = _squares(wide - b[kept]), _squares(wide)
+    if not error:
+        return 0.0
+    return math.sqrt(error / scale) if scale and math.isfinite(error + scale) else math.inf
+
+
+def _squares(array: Array) -> float:
+    return float(np.square(np.abs(array) if array.dtype.kind == "c" else array).sum())
+
+
+def _is_mask(array: Array) -> bool:
+    some = as_numbers(array.flat[:: max(array.size // 4096, 1)]).real
+    return bool(((some == 0) | (some == 1) | (some <= MASK_CEILING)).all())
+
+
+def _layouts(array: Array, shape: tuple[int, ...]) -> Iterator[tuple[Array, Axes]]:
+    """Yield an array in other layouts of a shape: channels last, the sequence first, or axes joined."""
+    if array.size == math.prod(shape):
+        if array.shape != shape:
+            yield array.reshape(shape), None
+        for axes in itertools.islice(itertools.permutations(range(array.ndim)), 1, None if array.ndim <= 5 else 1):
+            if array.transpose(axes).shape == shape:
+                yield array.transpose(axes), axes

@@ -1,0 +1,1 @@
+"""Metrics: how they are named, and how they are computed."""

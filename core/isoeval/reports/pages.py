@@ -1,0 +1,66 @@
+"""Reports as self-contained HTML pages, with no script. Every value passes through the template's escaping."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from isoeval.errors import UnsupportedError
+from isoeval.reports.comparison import INPUTS, field_lines, origin_text
+from isoeval.reports.location import measure_of
+from isoeval.tensors.closeness import Tolerance
+from isoeval.text import counted, metric_text, printable
+
+if TYPE_CHECKING:
+    from isoeval.comparison.results import Comparison, FieldComparison
+    from isoeval.locating.results import Location
+
+# The errors that the bars of layers span.
+_LOWEST, _HIGHEST = -9, 1
+
+
+def templates() -> Any:
+    """Return the pages' templates."""
+    try:
+        import jinja2
+    except ImportError:
+        raise UnsupportedError('An HTML report needs Jinja. Install it with: pip install "isoeval[report]"') from None
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
+    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=printable, trim_blocks=True)
+    environment.globals.update(counted=counted, metric_text=metric_text, origin_text=origin_text)
+    return environment
+
+
+def comparison_page(result: Comparison) -> str:
+    """Return the page of a comparison."""
+    fields = sorted(result.fields.values(), key=lambda field: field.passed)
+    sections = [(field, list(field_lines(field)), _bars(field)) for field in fields]
+    return str(templates().get_template("compare.html").render(result=result, inputs=INPUTS, fields=sections))
+
+
+def location_page(result: Location) -> str:
+    """Return the page of what ``locate`` found."""
+    return str(templates().get_template("locate.html").render(result=result, measure_of=measure_of, share=_share))
+
+
+def _bars(field: FieldComparison) -> list[dict[str, Any]]:
+    """Return a row for each range of errors. The lengths are by the logarithm, so that one sample shows."""
+    limit = 1.0 if isinstance(field.tolerance, Tolerance) else field.tolerance
+    most = max((count for _, count in field.histogram), default=0)
+    return [
+        {
+            "label": "equal" if not upper else "NaN, shape or text" if upper == math.inf else f"up to {upper:.2g}",
+            "count": count,
+            "share": 100 * math.log1p(count) / math.log1p(most),
+            "fails": upper > limit,
+            "is_limit": upper == limit,
+        }
+        for upper, count in field.histogram
+    ]
+
+
+def _share(error: float | None) -> float:
+    if not error:
+        return 0.0
+    return 100.0 if error == math.inf else 100 * min(max((math.log10(error) - _LOWEST) / (_HIGHEST - _LOWEST), 0.01), 1)

@@ -1,0 +1,1 @@
+"""Copying weights between models, and the maps between their names."""
