@@ -11,7 +11,7 @@ from pathlib import Path
 
 from timing import Figure, peak_memory
 
-NAMES = ("accumulating", "caching", "writing", "evaluating", "tables", "comparing", "starting")
+NAMES = ("accumulating", "caching", "writing", "evaluating", "tables", "scoring", "comparing", "starting")
 
 
 def measure(name: str) -> tuple[str, list[Figure], float]:

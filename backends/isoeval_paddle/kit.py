@@ -162,6 +162,11 @@ class PaddleKit:
             batches = io.BatchSampler(sampler=sampler, batch_size=batch_size)
         return io.DataLoader(dataset, batch_sampler=batches, num_workers=workers)
 
+    def used_accuracy(self, classes: int) -> tuple[Any, Callable[[], float]]:
+        metric = paddle.metric.Accuracy()
+        metric.update(metric.compute(paddle.eye(classes)[:1], paddle.to_tensor([1])))
+        return metric, metric.accumulate
+
     def stream(self, samples: Sequence[Any], batch_size: int) -> Any:
         stream = type("Stream", (io.IterableDataset,), {"__iter__": lambda _: iter(samples)})
         return io.DataLoader(stream(), batch_size=batch_size)

@@ -30,6 +30,8 @@ class PaddleModules:
         return isinstance(value, paddle.nn.Layer)
 
     def unwrap(self, module: Any) -> Any:
+        if isinstance(module, paddle.Model):
+            module = module.network
         return module._layers if isinstance(module, paddle.DataParallel) else module
 
     def forward_of(self, module: Any) -> Callable[..., Any]:

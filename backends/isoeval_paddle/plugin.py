@@ -19,6 +19,7 @@ def isoeval_backend() -> BackendSpec:
             "loaders": "isoeval_paddle.loaders:PaddleLoaders",
             "caching": "isoeval_paddle.caching:PaddleCaching",
             "runners": "isoeval_paddle.runners:PaddleRunners",
+            "metrics": "isoeval_paddle.metrics:PaddleMetrics",
         },
         launchers=(
             Launcher(

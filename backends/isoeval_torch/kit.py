@@ -151,6 +151,11 @@ class TorchKit:
             options = {"sampler": io.DistributedSampler(dataset, num_replicas=2, rank=1)}
         return io.DataLoader(dataset, batch_size=batch_size, num_workers=workers, **options)
 
+    def used_accuracy(self, classes: int) -> tuple[Any, Callable[[], float]]:
+        metric = import_module("torchmetrics").Accuracy("multiclass", num_classes=classes)
+        metric.update(torch.eye(classes)[:1], torch.tensor([1]))
+        return metric, lambda: float(metric.compute())
+
     def stream(self, samples: Sequence[Any], batch_size: int) -> Any:
         stream = type("Stream", (io.IterableDataset,), {"__iter__": lambda _: iter(samples)})
         return io.DataLoader(stream(), batch_size=batch_size)

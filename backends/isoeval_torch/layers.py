@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,12 @@ def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
     return dict(module.named_children()).get("_orig_mod")
 
 
+def is_fabric_wrapper(module: torch.nn.Module) -> bool:
+    """Say whether this is what Lightning Fabric's ``setup`` returns. The user's module is its ``module``."""
+    checks = (getattr(sys.modules.get(name), "is_wrapped", None) for name in ("lightning.fabric", "lightning_fabric"))
+    return any(check is not None and check(module) for check in checks)
+
+
 def walk(path: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
     # Wrappers for parallelism and compiling are not part of a model, and have no place in its paths.
     while True:
@@ -48,6 +55,8 @@ def walk(path: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Mod
             module = module.module
         elif (compiled := compiled_from(module)) is not None:
             module = compiled
+        elif is_fabric_wrapper(module):
+            module = module.get_submodule("module")
         else:
             break
     yield path, module

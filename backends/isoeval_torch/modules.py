@@ -13,7 +13,7 @@ from typing import Any
 
 from isoeval.plugin_api import Compiled, Layer, ModelError, checked_options
 from isoeval_torch.framework import torch
-from isoeval_torch.layers import compiled_from, describe_layer, walk
+from isoeval_torch.layers import compiled_from, describe_layer, is_fabric_wrapper, walk
 
 _entries = itertools.count()
 _PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul"), ("mkldnn", "conv"))
@@ -42,10 +42,23 @@ class TorchModules:
 
     def unwrap(self, module: torch.nn.Module) -> torch.nn.Module:
         inner = module if (compiled := compiled_from(module)) is None else compiled
+        if is_fabric_wrapper(inner):
+            return self._unwrap_within(inner) or module
         return inner.module if isinstance(inner, torch.nn.parallel.DistributedDataParallel) else module
 
+    def _unwrap_within(self, wrapper: torch.nn.Module) -> torch.nn.Module | None:
+        """Return a copy of Fabric's wrapper without data parallelism, if it has any. The wrapper sets the precision."""
+        for name, child in wrapper.named_children():
+            if (inner := self.unwrap(child)) is not child:
+                twin = copy.copy(wrapper)
+                # A shallow copy shares its table of children with the user's wrapper.
+                vars(twin).update({key: value.copy() for key, value in vars(twin).items() if isinstance(value, dict)})
+                twin.add_module(name, inner)
+                return twin
+        return None
+
     def forward_of(self, module: torch.nn.Module) -> Callable[..., Any]:
-        forward = module.forward
+        forward = (module.get_submodule("module") if is_fabric_wrapper(module) else module).forward
         return _with_signature(forward) if isinstance(forward, torch.ScriptMethod) else forward
 
     @contextmanager

@@ -19,6 +19,7 @@ def isoeval_backend() -> BackendSpec:
             "loaders": "isoeval_torch.loaders:TorchLoaders",
             "caching": "isoeval_torch.caching:TorchCaching",
             "runners": "isoeval_torch.runners:TorchRunners",
+            "metrics": "isoeval_torch.metrics:TorchMetrics",
         },
         launchers=(Launcher("torchrun", rank="RANK", size="WORLD_SIZE", local_rank="LOCAL_RANK"),),
         engine_priority=30,

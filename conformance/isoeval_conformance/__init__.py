@@ -1,6 +1,6 @@
 """The specification of an isoeval backend, cache, accumulator and writer, in executable form."""
 
-from isoeval_conformance.kit import CachingKit, Kit, LoadersKit, ModulesKit, RunnersKit
+from isoeval_conformance.kit import CachingKit, Kit, LoadersKit, MetricsKit, ModulesKit, RunnersKit
 from isoeval_conformance.results import ConformanceError, Report, Result
 from isoeval_conformance.suites import (
     check_accumulator,
@@ -15,6 +15,7 @@ __all__ = [
     "ConformanceError",
     "Kit",
     "LoadersKit",
+    "MetricsKit",
     "ModulesKit",
     "Report",
     "Result",

@@ -116,6 +116,13 @@ class LoadersKit(Protocol):
         """Return a loader over a data set that can only be iterated."""
 
 
+class MetricsKit(Protocol):
+    """For the capability ``metrics``."""
+
+    def used_accuracy(self, classes: int) -> tuple[Any, Callable[[], float]]:
+        """Return an accuracy object that has seen one wrong sample, and a function that returns its present value."""
+
+
 def find_kit(backend: str) -> EntryPoint:
     """Return the entry point of a backend's kit, without loading it."""
     for entry in entry_points(group=GROUP, name=backend):

@@ -227,3 +227,13 @@ def test_a_limit_cuts_a_stored_side_too():
     x = np.arange(20.0)[:, None]
     result = isoeval.compare(isoeval.evaluate(lambda x: x, x), lambda x: np.minimum(x, 4), data=x, limit=5)
     assert (result.passed, result.samples) == (True, 5)
+    data = {"x": x, "index": np.arange(20)[::-1]}
+    assert isoeval.compare(isoeval.evaluate(lambda x: x, data), lambda x: x, data=data, limit=4).passed
+
+
+@pytest.mark.frameworks
+def test_a_paddle_model_is_a_side():
+    import paddle
+
+    net = paddle.nn.Linear(2, 3)
+    assert isoeval.compare(paddle.Model(net), net, data=np.ones((4, 2), "float32")).passed

@@ -103,3 +103,12 @@ def test_a_bounded_batch_axis_takes_any_number_of_samples(tmp_path):
     torch.export.save(torch.export.export(net, (torch.ones(32, 4),), dynamic_shapes=bounds), tmp_path / "m.pt2")
     for batch_size in (None, 70):
         isoeval.assert_same(net(x).detach(), evaluate(tmp_path / "m.pt2", x, batch_size=batch_size))
+
+
+def test_the_first_batch_settles_an_axis_that_a_later_one_fits_by_chance():
+    labels = np.eye(4)[Y]
+    run = evaluate(lambda x: x.sum(0), [(TIME_FIRST[:, :7], labels[:7]), (TIME_FIRST[:, 7:], labels[7:])], batch_axis=1)
+    np.testing.assert_allclose(run.read("output"), SAMPLES.sum(1), atol=1e-6)
+    np.testing.assert_array_equal(run.read("labels"), labels)
+    with pytest.raises(isoeval.ModelError, match="axis 0 could too"):
+        evaluate(lambda x: x.sum(0), TIME_FIRST, batch_axis=1, batch_size=4)

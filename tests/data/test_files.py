@@ -142,3 +142,29 @@ def test_a_folder_of_images_from_the_command_line(tmp_path):
     assert "3 samples, same inputs" in cli("compare", "run", "m.py:net", *common, "--limit", 3, cwd=tmp_path).stdout
     own = evaluate(lambda images: [image.width for image in images], tmp_path / "photos")
     assert (own.read("label").tolist(), own.read("output").tolist()) == ([0, 0, 1, 2], [6, 8, 7, 5])
+
+
+def test_tables_as_pandas_writes_them(tmp_path):
+    import pyarrow
+    from PIL import Image
+
+    def lengths(texts):
+        return np.array([len(text) for text in texts])
+
+    for texts in (["good; fun", "bad; dull", "ok; so"], ["a", "", "b"], ["5", "1984", "good"]):
+        file = written(tmp_path / "t.csv", pd.DataFrame({"text": texts}).to_csv, index=False)
+        assert evaluate(lambda x: x, file, inputs="text", preprocess=lengths).read("output").tolist() == list(
+            map(len, texts)
+        )
+    frame = pd.DataFrame([[0.5, True, 2], [1.5, False, 3]], index=[7, 3])
+    for data in (written(tmp_path / "n.csv", frame.to_csv, index=False), pyarrow.table(frame.rename(columns=str))):
+        assert evaluate(lambda x: x, data).read("output").tolist() == [[0.5, 1, 2], [1.5, 0, 3]]
+    assert evaluate(lengths, pd.Series(["a", "bb"], index=[5, 2])).read("output").tolist() == [1, 2]
+    images = [Image.new("L", (width, 2)) for width in (1, 2, 3)]
+    assert evaluate(lambda x: x, images, preprocess=lambda batch: [i.width for i in batch]).read("output").tolist() == [
+        1,
+        2,
+        3,
+    ]
+    with pytest.warns(IsoevalWarning, match="'y' is taken for the labels"):
+        evaluate(lambda points: points, pd.DataFrame(X[:, :3], columns=list("xyz")))

@@ -101,3 +101,24 @@ def test_a_damaged_member_is_named(save, where, tmp_path):
     (tmp_path / "d.npz").write_bytes(raw)
     with pytest.raises(DataError, match="mask"):
         evaluate(lambda x, mask=1: x * mask, tmp_path / "d.npz")
+
+
+@pytest.mark.frameworks
+def test_hugging_face_data_gives_what_its_own_samples_and_batches_hold():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"x": X, "label": Y}).to_iterable_dataset()
+    for batched in (stream.batch(6).with_format("torch"), stream.with_format("numpy").batch(6)):
+        np.testing.assert_array_equal(evaluate(same, batched).read("output"), X)
+    narrow = datasets.Dataset.from_dict({"a": np.uint8([[1, 200]]), "b": [{"k": 3}], "label": np.int32([1])})
+    run = evaluate(lambda a, b: a - 128 + b["k"], narrow)
+    assert (run.read("output").tolist(), run.fields["labels/label"].dtype) == ([[-124, 75]], "int64")
+
+
+def test_texts_with_their_classes_are_samples():
+    pairs = [("a", "no"), ("bb", "yes"), ("c", "no")]
+    assert evaluate(lambda texts: [len(t) - 1 for t in texts], pairs, classes="no,yes", metrics="accuracy").metrics == {
+        "accuracy": 1
+    }
+    with pytest.warns(IsoevalWarning, match="taken for a batch"):
+        evaluate(same, pairs)

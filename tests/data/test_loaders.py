@@ -1,6 +1,8 @@
 """Loaders as people build them give each sample once, under its own index."""
 
+import itertools
 from contextlib import nullcontext
+from functools import partial
 from importlib import import_module
 
 import numpy as np
@@ -268,3 +270,37 @@ def test_spawned_workers_find_a_referenced_file_and_its_neighbours(method, tmp_p
         print(isoeval.evaluate(lambda x: x[:, 0], sys.argv[2]).read("output"))
     """
     assert run_python(code, method, f"{tmp_path}/data.py:loader").stdout == "[0 1 2 3 4]\n"
+
+
+@pytest.mark.parametrize("batch_size", [2, 3, 4, 5, 8])
+def test_rows_that_a_collate_function_or_a_loop_moves_keep_their_index(framework, batch_size):
+    class Reversing(io_of(framework).DataLoader):
+        def __iter__(self):
+            return ((x.flip(0), y.flip(0)) for x, y in map(partial(isoeval.convert, to=framework), super().__iter__()))
+
+    data = dataset(framework, 11)
+    rotating = io_of(framework).DataLoader(data, batch_size=batch_size, collate_fn=lambda s: pad(s[1:] + s[:1]))
+    for loader in (rotating, Reversing(data, batch_size=batch_size, collate_fn=pad)):
+        assert_own_rows(evaluate(last, loader), range(11))
+
+
+def test_a_collate_function_may_join_chunks_filter_a_stream_or_number_its_samples(framework):
+    loader = partial(io_of(framework).DataLoader, batch_size=2)
+    chunks = stream(framework, 3, length=3, get=lambda i: [sample(3 * i + k) for k in range(3)])
+    assert_own_rows(evaluate(last, loader(chunks, collate_fn=lambda c: pad([s for part in c for s in part]))), range(9))
+    even = evaluate(
+        last, loader(stream(framework, 6), collate_fn=lambda samples: pad([s for s in samples if not s[1]]))
+    )
+    assert even.read("output").tolist() == [1, 3, 5]
+    numbers = itertools.count()
+
+    def numbering(samples):
+        return dict(zip("xy", pad(samples), strict=True), index=np.array([next(numbers) for _ in samples]))
+
+    assert evaluate(last, loader(dataset(framework, 7), collate_fn=numbering)).index.tolist() == list(range(7))
+
+
+def test_a_batch_sampler_that_drops_its_last_batch_is_a_warning(framework):
+    loader = io_of(framework).DataLoader(dataset(framework, 7), batch_sampler=[[0, 1, 2], [3, 4, 5]], collate_fn=pad)
+    with pytest.warns(IsoevalWarning, match="leaves out 1 sample"):
+        evaluate(last, loader)

@@ -1,5 +1,6 @@
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 
@@ -119,3 +120,13 @@ def test_resnet_50_on_a_folder_of_jpegs_equals_a_plain_loop(tmp_path):
     for run in runs:
         isoeval.assert_same(logits, run, tolerance=1e-5)
         assert run.read("file") == [file.name for file in files]
+
+
+@pytest.mark.pretrained
+def test_the_documented_command_gates_an_int8_export(tmp_path):
+    shutil.copytree(ROOT / "examples" / "own_data", tmp_path, dirs_exist_ok=True)
+    demo("own_data", "quantise.py", tmp_path / "build")
+    (command,) = re.findall(r"isoeval (compare build/.*?)\n```", (ROOT / "docs" / "scoring.md").read_text(), re.DOTALL)
+    done = cli(*command.replace("\\\n", "").split(), cwd=tmp_path)
+    assert (done.returncode, done.stdout.split()[:1]) == (0, ["PASS"]), done.stdout + done.stderr
+    assert cli(*command.replace("\\\n", "").split()[:-2], cwd=tmp_path).returncode == 1

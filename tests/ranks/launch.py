@@ -29,3 +29,12 @@ def run_scenario(engine, count, name, folder, timeout=150):
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         return codes, (folder / "log").read_text()
+
+
+def torchrun(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, env=env, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

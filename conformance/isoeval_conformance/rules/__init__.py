@@ -11,6 +11,7 @@ _MODULES = (
     "devices",
     "modules",
     "loaders",
+    "metrics",
     "cross",
     "accumulator",
     "writer",

@@ -9,11 +9,13 @@ import typer
 import isoeval
 from isoeval.cli.backends import backends
 from isoeval.cli.compare import compare
+from isoeval.cli.export import export
 from isoeval.cli.locate import locate
 from isoeval.cli.options import (
     Debug,
 )
 from isoeval.cli.run import run
+from isoeval.cli.score import score
 from isoeval.cli.shell import print_result, unwind_on_sigterm
 from isoeval.cli.show import show
 
@@ -45,7 +47,7 @@ def _root(
     context.obj = debug
 
 
-for command in (backends, run, compare, locate, show):
+for command in (backends, run, score, compare, locate, show, export):
     app.command()(command)
 
 

@@ -51,6 +51,9 @@ def compare(
     ignore: Annotated[list[str] | None, option("--ignore", "NAME", "Leave a field out. Repeatable.")] = None,
     equal_nan: Annotated[bool, switch("--equal-nan", "Accept NaN in the same place on both sides.")] = False,
     no_check_inputs: Annotated[bool, switch("--no-check-inputs", "Accept runs over different inputs.")] = False,
+    max_drop: Annotated[
+        list[str] | None, option("--max-drop", "METRIC=D", "Judge by this metric, which may drop by D. Repeatable.")
+    ] = None,
     metric: Metrics = None,
     batch_size: BatchSize = None,
     device: Device = None,
@@ -71,7 +74,7 @@ def compare(
 ) -> None:
     """Say whether two runs or models agree."""
     with guarded(debug or context.obj):
-        from isoeval.cli.parsing import parse_fields, parse_tolerances
+        from isoeval.cli.parsing import parse_drops, parse_fields, parse_tolerances
 
         save = page_saver(html)
         result = isoeval.compare(
@@ -82,6 +85,7 @@ def compare(
             fields=parse_fields(field or [], ignore or []),
             equal_nan=equal_nan,
             check_inputs=not no_check_inputs,
+            max_drop=parse_drops(max_drop or []),
             metrics=metric or (),
             batch_size=batch_size,
             device=device,
@@ -93,6 +97,6 @@ def compare(
             batch_axis=axes_of(batch_axis),
             **columns_of(inputs, labels, no_labels, keep, outputs),
         )
-        save(result)
+        save(result.to_html)
     print_result(as_json(summaries.comparison_json(result)) if json else result)
     raise typer.Exit(0 if result.passed else DIFFERENT)

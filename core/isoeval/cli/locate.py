@@ -73,6 +73,6 @@ def locate(
             batch_axis=axes_of(batch_axis),
             **columns_of(inputs, labels, no_labels, keep, None),
         )
-        save(result)
+        save(result.to_html)
     print_result(as_json(summaries.location_json(result)) if json else result)
     raise typer.Exit(0 if result.passed else DIFFERENT)

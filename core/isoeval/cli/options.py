@@ -29,7 +29,11 @@ BatchSize = Annotated[int | None, option("--batch-size", "N", "Samples in a batc
 Device = Annotated[str | None, option("--device", "D", "Where to run: cpu, cuda, cuda:1.")]
 Metrics = Annotated[
     list[str] | None,
-    option("--metric", "NAME", "accuracy, top5, mse, mae or module:function, then any ,option=value. Repeatable."),
+    option(
+        "--metric",
+        "NAME",
+        "accuracy, top5, f1, iou, perplexity, mse and more, or module:function; then any ,option=value. Repeatable.",
+    ),
 ]
 Inputs = Annotated[
     list[str] | None, option("--input", "COLUMN", "A column that goes to the model, or PARAMETER=COLUMN. Repeatable.")
@@ -88,10 +92,10 @@ def axes_of(texts: list[str] | None) -> int | dict[str, int] | None:
     return axes.get("", axes or None)
 
 
-def page_saver(path: str | None) -> Callable[[Any], None]:
+def page_saver(path: str | None) -> Callable[[Callable[[], str]], None]:
     """Return what saves a result's page, having checked that it can, before the work."""
     if path is None:
-        return lambda result: None
+        return lambda page: None
     from isoeval.reports.pages import templates
     from isoeval.runs.files import replacing
 
@@ -100,8 +104,8 @@ def page_saver(path: str | None) -> Callable[[Any], None]:
     if file.is_dir() or not file.parent.is_dir():
         raise isoeval.DataError(f"--html {path!r} is not a file in a folder that exists. Give one such as report.html.")
 
-    def save(result: Any) -> None:
+    def save(page: Callable[[], str]) -> None:
         with replacing(file, sync=False) as opened:
-            opened.write(result.to_html().encode())
+            opened.write(page().encode())
 
     return save

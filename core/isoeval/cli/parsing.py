@@ -60,3 +60,14 @@ def parse_pairs(texts: Sequence[str]) -> dict[str, str | None]:
     if wrong := [text for text in texts if "=" not in text]:
         raise DataError(f"--pair takes A=B, the paths in the reference and in the candidate, not {wrong[0]!r}.")
     return {one: other or None for one, _, other in (text.partition("=") for text in texts)}
+
+
+def parse_drops(texts: Sequence[str]) -> dict[str, float] | None:
+    """Return the largest drop of each metric that is named."""
+    try:
+        drops = {name: float(drop) for name, _, drop in (text.rpartition("=") for text in texts)}
+    except ValueError:
+        drops = {"": 0.0}
+    if "" in drops:
+        raise DataError("--max-drop takes a metric and a number, such as accuracy=0.005.")
+    return drops or None

@@ -65,6 +65,9 @@ def run(
     limit: Limit = None,
     batch_axis: BatchAxis = None,
     outputs: Outputs = None,
+    no_outputs: Annotated[
+        bool, switch("--no-outputs", "Store no outputs, only the metrics and each sample's share.")
+    ] = False,
     allow_gaps: AllowGaps = False,
     quiet: Quiet = False,
     json: Json = False,
@@ -81,6 +84,8 @@ def run(
             group = ranks.join(engine, timeout)
             with group.guard():
                 columns = columns_of(inputs, labels, no_labels, keep, outputs)
+                if no_outputs and columns.setdefault("outputs", False):
+                    raise isoeval.DataError("--output and --no-outputs contradict each other. Give one.")
                 loaded: Any = model
                 threads = ranks.threads_for(model) if threads is None else threads
                 if threads is not None or mode != "eager" or optimization is not None or options:

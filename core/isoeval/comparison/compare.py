@@ -9,12 +9,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from isoeval.comparison.gates import checked_limits
 from isoeval.comparison.pairing import FieldChoice
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import Side, is_model_source, open_side, title_of
 from isoeval.comparison.verdict import judge
 from isoeval.errors import DataError
 from isoeval.evaluation.evaluate import evaluate
+from isoeval.metrics.definitions import resolve_metrics
 from isoeval.sizes import whole_number
 from isoeval.tensors.closeness import Tolerance, parse_tolerance
 from isoeval.tensors.leaves import copy_tensors
@@ -47,6 +49,7 @@ def compare(
     fields: FieldChoice | None = None,
     equal_nan: bool = False,
     check_inputs: bool = True,
+    max_drop: Mapping[str, float] | None = None,
     **options: Any,
 ) -> Comparison:
     """Say whether two implementations agree, by sample index and element by element.
@@ -61,6 +64,8 @@ def compare(
             None to leave one out, while the rest pair as usual.
         equal_nan: Whether NaN in the same place on both sides passes.
         check_inputs: Whether runs over different inputs fail.
+        max_drop: A gate on quality: how far each of some metrics may drop, or for a loss rise. The verdict then rests
+            on those, and on the same samples and labels, and not on equal outputs.
         **options: For evaluating a model source: ``metrics``, ``batch_size``, ``inputs``, ``labels``,
             ``keep``, ``outputs``, ``postprocess``, ``device``, ``allow_gaps``, ``progress``, ``preprocess``,
             ``classes``, ``limit`` and ``batch_axis``. ``limit`` also cuts a side that is stored.
@@ -85,7 +90,15 @@ def compare(
     if models and data is None:
         raise DataError(f"The {models[0]} is a model, so it needs data to run on. Give data= or --data.")
     sides = {role: open_side(side, role) for role, side in given.items() if role not in models}
-    if not models and (data is not None or options.get("metrics")):
+    drops = None if max_drop is None else checked_limits(max_drop)
+    if drops and tolerance is not None:
+        raise DataError(
+            "With max_drop the outputs are not compared, so there is no use for a tolerance. Give one of the two."
+        )
+    metrics = options["metrics"] = resolve_metrics(options.get("metrics"))
+    if drops and len(models) == 2:  # So that a metric that does not fit fails on the first batch.
+        metrics.update({name: next(iter(resolve_metrics(name).values())) for name in drops if name not in metrics})
+    if not models and (data is not None or (metrics and not drops)):
         raise DataError("Neither side is a model, so nothing is evaluated. Leave the data and the metrics out.")
     copies = [data] * len(models)
     if isinstance(data, Iterator) and len(models) > 1:
@@ -97,6 +110,16 @@ def compare(
             sides[role] = Side(
                 title_of(given[role], role), evaluate(given[role], own_data, out=folder, group=False, **options)
             )
+        only = None if limit is None else sides[(models or ["reference"])[0]].run.index[:limit]
         return judge(
-            sides["reference"], sides["candidate"], limits, fields, equal_nan, check_inputs, len(models) == 2, limit
+            sides["reference"],
+            sides["candidate"],
+            limits,
+            fields,
+            equal_nan,
+            check_inputs,
+            len(models) == 2,
+            only,
+            drops,
+            metrics,
         )

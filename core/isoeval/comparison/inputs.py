@@ -7,19 +7,26 @@ import numpy as np
 from isoeval.data import digests
 from isoeval.host import Array
 from isoeval.runs.run import Run, sections_of
+from isoeval.runs.sections import OWN_SECTION
 
 _STEP = 65536
 
 
-def check_inputs_of(reference: Run, candidate: Run, index: Array) -> tuple[str, Array]:
-    """Return ``"same"``, ``"different"`` or ``"not checked"``, and the samples whose inputs differ."""
-    if not len(index) or any(digests.FULL_NAME not in sections_of(run).places for run in (reference, candidate)):
+def check_inputs_of(reference: Run, candidate: Run, index: Array, any_preprocess: bool) -> tuple[str, Array]:
+    """Return ``"same"``, ``"different"`` or ``"not checked"``, and the samples whose inputs differ.
+
+    With ``any_preprocess``, the two may have preprocessed their samples otherwise, and only the text before counts.
+    """
+    runs, field = (reference, candidate), digests.FULL_NAME
+    stages = {run.provenance.get("input_stage") for run in runs}
+    if any_preprocess and any(run.provenance.get("schema", {}).get("preprocessed") for run in runs):
+        field, stages = f"{OWN_SECTION}/{digests.TEXT_FIELD}", {digests.SAMPLE}
+    if not len(index) or any(field not in sections_of(run).places for run in runs):
         return "not checked", index[:0]
-    stages = {run.provenance.get("input_stage") for run in (reference, candidate)}
     differing, all_same = [], True
     for start in range(0, len(index), _STEP):
         part = index[start : start + _STEP]
-        one, other = (np.asarray(run.read(digests.FULL_NAME, part)) for run in (reference, candidate))
+        one, other = (np.asarray(run.read(field, part)) for run in runs)
         known = (one[:, 1] != digests.UNKNOWN) & (other[:, 1] != digests.UNKNOWN)
         same = known & (one == other).all(axis=1)
         # A mismatch proves nothing where one side hashed its samples before a collate function and the

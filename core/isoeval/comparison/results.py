@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +59,47 @@ class FieldComparison:
 
 
 @dataclass(frozen=True)
+class MetricComparison:
+    """One metric of ``max_drop``, on the samples that both sides have.
+
+    Attributes:
+        max_drop: The largest drop allowed; for a loss, the largest rise.
+        lower_is_better: Whether it is a loss.
+        direction_known: Whether that is known, and not assumed.
+        interval: The 95% interval of the difference. None for a metric that is not built in.
+        became_wrong: How many samples the reference gets right and the candidate wrong. None for a loss.
+        became_right: The other way round.
+    """
+
+    name: str
+    reference: float
+    candidate: float
+    max_drop: float
+    lower_is_better: bool
+    direction_known: bool
+    interval: tuple[float, float] | None
+    became_wrong: int | None
+    became_right: int | None
+
+    @property
+    def difference(self) -> float:
+        """The candidate's value less the reference's."""
+        return self.candidate - self.reference
+
+    @property
+    def beyond_chance(self) -> bool | None:
+        """Whether the interval leaves out 0."""
+        return None if self.interval is None else not self.interval[0] <= 0 <= self.interval[1]
+
+    @property
+    def passed(self) -> bool:
+        """Whether the drop is within the limit, apart from the rounding of the two values. NaN never is."""
+        rounding = 4 * math.ulp(max(abs(self.reference), abs(self.candidate)))
+        drop = self.difference if self.lower_is_better else -self.difference
+        return drop <= self.max_drop + rounding and math.isfinite(self.candidate)
+
+
+@dataclass(frozen=True)
 class Comparison:
     """The result of ``compare``. It is true if it passed, and ``str()`` gives the report.
 
@@ -72,6 +114,7 @@ class Comparison:
         notes: What was left out, and does not fail the comparison.
         origins: What differs in where the runs came from, with both values.
         next_step: The command that would find the layer at fault, if the runs say enough for one.
+        gates: Each metric of ``max_drop``. The verdict then rests on these, and ``fields`` has only the data.
     """
 
     reference: str
@@ -84,11 +127,13 @@ class Comparison:
     notes: tuple[str, ...] = ()
     origins: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     next_step: str | None = None
+    gates: dict[str, MetricComparison] = field(default_factory=dict)
 
     @property
     def passed(self) -> bool:
         """Whether something was compared, and everything agrees."""
-        return bool(self.fields) and not self.problems and all(field.passed for field in self.fields.values())
+        verdicts = [part.passed for parts in (self.fields, self.gates) for part in parts.values()]
+        return bool(verdicts) and not self.problems and all(verdicts)
 
     def to_html(self) -> str:
         """Return the report as one self-contained page. It needs the extra ``report``."""

@@ -12,6 +12,7 @@ import numpy as np
 from isoeval.data.array_files import is_array_file, load_arrays
 from isoeval.errors import DataError
 from isoeval.models.files import as_bytes, is_model_path
+from isoeval.models.loading import module_within
 from isoeval.models.model import Model
 from isoeval.references import is_reference
 from isoeval.runs.reader import open_run
@@ -49,8 +50,10 @@ class Side:
         return None if self.plain else sections_of(self.run).locate(field)[0].name
 
     def holds_data(self, field: str) -> bool:
-        """Say whether a field is part of the data. In a run with nothing else, none is."""
-        return self.section(field) in DATA_SECTIONS and any(self.section(f) not in DATA_SECTIONS for f in self.fields)
+        """Say whether a field is part of the data. In a run with nothing else, none is, unless evaluate made it."""
+        return self.section(field) in DATA_SECTIONS and (
+            "input_stage" in self.run.provenance or any(self.section(f) not in DATA_SECTIONS for f in self.fields)
+        )
 
 
 def is_model_source(side: Any) -> bool:
@@ -58,7 +61,7 @@ def is_model_source(side: Any) -> bool:
     if isinstance(side, (str, os.PathLike)):
         text = os.fsdecode(side)
         return (not os.path.isdir(text) and (is_reference(text) or text.endswith(".py"))) or is_model_path(text)
-    return callable(side) or as_bytes(side) is not None
+    return callable(module_within(side)) or as_bytes(side) is not None
 
 
 def title_of(side: Any, role: str) -> str:

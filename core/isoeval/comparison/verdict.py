@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from isoeval.comparison.fields import FieldReader, compare_field
+from isoeval.comparison.gates import gate
 from isoeval.comparison.inputs import check_inputs_of
 from isoeval.comparison.origins import next_command, origins_of
 from isoeval.comparison.pairing import FieldChoice, Pairing, find, pair_fields
@@ -16,6 +17,8 @@ from isoeval.comparison.sides import Side
 from isoeval.data import digests
 from isoeval.errors import DataError
 from isoeval.host import Array, is_inexact
+from isoeval.metrics.definitions import Metric
+from isoeval.metrics.fields import labels_among
 from isoeval.tensors.closeness import Tolerance, default_tolerance
 from isoeval.text import counted, first_few, quoted
 from isoeval.trees import is_unnamed
@@ -31,11 +34,16 @@ def judge(
     equal_nan: bool,
     check_inputs: bool,
     one_loader: bool = False,
-    limit: int | None = None,
+    only: Array | None = None,
+    max_drop: Mapping[str, float] | None = None,
+    given: Mapping[str, Metric] | None = None,
 ) -> Comparison:
-    """Compare two sides, sample by sample. ``one_loader`` says that both are known to have had the very same data."""
+    """Compare two sides, sample by sample. ``one_loader`` says that both are known to have had the very same data.
+
+    ``only`` has the samples to compare, if not all, and ``given`` the metrics that ``max_drop`` may name.
+    """
     sides = {"reference": reference, "candidate": candidate}
-    indices = {role: side.run.index[:limit] for role, side in sides.items()}
+    indices = {role: side.run.index if only is None else _common(side.run.index, only) for role, side in sides.items()}
     index = _common(*indices.values())
     problems = list(_sample_problems(sides, indices, index))
     metrics = {
@@ -47,7 +55,9 @@ def judge(
     if not len(index):
         return Comparison(reference.title, candidate.title, 0, "not checked", tuple(problems), metrics=metrics)
 
-    inputs, differing = check_inputs_of(reference.run, candidate.run, index if check_inputs else index[:0])
+    inputs, differing = check_inputs_of(
+        reference.run, candidate.run, index if check_inputs else index[:0], bool(max_drop)
+    )
     if len(differing):
         problems.append(
             f"the runs saw different inputs in {counted(len(differing), 'sample')}: "
@@ -57,17 +67,29 @@ def judge(
     pairing = pair_fields(reference, candidate, choice)
     chosen = choice is not None and not isinstance(choice, Mapping)
     limits = _limits(reference, candidate, pairing, tolerance)
+    labels = [name for name, full in reference.fields.items() if full in labels_among(reference.run.fields)]
     fields = {}
     for one, other in pairing.pairs.items():
-        is_data = reference.holds_data(one) or candidate.holds_data(other)
+        is_data = reference.holds_data(one) or candidate.holds_data(other) or (bool(max_drop) and one in labels)
         is_input = is_data and "inputs" in (reference.section(one), candidate.section(other))
-        if is_input and not check_inputs and not chosen:
+        if (is_input and not check_inputs and not chosen) or (max_drop and not is_data):
             continue
         readers = FieldReader(reference, one, is_data), FieldReader(candidate, other, is_data)
         fields[one] = compare_field(*readers, index, limits[one], equal_nan)
         if is_data and not fields[one].passed:
             inputs = "different" if is_input else inputs
             problems.append(f"the runs saw different {'inputs' if is_input else 'data'}: {one!r} differs")
+
+    provenances = reference.run.provenance, candidate.run.provenance
+    if max_drop:
+        gates = {name: gate(name, drop, given or {}, (reference, candidate), index) for name, drop in max_drop.items()}
+        problems += [
+            f"the candidate lacks the labels {name!r}" for name in labels if name not in fields and len(labels) == 1
+        ]
+        others = {name: values for name, values in metrics.items() if name not in gates}
+        metrics = {**{name: (found.reference, found.candidate) for name, found in gates.items()}, **others}
+        titles, origins = (reference.title, candidate.title), origins_of(*provenances)
+        return Comparison(*titles, len(index), inputs, tuple(problems), fields, metrics, origins=origins, gates=gates)
 
     notes = list(_order_note(reference, candidate, fields))
     for (role, side), unpaired in zip(sides.items(), pairing[1:], strict=True):
@@ -81,8 +103,7 @@ def judge(
         one for one, other in pairing.pairs.items() if not (reference.holds_data(one) or candidate.holds_data(other))
     )
     if not (fields if chosen else list(results)):
-        problems.append("the two have no field in common, so no output was compared")
-    provenances = reference.run.provenance, candidate.run.provenance
+        problems.append("the two have no field in common, so no output was compared. Without outputs, give max_drop")
     unexplained = not problems and not all(field.passed for field in fields.values())
     command = next_command(*provenances) if unexplained else None
     if unexplained and inputs == "same" and not one_loader and provenances[0].get("input_stage") == digests.RAW:

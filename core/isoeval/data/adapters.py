@@ -11,7 +11,7 @@ from isoeval.data import arrays, datasets, frames, table_files, tables
 from isoeval.data.loaders import open_loader
 from isoeval.data.options import DataOptions
 from isoeval.data.sources import Indexed, Stream
-from isoeval.data.table_source import open_images, open_table
+from isoeval.data.table_source import open_hf_dataset, open_images, open_table
 from isoeval.errors import DataError
 from isoeval.paths import as_path
 from isoeval.references import is_factory, is_reference, referenced
@@ -48,8 +48,8 @@ _FILES: dict[str, Adapter] = {
 
 # The first that fits has the data.
 _OBJECTS: tuple[Adapter, ...] = (
-    _when(_is_hf_stream, datasets.open_samples),
-    _when(frames.is_hf_dataset, _table(frames.open_hf_dataset)),
+    _when(_is_hf_stream, datasets.open_hf_stream),
+    _when(frames.is_hf_dataset, open_hf_dataset),
     _when(frames.is_frame, _table(frames.open_frame)),
     open_loader,
     _when(arrays.is_columns, arrays.open_columns),

@@ -68,7 +68,9 @@ def _are_halves(first: Any, second: Any) -> bool:
 
 def open_columns(data: Any, options: DataOptions, check_unchanged: Callable[[], None] = lambda: None) -> Indexed:
     """Return the source for an array, or for a dict or tuple of columns."""
-    if hasattr(data, "keys"):
+    if hasattr(data, "keys") and getattr(data, "ndim", None) == 1:  # A pandas Series, whose keys are its rows'.
+        data = _as_column(data)
+    elif hasattr(data, "keys"):
         data = {key: _as_column(data[key]) for key in list(data.keys())}
     elif type(data) is tuple:
         data = tuple(map(_as_column, data))

@@ -66,7 +66,8 @@ class ClassNumbers:
         counts = Counter(names)
         self._numbers = {name: number for number, name in enumerate(names) if counts[name] == 1}
         # Classes called -1 and 1, or 1 to 5, are names too, though a table gives them as numbers.
-        self._are_numerals = all(re.fullmatch(r"-?\d+", name) for name in names)
+        self._are_numerals = all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in names)
+        self._by_value = {np.float32(name): name for name in names} if self._are_numerals else {}
 
     def number(self, field: str, labels: Column, indices: Array) -> Column:
         """Return a batch's labels as class numbers. Labels that are no names stay as they are."""
@@ -76,9 +77,13 @@ class ClassNumbers:
         if labels.dtype == "str":
             return Column("int64", self._numbered(field, labels.rows(), indices))
         if self._are_numerals and labels.field.shape in ((), (1,)) and labels.dtype != "bytes":
-            names = [str(value).removesuffix(".0") for value in as_numbers(labels.values).ravel().tolist()]
+            names = [self._name_of(value) for value in as_numbers(labels.values).ravel().tolist()]
             return Column("int64", self._numbered(field, names, indices).reshape(labels.values.shape))
         return labels
+
+    def _name_of(self, value: float) -> str:
+        text = str(value).removesuffix(".0")
+        return text if text in self._numbers or type(value) is int else self._by_value.get(np.float32(value), text)
 
     def _numbered(self, field: str, labels: Iterable[str], indices: Iterable[int]) -> Array:
         numbers = []

@@ -42,14 +42,31 @@ def collate_and_trace(collate: Collate, samples: list[Any]) -> tuple[Any, Array]
         return batch, rows
     batch = copy_tensors(batch)  # The function may fill one buffer each time.
     own = _hashes(batch, range(count, count + 1))
-    rotated = _probe(collate, [*samples[1:], samples[0]], range(count, count + 1)) if own else {}
-    stable = [key for key in own if len(set(own[key])) > 1 and sorted(rotated.get(key, ())) == sorted(own[key])]
-    moved = any(rotated[key] != [*own[key][1:], own[key][0]] for key in stable)
-    # With two samples, moving them round looks the same as reversing them.
-    if count > 2 and stable and not moved:
+    # One cycle through all samples that is no mere rotation, which a function that rotates them would not show.
+    cycle = [1, 0, *range(2, count)]
+    order = np.empty(count, np.int64)
+    order[cycle] = np.roll(cycle, -1)
+    again = _probe(collate, [samples[place] for place in order], range(count, count + 1)) if own else {}
+    stable = [key for key in own if len(set(own[key])) > 1 and sorted(again.get(key, ())) == sorted(own[key])]
+    moved = any(again[key] != [own[key][place] for place in order] for key in stable)
+    if count > 3 and stable and not moved:
         return batch, np.arange(count)
     rows = _by_repeating(collate, samples, _hashes(batch, range(1, count + 1)))
     return batch, np.full(count, LOST if moved else UNCHECKED) if rows is None else rows
+
+
+def row_hashes(batch: Any, rows: int) -> _Hashes:
+    """Return the hashes of the rows of each of a batch's columns."""
+    return _hashes(batch, range(rows, rows + 1))
+
+
+def new_order(before: _Hashes, after: _Hashes) -> list[int] | None:
+    """Return where each row was before, if a column whose rows all differ has them in another order now."""
+    for key, old in before.items():
+        places, new = {row: place for place, row in enumerate(old)}, after.get(key, [])
+        if len(places) == len(old) and new != old and sorted(new) == sorted(old):
+            return [places[row] for row in new]
+    return None
 
 
 def content_hash(value: Any) -> int:
@@ -75,6 +92,8 @@ def _by_index(samples: list[Any], batch: Any) -> Array | None:
     """Return the rows, if the samples and the batch both have an index."""
     if not (isinstance(batch, Mapping) and "index" in batch):
         return None
+    if length_of(batch["index"]) == len(samples) and not all(isinstance(s, Mapping) and "index" in s for s in samples):
+        return np.arange(len(samples))  # The function numbers them itself, perhaps by counting its calls.
     with suppress(IsoevalError, TypeError, ValueError, LookupError):
         stated = [None if sample is None else int(sample["index"]) for sample in samples]
         found = to_index(batch["index"]).tolist()

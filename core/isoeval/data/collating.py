@@ -15,7 +15,11 @@ _NUMBERS = (bool, int, float, complex)
 _SAMPLE = "sample"
 
 
-class Uneven(list[Any]):
+class RowList(list[Any]):
+    """A column with an item for each sample, which is no list of a batch's parts."""
+
+
+class Uneven(RowList):
     """Rows that could not be stacked because their shapes differ."""
 
 
@@ -27,7 +31,7 @@ def stack_samples(samples: Sequence[Any], name: str = _SAMPLE) -> Any:
         return list(samples)
     if kind is None or (kind == "list" and _is_numeric(first)):
         if not (kind or isinstance(first, _NUMBERS) or tensor_backend(first)):
-            return list(samples)
+            return list(samples) if isinstance(first, (str, bytes)) or name != _SAMPLE else RowList(samples)
         rows = to_column(name, list(samples)).rows()
         return Uneven(rows) if isinstance(rows, list) else rows
     keys, values = items_of(first, kind)

@@ -13,7 +13,7 @@ import numpy as np
 from isoeval.data.collating import stack_samples
 from isoeval.data.options import DataOptions
 from isoeval.data.roles import settle_layout
-from isoeval.data.shapes import is_sample, length_of, looks_like_sample
+from isoeval.data.shapes import is_flat_list, is_sample, length_of, looks_like_sample
 from isoeval.data.sources import Batch, Indexed, Plan, Stream, peek
 from isoeval.errors import DataError, IsoevalWarning
 from isoeval.tensors.batches import to_index
@@ -56,12 +56,25 @@ def open_samples(samples: Iterable[Any], options: DataOptions, length: int | Non
     return Stream(batches(), options.roles, options.batch_size, length)
 
 
+def open_hf_stream(data: Any, options: DataOptions) -> Stream:
+    """Return the source for a Hugging Face ``IterableDataset``, which yields samples unless ``batch()`` made it."""
+    # It does not say so itself, and no public attribute shows the functions that it maps.
+    step, is_batched = getattr(data, "_ex_iterable", None), False
+    while step is not None and not is_batched:
+        function = getattr(step, "function", None)
+        is_batched = str(getattr(getattr(function, "func", function), "__name__", "")).startswith("_batch")
+        step = getattr(step, "ex_iterable", None)
+    if is_batched or options.stated_axes.default == 0:
+        return Stream(map(Batch, data), options.roles, options.batch_size)
+    return open_samples(data, options)
+
+
 def open_iterable(data: Iterable[Any], options: DataOptions) -> Stream:
     """Return the source for an iterable whose type does not say whether its items are samples or batches."""
     head, items = peek(data)
     if not head:
         return Stream(iter(()), options.roles, options.batch_size)
-    stated = _is_sample_for_model(head[0], options)
+    stated = _ends_in_a_class(head[0], options) or _is_sample_for_model(head[0], options)
     if stated or is_sample(head[0]):
         return open_samples(items, options, claimed_length(data))
     rows = length_of(tuple(head[0]) if isinstance(head[0], list) else head[0])
@@ -80,6 +93,11 @@ def claimed_length(data: Any) -> int | None:
     with suppress(TypeError, RuntimeError, NotImplementedError):  # Some have a __len__ that only says they have none.
         return len(data) if isinstance(data, Sized) else None
     return None
+
+
+def _ends_in_a_class(item: Any, options: DataOptions) -> bool:
+    """Say whether an item is a text with the name of its class."""
+    return isinstance(item, tuple) and len(item) > 1 and is_flat_list(item) and item[-1] in (options.classes or ())
 
 
 def _is_sample_for_model(item: Any, options: DataOptions) -> bool | None:

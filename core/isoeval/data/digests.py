@@ -5,6 +5,7 @@ Names, shapes and the order of the inputs do not count, since they change from o
 """
 
 from __future__ import annotations
+import itertools
 
 import json
 from collections.abc import Iterable, Mapping
@@ -32,6 +33,7 @@ FULL_NAME = f"{OWN_SECTION}/{FIELD}"
 SAMPLE, RAW, BATCH = "sample", "raw", "batch"
 
 UNKNOWN = -1
+_SMALL_ROW_BYTES = 2048
 
 
 def digest_batch(inputs: Iterable[Any], rows: int) -> Array:
@@ -43,10 +45,8 @@ def digest_batch(inputs: Iterable[Any], rows: int) -> Array:
             if len(column) != rows:
                 return unknown(rows)
             if column.shapes is None:
-                canonical, seed = _canonical(column.values)
-                data = raw_bytes(canonical).reshape(rows, -1 if canonical.size else 0)
-                digests[:, 0] += np.array([xxh3_64_intdigest(row.data, seed) for row in data], np.uint64)
-                digests[:, 1] += np.uint64(canonical.size // rows)
+                digests[:, 0] += _hash_rows(column.values)
+                digests[:, 1] += np.uint64(column.values.size // rows)
             else:
                 hashed = map(_digest_text if column.dtype in TEXT_DTYPES else _digest_array, column.rows())
                 digests += np.array(list(hashed), np.uint64)
@@ -100,6 +100,14 @@ def _canonical(array: Array) -> tuple[Array, int]:
     seed, dtype = (1, "<f4") if is_float(name) else (2, "<c8") if name.startswith("complex") else (3, "<i8")
     with np.errstate(over="ignore"):
         return array.astype(dtype, copy=False), seed
+
+
+def _hash_rows(array: Array) -> Array:
+    canonical, seed = _canonical(array)
+    data, width = raw_bytes(canonical), canonical.nbytes // len(array)
+    # Small rows as bytes, which are quicker to make than views.
+    rows: Any = data.view(f"V{width}").tolist() if 0 < width <= _SMALL_ROW_BYTES else data.reshape(len(array), width)
+    return np.fromiter(map(xxh3_64_intdigest, rows, itertools.repeat(seed)), np.uint64, len(array))
 
 
 def _digest_array(row: Array) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from numbers import Number
 from typing import Any
@@ -21,7 +22,7 @@ from isoeval.data.tables import (
     require,
     unique_names,
 )
-from isoeval.errors import DataError
+from isoeval.errors import DataError, IsoevalWarning
 from isoeval.text import quoted
 
 
@@ -152,8 +153,12 @@ class _PandasTable:
             if name not in self._examples or is_tensor or cell_as_array(example) is not None:
                 # NaN is a float like any other, but None and NA are blanks.
                 for row in np.flatnonzero(series.isna().to_numpy()):
-                    if name in self._examples or series.dtype == "category" or not isinstance(series.iloc[row], Number):
+                    if name in self._examples or series.dtype == "category":
                         raise bad_cell(None, int(row), name, None)
+                    if not isinstance(series.iloc[row], Number):
+                        message = f"Column {name!r} has a blank in row {row:,} (by position), which is taken for NaN."
+                        warnings.warn(message, IsoevalWarning, stacklevel=2)
+                        break
             elif numbers or (self.is_numeric(name) and any(isinstance(cell, Number) for cell in series.dropna())):
                 refuse_text(None, name, values.__iter__)
 

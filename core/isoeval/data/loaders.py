@@ -13,10 +13,20 @@ from typing import Any
 import numpy as np
 
 from isoeval.data import digests
-from isoeval.data.collate_order import DROPPED, LOST, UNCHECKED, Collate, collate_and_trace, content_hash
+from isoeval.data.collate_order import (
+    DROPPED,
+    LOST,
+    UNCHECKED,
+    Collate,
+    collate_and_trace,
+    content_hash,
+    new_order,
+    row_hashes,
+)
 from isoeval.data.datasets import open_iterable
 from isoeval.data.options import BATCH_SIZE, DataOptions
 from isoeval.data.roles import Roles, settle_layout
+from isoeval.data.shapes import lengths_in
 from isoeval.data.sources import Batch, Indexed, Plan, Stream, peek
 from isoeval.errors import DataError, IsoevalWarning
 from isoeval.host import Array
@@ -26,6 +36,7 @@ from isoeval.references import importable_by_workers
 from isoeval.tensors.batches import to_index
 from isoeval.tensors.indices import LABEL_KEYS
 from isoeval.tensors.leaves import host_array
+from isoeval.text import counted
 
 # A collated batch, and for each of its samples: its row, and two numbers of its digest.
 _Traced = tuple[Any, Array]
@@ -94,6 +105,14 @@ def _indexed(loaders: Loaders, loader: Any, parts: LoaderParts, options: DataOpt
     largest = max(map(len, picked or ()), default=0)
     own_size = largest if parts.keeps_batches else parts.batch_size or largest
     has_warned: set[str] = set()
+    if parts.keeps_batches and picked and not options.allow_gaps and {len(batch) for batch in picked} == {largest}:
+        missing = len(parts.dataset) - len(np.unique(np.concatenate(picked)))
+        if 0 < missing < largest:
+            message = (
+                f"The batch sampler leaves out {counted(missing, 'sample')}, less than a batch, which is taken to be "
+                "meant. Have it keep its last batch, or state that with allow_gaps=True or --allow-gaps."
+            )
+            warnings.warn(message, IsoevalWarning, stacklevel=2)
 
     def load(plan: Plan) -> Iterator[Batch]:
         def batches() -> Iterator[Batch]:
@@ -151,15 +170,23 @@ def _stream(loader: Any, parts: StreamParts, options: DataOptions) -> Stream:
         return open_iterable(items if parts.own_loop is None else parts.own_loop(items), options)
     collate = _TracingCollate(parts.collate, parts.stacks, content_hash if parts.workers > 1 else None)
 
-    def batches(batch_size: int) -> Iterator[Batch]:
-        start, has_warned = 0, set[str]()
-        for found in _each_once(parts, collate, batch_size):
-            positions, start = np.arange(start, start + len(found[1])), start + len(found[1])
-            yield _in_row_order(found, positions, parts.stacks, options, has_warned)._replace(digests=None)
+    head, traced = peek(_each_once(parts, collate, options.batch_size or parts.batch_size))
+    # Where the data set's items are chunks of samples, which the collate function joins, only the rows can be counted.
+    are_chunks = any(min(lengths_in(data), default=0) > len(notes) for data, notes in head) and not options.axes
 
-    ordered = batches(options.batch_size or parts.batch_size)
-    ordered = ordered if parts.own_loop is None else _through(parts.own_loop, ordered)
-    return Stream(ordered, options.roles, options.batch_size, parts.length)
+    def batches() -> Iterator[Batch]:
+        start, has_warned = 0, set[str]()
+        for data, notes in traced:
+            if parts.length is None and (notes[:, 0] == DROPPED).any():
+                notes = notes[notes[:, 0] != DROPPED]  # With no length, a filter is part of what the stream is.
+            if are_chunks:
+                yield Batch(data)
+            elif len(notes):
+                positions, start = np.arange(start, start + len(notes)), start + len(notes)
+                yield _in_row_order((data, notes), positions, parts.stacks, options, has_warned)._replace(digests=None)
+
+    ordered = batches() if parts.own_loop is None else _through(parts.own_loop, batches())
+    return Stream(ordered, options.roles, options.batch_size, None if are_chunks else parts.length)
 
 
 def _each_once(parts: StreamParts, collate: _TracingCollate, batch_size: int) -> Iterator[_Traced]:
@@ -224,16 +251,16 @@ def _in_row_order(found: _Traced, positions: Array, stacked: bool, options: Data
 
 
 def _through(own_loop: Callable[[Iterator[Any]], Iterable[Any]], batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Pass batches through a loader's own ``__iter__``, which may change each, and read ahead."""
+    """Pass batches through a loader's own ``__iter__``, which may change or sort each, and read ahead."""
     _, batches = peek(batches)  # Here, since a loader may have to start its workers from the main thread.
-    waiting: deque[Batch] = deque()
+    waiting: deque[tuple[Batch, Any]] = deque()
     failures: list[Exception] = []
 
     def feed() -> Iterator[Any]:
         try:
             for batch in batches:
                 if batch.positions is None or len(batch.positions):
-                    waiting.append(batch)
+                    waiting.append((batch, row_hashes(batch.data, _rows(batch))))
                     yield batch.data
         except Exception as error:  # The loop may run in a thread, which would lose it.
             failures.append(error)
@@ -241,11 +268,18 @@ def _through(own_loop: Callable[[Iterator[Any]], Iterable[Any]], batches: Iterat
     for data in own_loop(feed()):
         if not waiting:
             raise DataError("The loader's own __iter__ gives more batches than it gets. Give an iterator over it.")
-        place = next((place for place, batch in enumerate(list(waiting)) if batch.data is data), 0)
-        batch = waiting[place]
+        place = next((place for place, (batch, _) in enumerate(list(waiting)) if batch.data is data), 0)
+        batch, before = waiting[place]
         del waiting[place]
+        if batch.positions is not None and (order := new_order(before, row_hashes(data, _rows(batch)))):
+            taken = None if batch.digests is None else batch.digests[order]
+            batch = batch._replace(positions=batch.positions[order], digests=taken)
         yield batch._replace(data=data)
     if failures:
         raise failures[0]
     if waiting or next(batches, None) is not None:
         raise DataError("The loader's own __iter__ gives fewer batches than it gets. Give an iterator over it.")
+
+
+def _rows(batch: Batch) -> int:
+    return 0 if batch.positions is None else len(batch.positions)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from isoeval.data.collating import RowList
 from isoeval.data.shapes import holds_rows, is_flat_list, length_of
 from isoeval.errors import DataError
 from isoeval.tensors.indices import LABEL_KEYS
@@ -166,6 +167,8 @@ def settle_layout(batch: Any, roles: Roles, rows: int | None = None) -> Layout:
 def _skipped(columns: dict[Any, Any], labels: tuple[Key, ...], roles: Roles) -> frozenset[Key]:
     # A kept column that the model names as a parameter is still an input: a mask, for example.
     skipped = {"index", *labels, *(key for key in roles.keep if key not in roles.parameters.names)}
+    # So are labels that the model cannot do without, as a language model's own tokens.
+    skipped -= set(roles.parameters.names[:1]).intersection(roles.labels or ())
     count, needed = len(columns.keys() - skipped), roles.parameters.names[: roles.parameters.required]
     if not count:
         return frozenset(skipped - set(roles.keep))
@@ -225,7 +228,7 @@ def _keys(keys: Any, option: str) -> tuple[Key, ...]:
 def _columns_of(batch: Any, opens_first: bool) -> tuple[dict[Any, Any], bool]:
     """Return a batch's columns, and whether they have names."""
     kind = kind_of(batch)
-    if kind is None or is_flat_list(batch):
+    if kind is None or isinstance(batch, RowList) or is_flat_list(batch):
         return {0: batch}, False
     keys, values = items_of(batch, kind)
     if opens_first:

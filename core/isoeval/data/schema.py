@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from isoeval.host import Array, dtype_name, host_dtype
 from isoeval.models.callees import Args, Kwargs
 from isoeval.plugin_api import TensorSpec
 from isoeval.runs.sections import OWN_SECTION
+from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.batches import to_columns, to_index
 from isoeval.tensors.columns import Column
 from isoeval.tensors.leaves import host_array, shape_of
@@ -61,6 +63,7 @@ class Schema:
     labels: tuple[str, ...]
     keep: tuple[str, ...]
     classes: ClassNumbers | None
+    label_axes: BatchAxes = field(default_factory=BatchAxes)
 
     def describe(self, samples: int | None) -> str:
         """Return one line of what was taken for the inputs, the labels and the samples."""
@@ -91,7 +94,7 @@ class Schema:
         if self.has_index != (parts.index is not None):
             raise DataError("Some batches have an 'index' and others have none. Give it every time, or never.")
         indices = to_index(parts.index) if self.has_index else batch.positions
-        rows = self._rows_of(parts) if indices is None else len(indices)
+        rows = self.rows_of(parts) if indices is None else len(indices)
         if not rows:
             return None
         known = batch.positions is not None and len(batch.positions) == rows
@@ -123,7 +126,8 @@ class Schema:
         sections = {**self._data_sections(parts, indices, batch.stacked), OWN_SECTION: own}
         return Step(data, positions, indices, *_arguments(inputs, by_keyword, options.model.inputs), sections)
 
-    def _rows_of(self, parts: Parts) -> int:
+    def rows_of(self, parts: Parts) -> int:
+        """Return the number of samples in a batch whose source does not say."""
         for place, (key, value) in enumerate(parts.inputs.items()):
             if shape := shape_of(value):
                 names = self.options.names_of(key, place) if self.options.axes else ()
@@ -157,8 +161,8 @@ class Schema:
     def _data_sections(self, parts: Parts, indices: Array, stacked: bool) -> Columns:
         sections, rows = {}, len(indices)
         for section, fields in (("labels", parts.labels), ("keep", parts.keep)):
-            if self.options.axes and not stacked:
-                fields = {name: self.options.axes.to_first(value, rows, name) for name, value in fields.items()}
+            if self.label_axes and not stacked:
+                fields = {name: self.label_axes.to_first(value, rows, name) for name, value in fields.items()}
             if fields:
                 sections[section] = to_columns(fields, rows, f"{section}/")
         if self.classes is not None and "labels" in sections:
@@ -185,7 +189,11 @@ def settle_schema(first: Batch | None, source: Indexed | Stream, options: DataOp
     inputs = tuple(map(str, parts.inputs))
     if stated is not None and not layout.unpacks:
         inputs = tuple(str(column) if column == name else f"{name}={column}" for name, column in stated.items())
-    return Schema(options, layout, parts.index is not None, inputs, tuple(parts.labels), tuple(parts.keep), classes)
+    schema = Schema(options, layout, parts.index is not None, inputs, tuple(parts.labels), tuple(parts.keep), classes)
+    if not options.axes:
+        return schema
+    rows = schema.rows_of(parts) if first.positions is None else len(first.positions)
+    return dataclasses.replace(schema, label_axes=options.axes.settled({**parts.keep, **parts.labels}, rows))
 
 
 def check_arguments(step: Step, signature: inspect.Signature) -> None:

@@ -39,6 +39,13 @@ def length_of(column: Any) -> int | None:
     return next((length for length in map(length_of, values) if length is not None), None)
 
 
+def lengths_in(batch: Any) -> list[int]:
+    """Return the number of rows of each of a batch's columns that has rows."""
+    kind = kind_of(batch)
+    columns = [batch] if kind is None or is_flat_list(batch) else items_of(batch, kind)[1]
+    return [length for length in map(length_of, columns) if length is not None]
+
+
 def is_sample(item: Any) -> bool:
     """Say whether an item of an iterable cannot be a batch, because its columns share no first axis."""
     if isinstance(item, (list, tuple)) and item and all(isinstance(part, str) for part in item):
@@ -57,8 +64,10 @@ def is_sample(item: Any) -> bool:
 
 
 def looks_like_sample(item: Any) -> bool:
-    """Say whether an item that could be a batch is as likely one sample: a vector, tagged tokens, or an image."""
-    if is_flat_list(item) or (isinstance(item, Mapping) and "index" in item):
+    """Say whether an item that could be a batch is as likely one sample: a vector, tagged tokens, an image."""
+    if is_flat_list(item):
+        return isinstance(item, tuple) and len(item) == 2
+    if isinstance(item, Mapping) and "index" in item:
         return False
     kind = kind_of(item)
     columns = [item] if kind is None else items_of(item, kind)[1]

@@ -17,10 +17,12 @@ from isoeval.data.arrow_tables import ArrowTable
 from isoeval.data.tables import FORMATTED, MISSING, NUMBER, Table, bad_cell, require, runs_of, unique_names
 from isoeval.errors import DataError
 from isoeval.paths import as_path
+from isoeval.tensors.indices import LABEL_KEYS
 from isoeval.text import printable
 
 # Numbers that would not be written the same again: 007, +4420 and 1e5.
 _ID = r"-?0[0-9]+|\+[0-9]+|[0-9]+e[0-9]+"
+_BOOL = "true|false"
 _SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel: "CSV UTF-8").'
 _QUOTES = 'Put a cell that holds the separator or a quote in double quotes, and write a quote inside it as "".'
 # DuckDB's JSON types that would respell a value. Followed by a space, the word is the name of a field.
@@ -34,10 +36,12 @@ def open_csv(path: str) -> Table:
     with _duckdb(path) as (connection, pattern):
         rows = connection.sql(
             """FROM read_csv(?, auto_detect=false, header=false, delim=?, new_line=?, skip=?, columns=?, quote='"',
-            escape='"', max_line_size=16000000, store_rejects=true, hive_partitioning=false)""",
+            escape='"', max_line_size=16000000, store_rejects=true, allow_quoted_nulls=false,
+            hive_partitioning=false)""",
             params=[pattern, separator, newline, skip, {f"c{number}": "VARCHAR" for number in range(len(header))}],
         )
-        cells = [column.fill_null("") for column in pa.table(rows).columns]
+        raw = pa.table(rows).columns
+        cells = [column.fill_null("") for column in raw]
         rejected = connection.execute(
             "SELECT line, error_type, csv_line FROM reject_errors WHERE trim(csv_line, ?) != '' ORDER BY line LIMIT 1",
             [f"{separator} \t\r\n"],
@@ -49,7 +53,8 @@ def open_csv(path: str) -> Table:
     if spaced:
         cells[1:] = [pc.utf8_ltrim(column, " ") for column in cells[1:]]
     filled = [pc.not_equal(pc.utf8_trim_whitespace(column), "") for column in cells]
-    wanted = filled[0]
+    # In a file of one column, "" is a blank text, and only an empty line is no row.
+    wanted = filled[0] if len(cells) > 1 else pc.or_(filled[0], pc.equal(raw[0], "").fill_null(False))
     for mask in filled[1:]:
         wanted = pc.or_(wanted, mask)
     columns = {}
@@ -102,8 +107,8 @@ def _duckdb(path: str) -> Iterator[tuple[Any, str]]:
     except (duckdb.Error, OSError) as error:
         cause = printable(str(error).splitlines()[0])
         if "invalid state" in cause:
-            raise DataError(f"{path} mixes line endings (CRLF and LF) or has a stray quote. Save it again.") from error
-        raise DataError(f"{path} cannot be read: {cause} Correct the file, and save it as UTF-8.") from error
+            raise DataError(f"{path} mixes line endings (CRLF and LF) or has a stray quote. Save it again.") from None
+        raise DataError(f"{path} cannot be read: {cause} Correct the file, and save it as UTF-8.") from None
 
 
 def _csv_layout(path: str) -> tuple[str, bool, str, int, list[str]]:
@@ -124,6 +129,12 @@ def _csv_layout(path: str) -> tuple[str, bool, str, int, list[str]]:
     separators = stated[1] if stated else "\t,;|" if path.lower().endswith(".tsv") else ",;\t|"
     heads = {separator: _first_rows(lines, separator) for separator in separators}
     separator = max(heads, key=lambda separator: _evenness(heads[separator]))
+    # One column of texts that each hold a semicolon looks like a table under a title.
+    first = [cells for _, cells in heads[separator][:2]]
+    if not stated and len(first) == 2 and len(first[0]) == 1 and re.fullmatch("[a-z_]+", first[0][0]) and first[1]:
+        is_one_column = all(len(cells) <= 1 for _, cells in heads[separators[0]])
+        if is_one_column and not set(map(str.lower, first[1])) & set(LABEL_KEYS):
+            separator = separators[0]
     rows = heads[separator][1:] if stated else heads[separator]
     if not any(any(cells) for _, cells in rows):
         raise DataError(f"{path} is empty. It needs a header, and a row for each sample.")
@@ -132,7 +143,8 @@ def _csv_layout(path: str) -> tuple[str, bool, str, int, list[str]]:
     start = next(number for number, (_, cells) in enumerate(rows) if any(cells) and not _is_title(cells, most))
     end, header = rows[start]
     names = unique_names(filter(None, header), path)
-    if all(re.fullmatch(f"{NUMBER}|{FORMATTED}", name, re.IGNORECASE) for name in names):
+    are_positions = len(names) > 2 and names == tuple(map(str, range(len(names))))  # As pandas names columns.
+    if all(re.fullmatch(f"{NUMBER}|{FORMATTED}", name, re.IGNORECASE) for name in names) and not are_positions:
         raise DataError(
             f"{path} has no header: line {end} holds only numbers. Add a first row that names the columns, and write "
             "numbers with a decimal point."
@@ -219,6 +231,9 @@ class _TextTable(ArrowTable):
 
     def _typed(self, name: str, column: Any, convert: bool) -> Any:
         cells = self._stripped(column)
+        if _matching(cells, _BOOL).false_count == 0:
+            self._numeric[name] = True
+            return column
         valid = _matching(cells, NUMBER).true_count
         if valid == 0 or valid + self._pc.equal(cells, "").true_count < len(cells):
             count = _matching(cells, f"{NUMBER}|{FORMATTED}").true_count
@@ -241,8 +256,11 @@ class _TextTable(ArrowTable):
             column = self.arrow.column(name)
             if not self._pa.types.is_string(column.type):
                 super().check([name], numbers=numbers)
+            elif _matching(cells := self._stripped(column), _BOOL).false_count == 0 and not numbers:
+                continue  # As labels they may be the names of classes.
             elif numbers or self._numeric[name]:
-                cells = self._stripped(column)
+                if _matching(cells, _BOOL).false_count == 0:
+                    cells = self._pc.if_else(_matching(cells, "true"), "1", "0")
                 row = self._pc.index(_matching(cells, NUMBER), False).as_py()
                 if row >= 0:
                     raise bad_cell(self.path, row, name, cells[row].as_py(), numeric=self._numeric[name])

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from isoeval.data.collating import Uneven
+from isoeval.data import frames
+from isoeval.data.collating import Uneven, stack_samples
 from isoeval.data.images import open_image_folder
 from isoeval.data.options import DataOptions
 from isoeval.data.roles import Key, Roles, settle_layout
 from isoeval.data.sources import Batch, Indexed, Plan
 from isoeval.data.tables import Table
-from isoeval.errors import IsoevalWarning
+from isoeval.errors import DataError, IsoevalWarning
 from isoeval.tensors.batches import to_index
 from isoeval.tensors.indices import LABEL_KEYS
 from isoeval.text import first_few
@@ -29,14 +31,20 @@ def open_table(table: Table, options: DataOptions) -> Indexed:
     if len(table):
         roles = _with_inputs(table, columns, roles, options)
         parts = settle_layout(columns, roles).split(columns)
-        table.check(list(parts.inputs.values()), numbers=roles.stacks)
+        # A column that is named for preprocess is the user's to read, such as texts that are often numbers.
+        if options.preprocess is None or options.roles.inputs is None or roles.stacks:
+            table.check(list(parts.inputs.values()), numbers=roles.stacks)
+        if roles.labels is None and "y" in parts.labels and {"x", "z"} <= set(columns):
+            message = "The column 'y' is taken for the labels, though there are 'x' and 'z'. State it with labels=."
+            warnings.warn(message, IsoevalWarning, stacklevel=2)
         # Classes may be called 1, 2 and "other".
         labels = [] if options.classes else list(parts.labels.values())
         table.check([*labels, *([] if parts.index is None else [parts.index])], numbers=False)
 
     def load(plan: Plan) -> Iterator[Batch]:
         for span in plan:
-            batch = {spelling[column]: _marked(rows) for column, rows in table.read(span).items()}
+            read = table.read(span)
+            batch = {name: _marked(read[column]) for name, column in columns.items()}
             yield Batch(batch, to_index(span), stacked=True)
 
     return Indexed(len(table), load, roles, options.samples_per_batch)
@@ -50,13 +58,40 @@ def open_images(path: str, options: DataOptions) -> Indexed:
     return dataclasses.replace(open_table(folder, dataclasses.replace(options, roles=roles)), classes=folder.classes)
 
 
+def open_hf_dataset(data: Any, options: DataOptions) -> Indexed:
+    """Return the source for a Hugging Face ``Dataset``. Its batches are those that its samples stack into."""
+    source = open_table(frames.open_hf_dataset(data), options)
+    is_plain = data.format["type"] is None
+    # A module or file casts its inputs to its own dtype anyway.
+    casts = options.preprocess is None and options.model.table_input("float64").shape is not None
+    not_inputs = {*(source.roles.labels or LABEL_KEYS), *source.roles.keep}
+
+    def as_samples_give(name: str, rows: Any) -> Any:
+        if isinstance(rows, Uneven):
+            return Uneven(as_samples_give(name, row) for row in rows)
+        if isinstance(rows, list) and isinstance(rows[0], Mapping):
+            with suppress(DataError):
+                return stack_samples(rows, name)
+        if is_plain and isinstance(rows, np.ndarray) and rows.dtype.kind in "iuf" and rows.itemsize < 8:
+            if rows.dtype.kind != "f":
+                return rows.astype(np.int64)
+            return rows if casts and name not in not_inputs else rows.astype(np.float64)
+        return rows
+
+    def load(plan: Plan) -> Iterator[Batch]:
+        for batch in source.load(plan):
+            yield batch._replace(data={name: as_samples_give(name, rows) for name, rows in batch.data.items()})
+
+    return dataclasses.replace(source, load=load)
+
+
 def _marked(rows: Any) -> Any:
     return Uneven(rows) if isinstance(rows, list) and rows and isinstance(rows[0], np.ndarray) else rows
 
 
 def _spelling(table: Table, roles: Roles) -> dict[str, str]:
     """Return the name of each column. In a file, ``Label`` is ``label`` unless there is a column of that very name."""
-    spelling = {name: name for name in table.names}
+    spelling = {name: name for name in table.names if not name.startswith("__index_level_")}  # pandas' row labels.
     if table.path is None:
         return spelling
     stated = [
@@ -66,7 +101,7 @@ def _spelling(table: Table, roles: Roles) -> dict[str, str]:
     # Y alone is as likely a coordinate, so it counts only where nothing else is called a label.
     labels = [key for key in LABEL_KEYS[:-1] if key in map(str.casefold, table.names)] or LABEL_KEYS[-1:]
     for wanted in (*stated, "index", *(() if has_labels else labels), *roles.parameters.names):
-        alike = [name for name in table.names if name.casefold() == wanted.strip().casefold()]
+        alike = [name for name in spelling if name.casefold() == wanted.strip().casefold()]
         if len(alike) == 1 and alike[0] not in stated and spelling[alike[0]] == alike[0]:
             spelling[alike[0]] = wanted
     return spelling

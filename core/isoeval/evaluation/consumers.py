@@ -7,8 +7,9 @@ from typing import Protocol
 
 from isoeval.data.schema import Columns
 from isoeval.host import Array
+from isoeval.metrics.fields import SHARES
 from isoeval.protocols import Writer
-from isoeval.runs.sections import OWN_SECTION
+from isoeval.runs.sections import is_private
 from isoeval.runs.writer import RunWriter
 
 
@@ -21,12 +22,14 @@ class Consumer(Protocol):
 
 @dataclass(frozen=True)
 class RunConsumer:
-    """Stores the rows in the run."""
+    """Stores the rows in the run: their outputs, or else their shares of the metrics."""
 
     writer: RunWriter
+    stores_outputs: bool
 
     def update(self, indices: Array, sections: Columns) -> None:
-        self.writer.write(indices, sections, len(indices))
+        left_out = SHARES if self.stores_outputs else "outputs"
+        self.writer.write(indices, {name: part for name, part in sections.items() if name != left_out}, len(indices))
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,13 @@ class WriterConsumer:
     """Gives the user's own writer a copy of the rows."""
 
     writer: Writer
+    stores_outputs: bool
 
     def update(self, indices: Array, sections: Columns) -> None:
         rows = {
             section: {name: column.copy().rows() for name, column in columns.items()}
             for section, columns in sections.items()
-            if section != OWN_SECTION
+            if not is_private(section) and (self.stores_outputs or section != "outputs")
         }
-        self.writer.write(index=indices.copy(), **rows)
+        if rows:
+            self.writer.write(index=indices.copy(), **rows)

@@ -35,7 +35,7 @@ def evaluate(
     inputs: Keys | Mapping[str, Key] | None = None,
     labels: Keys | bool | None = None,
     keep: Keys = (),
-    outputs: Choice | None = None,
+    outputs: Choice | bool | None = None,
     postprocess: Callable[[Any, Any], Any] | None = None,
     backend: str | Backend | None = None,
     device: object = None,
@@ -58,12 +58,13 @@ def evaluate(
         data: An array, a dict or pair of arrays, a table, an .npz, .npy, .csv, .tsv, .jsonl or .parquet file, a folder
             of images, a data set, a loader, an iterable of batches, or a ``"file.py:name"`` that gives one of these.
         out: A new or empty folder to stream the run to. Without it the run is kept in memory.
-        metrics: Names, functions or ``Metric`` objects, or a dict of them by name.
+        metrics: Names, functions, metric objects or ``Metric`` objects, or a dict of them by name.
         batch_size: By default a loader's own, else 32.
         inputs: The columns that go to the model, or a dict from its parameters to columns.
         labels: The column or columns with the labels, or False if there are none.
         keep: Columns to store as ``keep/<name>``, such as file names.
-        outputs: The outputs to store, or a dict from new names to outputs.
+        outputs: The outputs to store, or a dict from new names to outputs. With False none is stored, only
+            each sample's share of the built-in metrics.
         postprocess: ``postprocess(outputs, batch)`` returns what to store, for example without padding.
         backend: The framework whose tensors a plain function takes.
         device: Where to run. The user's module is not moved.
@@ -98,6 +99,10 @@ def evaluate(
             raise DataError(f"writer= takes a Writer, not a {type(writer).__qualname__}. For a folder, use out=.")
         checked_format(format)
         chosen = resolve_metrics(metrics)
+        if outputs is False and not chosen:
+            raise DataError(
+                "With outputs=False and no metric, nothing would come of the run. Give metrics= or --metric."
+            )
         loaded = loaded_of(load_model(model, backend=backend, device=device))
         options = DataOptions.of(
             loaded.callee,
@@ -119,6 +124,7 @@ def evaluate(
         ranks=ranks,
         metrics=chosen,
         outputs=chosen_outputs(outputs),
+        stores_outputs=outputs is not False,
         postprocess=postprocess,
         folder=folder,
         shard_format=format,

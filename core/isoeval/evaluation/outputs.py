@@ -25,10 +25,12 @@ Choice = str | int | Iterable[str | int] | Mapping[str, str | int]
 _MOST_OUTPUTS = 8
 
 
-def chosen_outputs(choice: Choice | None) -> dict[str, str | int] | None:
+def chosen_outputs(choice: Choice | bool | None) -> dict[str, str | int] | None:
     """Return ``outputs=`` as a dict from the names to store to the model's outputs."""
-    if choice is None or isinstance(choice, Mapping):
-        return None if choice is None else dict(choice)
+    if choice is None or isinstance(choice, bool):
+        return None
+    if isinstance(choice, Mapping):
+        return dict(choice)
     return {_name(key): key for key in ([choice] if isinstance(choice, (str, int)) else choice)}
 
 
@@ -74,7 +76,7 @@ class OutputSchema:
         more += "" if self.guess is None else f" {self.guess}"
         shape = () if isinstance(value, (int, float)) else shape_of(value)
         if shape is not None and shape[:1] != (rows,):
-            fix = "Return one row for each sample: look for a mean() or squeeze(), or use postprocess=."
+            fix = "Return a row for each: look for a mean() or squeeze(), also in preprocess=, or use postprocess=."
             if rows in shape:
                 axis = shape.index(rows)
                 fix = f"If axis {axis} counts the samples, give batch_axis={{{name!r}: {axis}}}."
@@ -127,7 +129,13 @@ def settle_outputs(
         said = "; ".join(f"{name!r} {reason}" for name, reason in reasons.items())
         message = f"Outputs that cannot be stored are left out: {said}. Name the others with outputs= or --output."
         warnings.warn(message, IsoevalWarning, stacklevel=2)
-    return dataclasses.replace(start, lists=lists, left_out=frozenset(reasons), guess=next(iter(unsure), None))
+    return dataclasses.replace(
+        start,
+        axes=start.axes.settled(outputs, rows) if start.axes else start.axes,
+        lists=lists,
+        left_out=frozenset(reasons),
+        guess=next(iter(unsure), None),
+    )
 
 
 def output_names(result: Any, schema: OutputSchema) -> list[str]:

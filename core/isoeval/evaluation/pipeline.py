@@ -20,13 +20,14 @@ from isoeval.data.sources import Stream
 from isoeval.errors import DataError, IsoevalWarning
 from isoeval.evaluation import stages
 from isoeval.evaluation.consumers import Consumer, RunConsumer, WriterConsumer
+from isoeval.evaluation.metrics import MetricConsumer
 from isoeval.evaluation.outputs import OutputSchema
 from isoeval.evaluation.progress import progress_of
 from isoeval.evaluation.provenance import check_ranks_agree, completed, provenance_of
 from isoeval.evaluation.resuming import ResumeState, find_resume_state
 from isoeval.evaluation.sharding import RankShard, shard_batches, take_first
 from isoeval.metrics.definitions import Metric
-from isoeval.metrics.means import MeanMetrics, add_function_metrics
+from isoeval.metrics.scoring import classes_of
 from isoeval.models.loaded import LoadedModel
 from isoeval.protocols import Writer
 from isoeval.ranks.group import Group
@@ -50,6 +51,7 @@ class Evaluation:
     ranks: Group
     metrics: Mapping[str, Metric]
     outputs: Mapping[str, str | int] | None
+    stores_outputs: bool
     postprocess: stages.Postprocess | None
     folder: Path | None
     shard_format: str
@@ -64,30 +66,39 @@ def run_evaluation(job: Evaluation) -> Run:
     with ranks.guard():
         source = open_source(job.data, job.options)
         shard = shard_batches(source, job.options, ranks)
-        means = MeanMetrics(job.metrics, ranks)
         with model.callee.session():
             provenance = provenance_of(model, job.data, source, shard, job.outputs, job.metrics, job.folder is not None)
-            provenance["ranks"] = ranks.size
+            provenance["ranks"], provenance["schema"]["stores_outputs"] = ranks.size, job.stores_outputs
             check_ranks_agree(ranks, job.folder, provenance)
             resumed = find_resume_state(job.folder, ranks) if job.folder is not None and job.resume else None
             if resumed is not None:
                 resumed.check_origin(provenance, model, job.shard_format)
-                resumed.count_into(means)
-            rows = _rows(job, source, shard, resumed)
+                if not job.stores_outputs:
+                    resumed.check_shares(job.metrics)
+            once_each = ranks.size == 1 and not shard.schema.has_index
+            metrics = MetricConsumer(job.metrics, classes_of(provenance), ranks, job.stores_outputs, once_each)
+            if resumed is not None and not resumed.repeats_all:
+                metrics.count_stored(resumed.run, resumed.done)
+            rows = stages.add_shares(_rows(job, source, shard, resumed), metrics.scorers)
             if resumed is not None and resumed.run.complete:
-                list(rows)  # There are none, but getting there checks the data.
+                for indices, sections in rows:  # Even if there are none, getting there checks the data.
+                    metrics.update(indices, sections)
                 resumed.check_all_seen()
                 store, run = None, resumed.run
             else:
                 store = _open_store(job, provenance, resumed)
-                run = _consume(job, rows, store, means, source, shard, resumed)
+                run = _consume(job, rows, store, metrics, source, shard, resumed)
         if job.writer is not None:
             job.writer.flush()
 
-        stored, run.metrics = run.metrics, means.accumulate()
-        failure = add_function_metrics(run, job.metrics, ranks)
-        run.metrics = {**stored, **run.metrics}
-        if store is not None or repr(run.metrics) != repr(stored):  # As text, since NaN is not equal to itself.
+        values, failure = metrics.compute(run)
+        stored, run.metrics = run.metrics, {**run.metrics, **values}
+        # As text, since NaN is not equal to itself.
+        has_changed = repr(run.metrics) != repr(stored) or any(
+            run.provenance.get("metrics", provenance["metrics"]).get(name) != provenance["metrics"][name]
+            for name in values
+        )
+        if store is not None or has_changed:
             late = ranks.run_on_rank0(
                 "evaluate(): the provenance", lambda: completed(provenance, run.provenance, model)
             )
@@ -108,14 +119,16 @@ def _rows(job: Evaluation, source: Source, shard: RankShard, resumed: ResumeStat
         steps = take_first(steps, options.limit)
     if resumed is not None:
         steps = resumed.skip_done(steps)
-    own_samples = (
-        None if shard.total is None else (shard.total - len(resumed.done if resumed else ())) // job.ranks.size
-    )
+    own_samples = None if shard.total is None else (shard.total - _skipped(resumed)) // job.ranks.size
     results = stages.run_model(
-        stages.to_device(steps, job.model), job.model, options.axes, job.postprocess, own_samples
+        stages.to_device(steps, job.model), job.model, shard.schema, job.postprocess, own_samples
     )
     start, stored = OutputSchema(job.outputs, options.axes), {} if resumed is None else resumed.stored_outputs
     return stages.to_host(stages.name_outputs(results, shard.schema, start, job.postprocess is not None, stored))
+
+
+def _skipped(resumed: ResumeState | None) -> int:
+    return 0 if resumed is None or resumed.repeats_all else len(resumed.done)
 
 
 def _open_store(job: Evaluation, provenance: dict[str, Any], resumed: ResumeState | None) -> RunWriter:
@@ -130,7 +143,7 @@ def _consume(
     job: Evaluation,
     rows: Iterator[stages.Rows],
     store: RunWriter,
-    means: MeanMetrics,
+    metrics: MetricConsumer,
     source: Source,
     shard: RankShard,
     resumed: ResumeState | None,
@@ -138,9 +151,13 @@ def _consume(
     """Give every batch to the consumers, and return all ranks' rows as a run that is not yet complete."""
     ranks, heartbeat = job.ranks, Heartbeat(job.ranks)
     # What may refuse a batch comes before what stores it.
-    consumers: list[Consumer] = [*([] if resumed is None else [resumed]), means, RunConsumer(store)]
-    consumers += [] if job.writer is None else [WriterConsumer(job.writer)]
-    total = shard.total and shard.total - len(resumed.done if resumed else ())
+    consumers: list[Consumer] = [
+        *([] if resumed is None else [resumed]),
+        metrics,
+        RunConsumer(store, job.stores_outputs),
+    ]
+    consumers += [] if job.writer is None else [WriterConsumer(job.writer, job.stores_outputs)]
+    total = shard.total and shard.total - _skipped(resumed)
     try:
         with (
             occupying(job.folder if ranks.rank == 0 else None),

@@ -12,7 +12,7 @@ from isoeval.data import digests
 from isoeval.data.sources import Indexed, Stream
 from isoeval.errors import IsoevalWarning
 from isoeval.evaluation.sharding import RankShard
-from isoeval.metrics.definitions import Metric, describe_metrics
+from isoeval.metrics.definitions import Metric, describe
 from isoeval.models.loaded import LoadedModel
 from isoeval.ranks.group import Group, same_on_all
 from isoeval.runs.writer import base_provenance
@@ -38,6 +38,7 @@ def provenance_of(
         "schema": {
             "inputs": list(schema.inputs),
             "stacked": schema.layout.roles.stacks,
+            "preprocessed": schema.options.preprocess is not None,
             "labels": list(schema.labels),
             "keep": list(schema.keep),
             "batch_axis": {**({"*": axes.default} if axes.default else {}), **axes.named},
@@ -45,7 +46,7 @@ def provenance_of(
             "outputs": None if outputs is None else [[name, key] for name, key in outputs.items()],
             "flags": schema.options.flags(),
         },
-        "metrics": describe_metrics(metrics),
+        "metrics": {name: describe(metric) for name, metric in metrics.items()},
         "batch_size": source.batch_size,
         "input_stage": source.stage if schema.options.preprocess is None else digests.BATCH,
         "samples": shard.total,
@@ -65,7 +66,7 @@ def completed(provenance: Mapping[str, Any], stored: Mapping[str, Any], model: L
 
 def check_ranks_agree(ranks: Group, folder: Path | None, provenance: dict[str, Any]) -> None:
     """Raise if the ranks were given other options, and warn if they were given other weights."""
-    metrics = list(provenance["metrics"].values())
+    metrics = [f"{name}: {text}" for name, text in provenance["metrics"].items()]
     shared = ranks.all_gather_json(
         "evaluate(): the options", [metrics, "a folder" if folder else None, provenance["weights"]]
     )

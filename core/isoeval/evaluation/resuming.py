@@ -17,7 +17,9 @@ from isoeval.data.sources import Batch, Indexed, Stream
 from isoeval.errors import DataError, IsoevalWarning, RunError
 from isoeval.evaluation.sharding import NEEDS_INDEX, RankShard
 from isoeval.host import Array
-from isoeval.metrics.means import MeanMetrics
+from isoeval.metrics.definitions import Metric, is_built_in
+from isoeval.metrics.fields import SHARES, short_name
+from isoeval.metrics.shares import share_field
 from isoeval.models.identity import check_same_model
 from isoeval.models.loaded import LoadedModel
 from isoeval.ranks.group import Group
@@ -28,7 +30,6 @@ from isoeval.runs.occupancy import check_unoccupied
 from isoeval.runs.reader import load_run, pinned_manifest
 from isoeval.runs.run import sections_of
 from isoeval.runs.sections import OWN_SECTION
-from isoeval.tensors.batches import to_column
 from isoeval.tensors.columns import Field, Rows, same_row, widened
 from isoeval.text import first_few, quoted
 from isoeval.trees import is_unnamed
@@ -67,6 +68,7 @@ class ResumeState:
         self._seen = np.zeros(len(self.done), bool)
         self._stage = run.provenance.get("input_stage")
         self.refused = False
+        self.repeats_all = False
         self._exact = False
         self._unchecked = False
 
@@ -103,7 +105,7 @@ class ResumeState:
 
     def remaining_batches(self, shard: RankShard, source: Indexed | Stream) -> Iterator[Batch]:
         """Return the batches that may lack a sample. Where the data can be indexed, the others are checked first."""
-        if isinstance(source, Stream) or shard.plan is None:
+        if isinstance(source, Stream) or shard.plan is None or self.repeats_all:
             if len(self.done) and not (shard.has_positions or shard.schema.has_index):
                 raise DataError(NEEDS_INDEX)
             return shard.batches
@@ -128,13 +130,17 @@ class ResumeState:
         """The stage that checks the samples that are done, and passes on only the batches that have others."""
         for step in steps:
             missing = np.flatnonzero(self._check(step))
-            if len(missing):
+            if self.repeats_all:
+                yield step
+            elif len(missing):
                 yield step._replace(wanted=missing)
 
     def update(self, indices: Array, sections: Columns) -> None:
         """Check that a computed batch has the fields of the stored rows."""
         if len(self.done):
-            self._check_fields(sections, list(self._sections))
+            self._check_fields(
+                {name: sections[name] for name in self._sections if name in sections}, list(self._sections)
+            )
 
     def _check(self, step: Step) -> Array:
         """Check those of a batch's samples that are done, and say which are not."""
@@ -147,7 +153,7 @@ class ResumeState:
             raise self._refusal(f"it is complete, and the data has a sample {step.indices[missing][0]} that it lacks")
         if not (done := done & wanted).any():
             return missing
-        self._check_fields(step.sections, [name for name in self._sections if name != "outputs"])
+        self._check_fields(step.sections, [name for name in self._sections if name not in ("outputs", SHARES)])
         places = np.searchsorted(self.run.index, step.indices[done])
         # Of a repeated index only the first copy was kept.
         _, firsts = np.unique(places, return_index=True)
@@ -179,16 +185,19 @@ class ResumeState:
             message = "It was not checked that all inputs are as they were: some have no fingerprint, or another width."
             warnings.warn(message, IsoevalWarning, stacklevel=4)
 
-    def count_into(self, means: MeanMetrics) -> None:
-        """Give the metrics this rank's share of the stored rows."""
-        if not (means.needs_rows and len(self.done)):
-            return
-        names = {s: list(part.fields) for s, part in self._sections.items() if s in ("outputs", "labels")}
-        step = self._sections.rows_per_window(f"{s}/{name}" for s in names for name in names[s])
-        for start in range(0, len(self.run), step)[self._group.rank :: self._group.size]:
-            index = self.run.index[start : start + step]
-            columns = {s: {n: to_column(n, self.run.read(f"{s}/{n}", index)) for n in names[s]} for s in names}
-            means.update(index, columns)
+    def check_shares(self, metrics: Mapping[str, Metric]) -> None:
+        """Check that a run without outputs has the metrics' shares. For a metric that has none, it starts again."""
+        stored = {name for name in self._sections.all_fields if name.startswith(SHARES)}
+        shares = {share_field(metric) for metric in metrics.values() if is_built_in(metric)}
+        if len(self.done) and not (shares <= stored if self.run.complete else shares == stored):
+            shown = [quoted(sorted(map(short_name, fields))) for fields in (stored, shares)]
+            raise self._refusal("it has no outputs, and its built-in metrics have changed from {} to {}".format(*shown))
+        self.repeats_all = bool(len(self.done)) and not all(map(is_built_in, metrics.values()))
+        if self.repeats_all and self._group.rank == 0:
+            message = (
+                "The run has no outputs, and a function or metric object needs them, so every sample is computed again."
+            )
+            warnings.warn(message, IsoevalWarning, stacklevel=4)
 
     def _is_done(self, indices: Array) -> Array:
         if not len(self.done):
@@ -236,6 +245,8 @@ def _schema_change(old: Mapping[str, Any], schema: Mapping[str, Any], stored_out
     was, now = (names if all(map(str.isdecimal, names)) or schema["stacked"] else sorted(names) for names in inputs)
     if (max(map(len, inputs)) > 1 or any("=" in name for name in was)) and was != now:
         return f"the inputs have changed from {quoted(was)} to {quoted(now)}"
+    if before.get("stores_outputs", True) != schema["stores_outputs"]:
+        return f"it was made {'without' if schema['stores_outputs'] else 'with'} outputs, and outputs= has changed"
     for option in ("batch_axis", "classes"):
         if before[option] != schema[option]:
             return f"{option}= has changed from {str(before[option])[:200]} to {str(schema[option])[:200]}"
@@ -260,6 +271,7 @@ def _first_schema(old: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str
         **schema,
         "inputs": named or [name.partition("=")[0] for name in schema["inputs"]],
         "batch_axis": {},
+        "stores_outputs": True,
         "outputs": None if outputs is None else list(map(list, outputs.items())),
     }
 

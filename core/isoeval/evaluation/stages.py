@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 from isoeval.data.collating import Uneven
 from isoeval.data.schema import Columns, Schema, Step, check_arguments
 from isoeval.errors import DataError, IsoevalWarning
+from isoeval.evaluation.metrics import by_full_name
 from isoeval.evaluation.outputs import OutputSchema, output_names, settle_outputs
 from isoeval.host import Array
+from isoeval.metrics.fields import SHARES, short_name
+from isoeval.metrics.states import Scorers
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.live import LiveCallee
 from isoeval.models.loaded import LoadedModel
-from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.columns import Field
 from isoeval.text import quoted
 
@@ -59,7 +61,7 @@ def to_device(steps: Iterable[Step], model: LoadedModel) -> Iterator[Uploaded]:
 def run_model(
     batches: Iterable[Uploaded],
     model: LoadedModel,
-    axes: BatchAxes,
+    schema: Schema,
     postprocess: Postprocess | None,
     samples: int | None,
 ) -> Iterator[tuple[Step, Any]]:
@@ -67,9 +69,14 @@ def run_model(
     for step, args, kwargs in batches:
         samples = None if samples is None else samples - len(step.indices)
         try:
-            result = model.run_batch(args, kwargs, axes, None if samples is None else samples // len(step.indices))
-        except (TypeError, AttributeError) as cause:
-            _explain(cause, step, model)
+            result = model.run_batch(
+                args, kwargs, schema.options.axes, None if samples is None else samples // len(step.indices)
+            )
+        except Exception as cause:
+            if isinstance(cause, (TypeError, AttributeError)):
+                _explain(cause, step, model)
+            if schema.layout.roles.stacks and hasattr(cause, "add_note"):
+                cause.add_note(f"isoeval took these columns: {schema.describe(None)}. See inputs=, labels= and keep=.")
             raise
         yield step, result if postprocess is None else postprocess(result, step.data)
 
@@ -103,6 +110,13 @@ def to_host(batches: Iterable[Computed]) -> Iterator[Rows]:
         else:
             taken = {s: {name: c.take(step.wanted) for name, c in columns.items()} for s, columns in sections.items()}
             yield Rows(step.indices[step.wanted], taken)
+
+
+def add_shares(batches: Iterable[Rows], scorers: Scorers) -> Iterator[Rows]:
+    """Add each sample's share of the built-in metrics, as a section."""
+    for indices, sections in batches:
+        shares = {short_name(field): column for field, column in scorers.shares(by_full_name(sections)).items()}
+        yield Rows(indices, {SHARES: shares, **sections} if shares else sections)
 
 
 def _check_axis_names(schema: Schema, step: Step, outputs: list[str]) -> None:

@@ -33,7 +33,7 @@ def assert_same(reference: Any, candidate: Any, **arguments: Any) -> Comparison:
             vars(error).setdefault("__notes__", []).extend(faults)  # As add_note does, from Python 3.11 on.
         raise
     if not result.passed:
-        worst = [index for field in result.fields.values() for index in field.worst[:2]][:4]
+        worst = [index for field in result.fields.values() for index in field.worst[:2] if not result.gates][:4]
         faults = _faults(reference, candidate, [worst, SAMPLES] if worst else [], arguments)
         raise MismatchError("\n\n".join([str(result), *faults]))
     return result

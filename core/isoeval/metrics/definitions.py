@@ -2,157 +2,241 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
+import inspect
 import numbers
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from isoeval.errors import MetricError
-from isoeval.references import is_reference, referenced
+from isoeval.plugins.backend import Backend
+from isoeval.plugins.registry import owner_of
+from isoeval.references import is_factory, is_reference, referenced
 from isoeval.text import quoted
 
-_BUILT_IN = re.compile(r"accuracy|mse|mae|top[1-9]\d{0,8}")
-_OPTIONS: dict[str, Callable[[str], Any]] = {
-    "name": str,
-    "output": str,
-    "label": str,
-    "takes": str,
-    "threshold": float,
-    "ignore": int,
-}
+BY_CLASS = ("f1", "precision", "recall", "iou")
+LOSSES = ("mse", "mae", "cross_entropy", "perplexity")
+AVERAGES = ("macro", "micro", "weighted", "none")
+_BUILT_IN = re.compile("|".join(["accuracy", r"top[1-9]\d{0,8}", "confusion", *BY_CLASS, *LOSSES]))
+_TAKES = ("scores", "classes", "probabilities")
+_OPTIONS = ("name", "output", "label", "takes", "threshold", "ignore", "axis")
+_NUMBERS: dict[str, Callable[[str], Any]] = {"threshold": float, "ignore": int, "axis": int}
+
+Fields = str | Sequence[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Metric:
     """A metric, with the fields that it reads.
 
     Attributes:
-        fn: ``"accuracy"``, ``"top5"`` (any k), ``"mse"``, ``"mae"``, a function ``fn(y_true, y_pred)`` of
-            NumPy arrays, or its ``"module:name"``.
+        fn: The name of a built-in metric; a function ``fn(y_true, y_pred)`` or ``fn(y_pred)`` of NumPy arrays; a
+            metric object of torchmetrics or ``paddle.metric``; or the ``"module:name"`` of one of these.
         name: Its key in ``run.metrics``.
-        output: The output that it reads: by default the only one, else ``logits``.
-        label: The label that it reads: by default the only one.
-        takes: What a function gets as ``y_pred``: the ``"scores"``, or the ``"classes"`` that they choose.
-        threshold: Scores above it mean class 1 and others class 0, for accuracy and ``takes="classes"``.
-        ignore: A label that accuracy and top-k leave out, such as -100 for padding.
+        output: The output that it reads: by default the only one, else ``logits``. With a list it gets a dict.
+        label: The label or kept column that it reads: by default the only label. With a list it gets a dict, and with
+            False none.
+        takes: What a function or object gets: the ``"scores"``, their ``"probabilities"``, or the ``"classes"`` that
+            they choose.
+        threshold: Scores above it mean class 1 and others class 0.
+        ignore: A label that a built-in metric leaves out, such as -100 for padding.
+        axis: The axis of the scores that counts the classes, with the samples as axis 0.
+        kwargs: Any other keyword arguments. They go to the function; a built-in metric takes ``average`` and ``shift``.
 
-    >>> from sklearn.metrics import balanced_accuracy_score
-    >>> Metric(balanced_accuracy_score, name="balanced", takes="classes").name
-    'balanced'
+    >>> from sklearn.metrics import fbeta_score
+    >>> Metric(fbeta_score, name="f2", takes="classes", beta=2).kwargs
+    {'beta': 2}
     """
 
-    fn: Callable[[Any, Any], Any] | str
-    _: KW_ONLY
-    name: str | None = None
-    output: str | None = None
-    label: str | None = None
-    takes: str = "scores"
-    threshold: float | None = None
-    ignore: int | None = None
+    fn: Any
+    name: str | None
+    output: Fields | None
+    label: Fields | bool | None
+    takes: str
+    threshold: float | None
+    ignore: int | None
+    axis: int | None
+    kwargs: dict[str, Any] = dataclasses.field(hash=False)
 
-    def __post_init__(self) -> None:
-        if not (isinstance(self.fn, str) or callable(self.fn)):
-            raise MetricError(f"A metric is a name or a function f(y_true, y_pred), not {self.fn!r}.")
-        if self.takes not in ("scores", "classes"):
-            raise MetricError(f"takes must be 'scores' or 'classes', not {self.takes!r}.")
-        if self.threshold is not None and not isinstance(self.threshold, numbers.Real):
-            raise MetricError(f"threshold must be a number, not {self.threshold!r}.")
+    def __init__(
+        self,
+        fn: Any,
+        *,
+        name: str | None = None,
+        output: Fields | None = None,
+        label: Fields | bool | None = None,
+        takes: str = "scores",
+        threshold: float | None = None,
+        ignore: int | None = None,
+        axis: int | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> None:
+        if not (isinstance(fn, str) or callable(fn) or metric_backend(fn)):
+            raise MetricError(f"A metric is a name, a function f(y_true, y_pred) or a metric object, not {fn!r}.")
+        if takes not in _TAKES:
+            raise MetricError(f"takes must be one of {quoted(_TAKES)}, not {takes!r}.")
+        if threshold is not None and not isinstance(threshold, numbers.Real):
+            raise MetricError(f"threshold must be a number, not {threshold!r}.")
+        if axis is not None and (not isinstance(axis, numbers.Integral) or not axis):
+            raise MetricError(
+                f"axis must be that of the classes, such as 1 or -1, not {axis!r}. Axis 0 is the samples'."
+            )
+        fields = [tuple(given) if isinstance(given, list) else given for given in (output, label)]
+        values = (fn, name, *fields, takes, threshold, ignore, axis, {**(kwargs or {}), **more})
+        for field, value in zip(dataclasses.fields(self), values, strict=True):
+            object.__setattr__(self, field.name, value)
 
 
-Metrics = Metric | str | Callable[[Any, Any], Any] | Iterable[Any] | Mapping[str, Any]
+Metrics = Metric | str | Callable[..., Any] | Iterable[Any] | Mapping[str, Any]
+
+
+def metric_backend(value: object) -> Backend | None:
+    """Return the backend that knows a metric object, and None for anything else."""
+    backend = None if isinstance(value, str) else owner_of(value)
+    is_known = backend is not None and "metrics" in backend.capabilities and backend.metrics.is_metric(value)
+    return backend if is_known else None
+
+
+def is_built_in(metric: Metric) -> bool:
+    """Say whether a metric that has been resolved is one of isoeval's own."""
+    return isinstance(metric.fn, str)
 
 
 def resolve_metrics(metrics: Metrics | None) -> dict[str, Metric]:
-    """Return metrics by name, each with a built-in's name or a function as its ``fn``."""
+    """Return metrics by name, each with a built-in's name, a function or an object as its ``fn``."""
     if isinstance(metrics, Mapping):
-        named = [(str(name), _resolve(metric)) for name, metric in metrics.items()]
-    else:
-        several = isinstance(metrics, Iterable) and not isinstance(metrics, str)
-        listed: Any = () if metrics is None else metrics if several else (metrics,)
-        named = [(_name_of(metric), metric) for metric in map(_resolve, listed)]
+        return {str(name): _resolve(metric) for name, metric in metrics.items()}
+    several = isinstance(metrics, Iterable) and not (isinstance(metrics, str) or metric_backend(metrics))
+    listed: Any = () if metrics is None else metrics if several else (metrics,)
     resolved: dict[str, Metric] = {}
-    for name, metric in named:
-        if resolved.setdefault(name, metric) != metric:
+    for metric in map(_resolve, listed):
+        name = str(metric.name) if metric.name is not None else _name_of(metric.fn)
+        known = resolved.setdefault(name, metric)
+        # Not with ==, from which a torchmetrics object makes another metric.
+        if not (is_built_in(metric) or known.fn is metric.fn) or describe(known) != describe(metric):
             raise MetricError(f"Two metrics are called {name!r}. Give one another name: Metric(..., name=...).")
     return resolved
 
 
-def describe_metrics(metrics: Mapping[str, Metric]) -> dict[str, str]:
-    """Return each metric's name with the options that it was given."""
-    given = ((name, {**vars(metric), "name": None}) for name, metric in metrics.items())
-    return {name: name + "".join(f",{k}={v[k]}" for k in _OPTIONS if v[k] not in (None, "scores")) for name, v in given}
+def describe(metric: Metric) -> str:
+    """Return a metric with its options as text. That of a built-in one can be parsed again."""
+    words = [metric.fn if is_built_in(metric) else f"{_name_of(metric.fn)}()"]
+    for key, value in {**{key: getattr(metric, key) for key in _OPTIONS[1:]}, **metric.kwargs}.items():
+        if value is not None and (key != "takes" or value != "scores"):
+            values = value if key in ("output", "label") and isinstance(value, tuple) else [value]
+            words += [f"{key}={item if isinstance(item, (str, numbers.Number)) else '...'}" for item in values]
+    return ",".join(words)
 
 
-def fields_for(name: str, metric: Metric, outputs: Collection[str], labels: Collection[str]) -> tuple[str, str]:
-    """Return the output and the label that a metric reads."""
-    if not labels:
-        raise MetricError(
-            f"The metric {name!r} needs labels, and the data has none. Put them under the key 'labels', give "
-            "(inputs, labels) pairs, or name their column with labels= or --labels."
-        )
-    return _choose(name, "output", metric.output, outputs), _choose(name, "label", metric.label, labels)
-
-
-def _choose(name: str, option: str, chosen: str | None, fields: Collection[str]) -> str:
-    if chosen is None and len(fields) == 1:
-        return next(iter(fields))
-    wanted = "logits" if chosen is None else str(chosen)
-    for candidate in (wanted, wanted.removeprefix(f"{option}s/")):
-        if candidate in fields:
-            return candidate
-    problem = f"cannot tell which {option} to use" if chosen is None else f"finds no {option} {chosen!r}"
-    raise MetricError(
-        f"The metric {name!r} {problem}. There are: {quoted(fields)}. "
-        f"Choose with Metric(..., {option}=NAME), or --metric {name},{option}=NAME."
-    )
+def recorded_metrics(provenance: Mapping[str, Any]) -> dict[str, Metric]:
+    """Return the built-in metrics that a run was made with. No other is loaded, since data is never code."""
+    recorded = provenance.get("metrics")
+    texts = {name: str(text) for name, text in recorded.items()} if isinstance(recorded, Mapping) else {}
+    return {name: _resolve(text) for name, text in texts.items() if _BUILT_IN.fullmatch(text.partition(",")[0])}
 
 
 def _resolve(spec: Any) -> Metric:
     metric = spec if isinstance(spec, Metric) else _parse(spec) if isinstance(spec, str) else Metric(spec)
     if isinstance(metric.fn, str) and not _BUILT_IN.fullmatch(metric.fn):
         metric = _load(metric.fn, metric)
-    classifies = metric.takes == "classes" if callable(metric.fn) else metric.fn not in ("mse", "mae")
+    if inspect.isclass(metric.fn) and hasattr(metric.fn, "update"):
+        raise MetricError(f"{metric.fn.__name__} is a class. Give an object of it: {metric.fn.__name__}(...).")
+    classifies = metric.fn not in LOSSES if is_built_in(metric) else metric.takes == "classes"
     if metric.threshold is not None and not classifies:
-        raise MetricError("threshold applies only to accuracy, and to a function with takes='classes'.")
-    if metric.ignore is not None and (callable(metric.fn) or not classifies):
-        raise MetricError("ignore applies only to accuracy and top-k.")
+        raise MetricError("threshold applies only to metrics of classes, and to a function with takes='classes'.")
+    if metric.ignore is not None and (not is_built_in(metric) or metric.fn in ("mse", "mae")):
+        raise MetricError("ignore applies only to the built-in metrics of classes and tokens.")
+    (_check_built_in if is_built_in(metric) else _check_function)(metric)
     return metric
 
 
+def _check_built_in(metric: Metric) -> None:
+    known = ["average"] if metric.fn in BY_CLASS else []
+    known += [] if metric.fn in ("mse", "mae") else ["shift"]
+    if unknown := [key for key in metric.kwargs if key not in known]:
+        raise MetricError(
+            f"The metric {metric.fn} has no option {unknown[0]!r}. It has: {quoted([*_OPTIONS, *known])}."
+        )
+    if "average" in metric.kwargs and (metric.kwargs["average"] or "none") not in AVERAGES:
+        raise MetricError(f"average must be one of {quoted(AVERAGES)}, not {metric.kwargs['average']!r}.")
+    if not isinstance(shift := metric.kwargs.get("shift", 0), numbers.Integral) or int(shift) < 0:
+        raise MetricError(f"shift must be a whole number of tokens, such as 1, not {shift!r}.")
+    if isinstance(metric.output, tuple) or isinstance(metric.label, (tuple, bool)):
+        raise MetricError(f"The metric {metric.fn} reads one output and one label. Give one name for each.")
+
+
+def _check_function(metric: Metric) -> None:
+    if isinstance(metric.output, tuple) and metric.takes != "scores":
+        raise MetricError(f"takes={metric.takes!r} applies to one output, not to a list of them.")
+    if metric.kwargs and metric_backend(metric.fn):
+        raise MetricError(f"Give {quoted(metric.kwargs)} to {_name_of(metric.fn)}(...) itself, when you make it.")
+    try:
+        with suppress(ValueError):  # Compiled code often has no signature.
+            if metric.kwargs:
+                inspect.signature(metric.fn).bind_partial(**metric.kwargs)
+    except TypeError as problem:
+        raise MetricError(
+            f"The metric {_name_of(metric.fn)} has no such option: {problem}. Beside the function's own there are: "
+            f"{quoted(_OPTIONS)}."
+        ) from None
+
+
 def _parse(text: str) -> Metric:
+    first, *pairs = re.split(r",\s*(?=\w+=)", text)
     options: dict[str, Any] = {}
-    while match := re.fullmatch(r"(.*),\s*(\w+)=([^,]*)", text, re.DOTALL):
-        text, key, value = match.groups()
-        if key not in _OPTIONS:
-            raise MetricError(f"A metric has no option {key!r}. There are: {quoted(_OPTIONS)}.")
+    for key, _, value in (pair.partition("=") for pair in pairs):
+        if key in ("output", "label") and key in options:
+            options[key] = [*([options[key]] if isinstance(options[key], str) else options[key]), value]
+        else:
+            options[key] = _parsed_value(key, value)
+    if "fn" in options or not isinstance(options.get("kwargs", {}), dict):
+        raise MetricError(f"A metric has no option 'fn' or 'kwargs'. There are: {quoted(_OPTIONS)}.")
+    return Metric(first, **options)
+
+
+def _parsed_value(key: str, text: str) -> Any:
+    if key in _NUMBERS:
         try:
-            options[key] = _OPTIONS[key](value)
+            return _NUMBERS[key](text)
         except ValueError:
-            raise MetricError(f"The metric's option {key} must be a number, not {value!r}.") from None
-    return Metric(text, **options)
+            raise MetricError(f"The metric's option {key} must be a number, not {text!r}.") from None
+    if key in _OPTIONS:
+        return False if (key, text.lower()) == ("label", "false") else text
+    with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    return text
 
 
 def _load(text: str, given: Metric) -> Metric:
     if not is_reference(text):
         raise MetricError(
-            f"There is no metric {text!r}. Use accuracy, top5 (any k), mse or mae, one at a time, "
-            "or give a function f(y_true, y_pred) as module:name."
+            f"There is no metric {text!r}. Use accuracy, top5 (any k), {', '.join([*BY_CLASS, 'confusion', *LOSSES])}, "
+            "one at a time, or give a function f(y_true, y_pred) as module:name."
         )
+    kwargs = given.kwargs
     with referenced(text, MetricError) as found:
-        if not (callable(found) or isinstance(found, Metric)):
+        if inspect.isclass(found) and hasattr(found, "update"):  # The options are then the object's own.
+            try:
+                found, kwargs = found(**kwargs), {}
+            except (TypeError, ValueError) as problem:
+                raise MetricError(f"{text!r} cannot be made with the options {quoted(kwargs)}: {problem}.") from None
+        elif is_factory(found) and not inspect.signature(found).parameters:
+            found = found()
+        if not (callable(found) or isinstance(found, Metric) or metric_backend(found)):
             raise MetricError(
                 f"{text!r} is a value of type {type(found).__qualname__}, not a function f(y_true, y_pred)."
             )
         loaded = _resolve(found)
     stated = {key: getattr(given, key) for key in _OPTIONS if getattr(given, key) not in (None, "scores")}
     stated.setdefault("name", loaded.name or text.rpartition(":")[2])
-    return dataclasses.replace(loaded, **stated)
+    return dataclasses.replace(loaded, **stated, kwargs={**loaded.kwargs, **kwargs})
 
 
-def _name_of(metric: Metric) -> str:
-    function: Any = getattr(metric.fn, "func", metric.fn)
-    if metric.name is not None:
-        return str(metric.name)
+def _name_of(fn: Any) -> str:
+    function = getattr(fn, "func", fn)
     return function if isinstance(function, str) else str(getattr(function, "__name__", type(function).__name__))

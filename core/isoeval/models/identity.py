@@ -62,7 +62,8 @@ def check_same_model(
 ) -> str | None:
     """Return what has changed between two provenances, or None. Warn of what could not be checked."""
     unchecked = [*stored.get("unchecked", ()), *now.get("unchecked", ())]
-    if (before := stored.get("weights")) != (after := now.get("weights")):
+    before, after = stored.get("weights"), now.get("weights")
+    if before != after and not _has_first_release_tensors(stored, function):
         return f"the model's weights have changed, from the fingerprint {before} to {after}"
     if (before := stored.get("file")) != (after := now.get("file")):
         if before is None or before != now.get("file_without_links"):
@@ -91,6 +92,14 @@ def check_same_model(
             f"It was not checked that all of the model is as it was: {reasons}.", IsoevalWarning, stacklevel=4
         )
     return None
+
+
+def _has_first_release_tensors(stored: Mapping[str, Any], function: Callable[..., Any] | None) -> bool:
+    """Say whether a run of the first release has the same tensors, whatever names a wrapper gave its weights."""
+    captured = stored.get("captured")
+    if function is None or captured is None or str(captured).startswith(_CAPTURED_PREFIX):
+        return False
+    return bool(captured == _first_release_captured(function)[0])
 
 
 def _first_release_captured(function: Callable[..., Any]) -> tuple[str | None, str | None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from isoeval.models.weights import devices_of
 from isoeval.paths import PathLike, as_path
 from isoeval.plugin_api import RunnerOptions
 from isoeval.plugins.backend import Backend
-from isoeval.plugins.registry import module_backend
+from isoeval.plugins.registry import module_backend, owner_of
 from isoeval.ranks.finding import launch_here
 from isoeval.references import is_factory, is_reference, referenced
 from isoeval.sizes import whole_number
@@ -53,7 +54,7 @@ def load_model(
     """Return a model that takes tensors of any framework and runs in inference mode.
 
     Args:
-        source: A framework's module or one of its methods, a function, a ``Model``, or a
+        source: A framework's module or one of its methods, a ``paddle.Model``, a function, a ``Model``, or a
             ``"file.py:name"`` or ``"package.module:name"`` of one. A named function or class with no required
             parameter is called to build the model. Or a model file: its path, its folder, or its bytes.
         backend: The framework whose tensors a plain function takes, NumPy by default; or a file's engine.
@@ -108,9 +109,19 @@ def load_model(
             return source
         name, (source, earlier) = source.name, loaded_of(source).recipe
         given = {**earlier, **given}
+    source = module_within(source)
     model = _load(source, name, {**defaults, **given})
     model.recipe = source, {option: value for option, value in given.items() if option not in _ONCE}
     return Model(model)
+
+
+def module_within(source: Any) -> Any:
+    """Return the module in a framework's trainer that cannot itself be called. Anything else comes back as it is."""
+    backend = None if callable(source) else owner_of(source)
+    if backend is not None and "modules" in backend.capabilities:
+        with suppress(AttributeError, TypeError):  # A backend's unwrap need only take modules.
+            return backend.modules.unwrap(source)
+    return source
 
 
 def _is(value: Any, default: Any) -> bool:

@@ -22,6 +22,7 @@ from isoeval.plugin_api.caching import Caching
 from isoeval.plugin_api.collectives import Channel, Collectives, Launch
 from isoeval.plugin_api.layers import Layer, Weight, canonical_settings, parts_of, with_projections
 from isoeval.plugin_api.loaders import LoaderParts, Loaders, StreamParts
+from isoeval.plugin_api.metrics import MetricCopy, Metrics
 from isoeval.plugin_api.modules import Compiled, Modules
 from isoeval.plugin_api.runners import Runner, RunnerOptions, Runners, TensorSpec, checked_options
 from isoeval.plugin_api.spec import BackendSpec, Launcher
@@ -51,6 +52,8 @@ __all__ = [
     "Layer",
     "LoaderParts",
     "Loaders",
+    "MetricCopy",
+    "Metrics",
     "ModelError",
     "Modules",
     "RankError",

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from isoeval.errors import BackendError, DeviceError, IsoevalError, UnsupportedError
-from isoeval.plugin_api import BackendSpec, Caching, Collectives, Devices, Loaders, Modules, Runners, Tensors
+from isoeval.plugin_api import BackendSpec, Caching, Collectives, Devices, Loaders, Metrics, Modules, Runners, Tensors
 from isoeval.text import summary_of
 
 CAPABILITIES: dict[str, type] = {
@@ -21,6 +21,7 @@ CAPABILITIES: dict[str, type] = {
     "loaders": Loaders,
     "caching": Caching,
     "runners": Runners,
+    "metrics": Metrics,
 }
 
 
@@ -85,6 +86,11 @@ class Backend:
     def runners(self) -> Runners:
         """Its model files."""
         return cast(Runners, self._capability("runners"))
+
+    @property
+    def metrics(self) -> Metrics:
+        """Its metric objects."""
+        return cast(Metrics, self._capability("metrics"))
 
     def device_of(self, tensor: Any) -> str:
         """Return the device that holds one of its tensors."""

@@ -4,40 +4,68 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from isoeval.tensors.closeness import Tolerance
 from isoeval.tensors.columns import TEXT_DTYPES
 from isoeval.text import aligned, counted, metric_text, printable
 
 if TYPE_CHECKING:
-    from isoeval.comparison.results import Comparison, FieldComparison
+    from isoeval.comparison.results import Comparison, FieldComparison, MetricComparison
 
 INPUTS = {"same": "same inputs", "different": "different inputs", "not checked": "inputs not checked"}
 
 
 def report(result: Comparison) -> str:
     """Return the verdict, then its causes, then a line or two for each field and metric."""
-    verdict = "SAME" if result.passed else "DIFFERENT"
+    verdict = verdict_of(result)
     scope = f"{counted(result.samples, 'sample')}, {INPUTS[result.inputs]}"
     lines = [
         f"{verdict}  {result.reference} vs {result.candidate}, {scope}",
         *(f"Cause: {problem}" for problem in result.problems),
     ]
     rows = []
+    for found in result.gates.values():
+        rows += [(found.name if place == 0 else "", line) for place, line in enumerate(gate_lines(found))]
     for field in result.fields.values():
         name = field.name if field.name == field.candidate_name else f"{field.name} = {field.candidate_name}"
         rows += [(name if place == 0 else "", line) for place, line in enumerate(field_lines(field))]
-    rows += [(name, f"{metric_text(one)} -> {metric_text(other)}") for name, (one, other) in result.metrics.items()]
+    rows += [
+        (name, f"{metric_text(one)} -> {metric_text(other)}")
+        for name, (one, other) in result.metrics.items()
+        if name not in result.gates
+    ]
     if result.origins:
         said = (f"{k} {origin_text(a)} vs {origin_text(b)}" for k, (a, b) in result.origins.items())
         rows.append(("origin", "; ".join(said)))
     lines += [*aligned(rows), *(f"Note: {note}" for note in result.notes)]
     if result.passed:
-        lines.append("The two agree.")
+        lines.append("The candidate is within the limits." if result.gates else "The two agree.")
     elif result.next_step:
         lines.append(f"Next: {result.next_step}")
     return "\n".join(map(printable, lines))
+
+
+def verdict_of(result: Any) -> str:
+    """Return the word that a report starts with."""
+    if getattr(result, "gates", None):
+        return "PASS" if result.passed else "FAIL"
+    return "SAME" if result.passed else "DIFFERENT"
+
+
+def gate_lines(found: MetricComparison) -> Iterator[str]:
+    """Yield a metric's change beside its limit, and how sure that is."""
+    change = "rise" if found.lower_is_better else "drop"
+    values = f"{metric_text(found.reference)} -> {metric_text(found.candidate)}"
+    side = "within" if found.passed else "beyond"
+    yield f"{values}  {found.difference:+.4g}, {side} the allowed {change} of {found.max_drop:g}"
+    if found.interval is not None:
+        chance = "beyond chance" if found.beyond_chance else "could be chance"
+        yield f"95% interval {found.interval[0]:+.4g} to {found.interval[1]:+.4g}: {chance}"
+    if found.became_wrong is not None:
+        yield f"{counted(found.became_wrong, 'sample')} became wrong, and {found.became_right:,} became right"
+    if not found.direction_known:
+        yield "higher is taken to be better: if it is a loss, have 'loss' or 'error' in its name"
 
 
 def origin_text(value: object) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from isoeval.errors import UnsupportedError
-from isoeval.reports.comparison import INPUTS, field_lines, origin_text
+from isoeval.reports.comparison import INPUTS, field_lines, gate_lines, origin_text, verdict_of
 from isoeval.reports.location import measure_of
 from isoeval.tensors.closeness import Tolerance
 from isoeval.text import counted, metric_text, printable
@@ -27,9 +27,15 @@ def templates() -> Any:
     except ImportError:
         raise UnsupportedError('An HTML report needs Jinja. Install it with: pip install "isoeval[report]"') from None
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
-    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=printable, trim_blocks=True)
+    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_shown, trim_blocks=True)
     environment.globals.update(counted=counted, metric_text=metric_text, origin_text=origin_text)
+    environment.globals.update(verdict_of=verdict_of, gate_lines=gate_lines)
     return environment
+
+
+def _shown(value: Any) -> Any:
+    """What a macro returns is markup, whose values have passed through here already."""
+    return value if hasattr(value, "__html__") else printable(value)
 
 
 def comparison_page(result: Comparison) -> str:

@@ -74,7 +74,11 @@ def model_json(model: Model) -> dict[str, Any]:
 
 def comparison_json(result: Comparison) -> dict[str, Any]:
     fields = {name: {"passed": field.passed, **vars(field)} for name, field in result.fields.items()}
-    return {"version": JSON_VERSION, "passed": result.passed, **vars(result), "fields": fields}
+    gates = {
+        name: {"passed": gate.passed, "difference": gate.difference, "beyond_chance": gate.beyond_chance, **vars(gate)}
+        for name, gate in result.gates.items()
+    }
+    return {"version": JSON_VERSION, "passed": result.passed, **vars(result), "fields": fields, "gates": gates}
 
 
 def location_json(result: Location) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def keys_for(sections: Mapping[str, Sequence[str]]) -> dict[str, dict[str, str]]
 def write_parquet(file: Any, indices: Array, columns: Mapping[str, Column], compress: bool) -> None:
     """Write one table."""
     pa = arrow()
-    arrays = {INDEX_KEY: pa.array(indices), **{key: _to_arrow(column) for key, column in columns.items()}}
+    arrays = {INDEX_KEY: pa.array(indices), **{key: to_arrow(column) for key, column in columns.items()}}
     empty = {key: shapes for key, column in columns.items() if (shapes := _empty_shapes(column))}
     table = pa.table(arrays, metadata={_EMPTY_SHAPES: json.dumps(empty)} if empty else None)
     # A dictionary would merge NaNs of different bits.
@@ -72,7 +72,8 @@ def read_column(file: Any, key: str, field: Field, rows: int) -> Column:
     return column
 
 
-def _to_arrow(column: Column) -> Any:
+def to_arrow(column: Column) -> Any:
+    """Return a column as an Arrow array."""
     pa = arrow()
     if column.dtype == TEXT_LIST:
         with suppress(UnicodeEncodeError):  # With a lone surrogate it stays JSON.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from importlib import import_module
@@ -10,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import DataError, UnsupportedError
+from isoeval.errors import DataError, IsoevalWarning, UnsupportedError
 from isoeval.host import Array, as_numbers
+from isoeval.metrics.definitions import Metrics
+from isoeval.metrics.scoring import score
 from isoeval.runs.padding import padded
 from isoeval.runs.sections import Sections
 from isoeval.runs.shards import Shard
@@ -91,6 +94,23 @@ class Run:
             kind = None if len(rows) and isinstance(rows[0], str) else object
             columns[name] = as_numbers(np.asarray(rows)) if flat else pandas.Series(list(rows), self.index, kind)
         return pandas.DataFrame(columns, pandas.Index(self.index, name="index", copy=True))
+
+    def score(self, metrics: Metrics, *, by: str | None = None) -> dict[Any, Any]:
+        """Return metrics of the stored rows, by name. It needs no model, data or framework, and changes nothing.
+
+        Args:
+            metrics: Names, functions, metric objects or ``Metric`` objects, as ``evaluate`` takes them.
+            by: A kept column or a label. The result is then a dict of such dicts, by that column's value.
+
+        >>> import isoeval
+        >>> data = {"x": [0, 1, 1, 0], "labels": [0, 1, 0, 0], "source": ["web", "web", "app", "app"]}
+        >>> isoeval.evaluate(lambda x: x, data, keep="source").score("accuracy", by="source")
+        {'app': {'accuracy': 0.5}, 'web': {'accuracy': 1.0}}
+        """
+        if not self.complete and len(self):
+            message = f"The run is incomplete, so its metrics are those of its {counted(len(self), 'sample')} so far."
+            warnings.warn(message, IsoevalWarning, stacklevel=2)
+        return score(self._sections, self.index, self.provenance, metrics, by)
 
     def verify(self) -> None:
         """Read every shard, and raise ``RunError`` for the first that is damaged."""

@@ -9,9 +9,10 @@ import numpy as np
 
 from isoeval.errors import DataError
 from isoeval.host import Array, host_dtype
+from isoeval.metrics.fields import SHARES
 from isoeval.runs.shards import Shard
 from isoeval.tensors.blocks import locate
-from isoeval.tensors.columns import Column, Rows, assemble, is_consecutive, is_dense, widened
+from isoeval.tensors.columns import Column, Rows, assemble, column_of, is_consecutive, is_dense, widened
 from isoeval.tensors.indices import LABEL_KEYS, check_repeats, first_copies, later_copies
 from isoeval.text import quoted
 
@@ -20,6 +21,11 @@ OWN_SECTION = "_isoeval"
 
 WINDOW_BYTES = 32 * 1024**2
 _REPEATS_AT_ONCE = 4096
+
+
+def is_private(section: str) -> bool:
+    """Say whether a section is one that only isoeval reads."""
+    return section in (OWN_SECTION, SHARES)
 
 
 class Section:
@@ -94,8 +100,11 @@ class Sections(dict[str, Section]):
         self.places = {
             f"{section.name}/{field}": (section, field) for section in self.values() for field in section.fields
         }
+        self.all_fields = {name: section.fields[field] for name, (section, field) in self.places.items()}
         self.fields = {
-            name: section.fields[field] for name, (section, field) in self.places.items() if section.name != OWN_SECTION
+            name: section.fields[field]
+            for name, (section, field) in self.places.items()
+            if not is_private(section.name)
         }
 
     def locate(self, field: str) -> tuple[Section, str]:
@@ -107,6 +116,23 @@ class Sections(dict[str, Section]):
             problem = f"has several fields {field!r}" if matches else f"has no field {field!r}"
             raise DataError(f"The run {problem}. Use one of: {quoted(matches or self.fields)}.")
         return self.places[matches[0]]
+
+    def column(self, field: str, index: Array) -> Column:
+        """Return a copy of some samples' rows."""
+        section, name = self.places[field]
+        return column_of(section.fields[name], section.read(name, index))
+
+    def windows(
+        self, fields: Sequence[str], index: Array, rows: int | None = None
+    ) -> Iterator[tuple[Array, dict[str, Column]]]:
+        """Yield some samples in bounded memory, perhaps as views: in parts of ``rows`` at most, or else by shard."""
+        places = {field: self.places[field] for field in fields}
+        step = min(self.rows_per_window(fields), rows or len(index))
+        starts = [] if rows else [section.shard_starts for section, _ in places.values()]
+        for part in np.split(index, np.searchsorted(index, np.unique(np.concatenate([index[:1], *starts])))):
+            for start in range(0, len(part), step):
+                indices = part[start : start + step]
+                yield indices, {f: column_of(s.fields[n], s.peek(n, indices)) for f, (s, n) in places.items()}
 
     def rows_per_window(self, names: Iterable[str], window_bytes: int = WINDOW_BYTES) -> int:
         """Return how many rows of some fields fit in a number of bytes."""

@@ -16,7 +16,7 @@ from isoeval.errors import DataError
 from isoeval.runs import npz, parquet
 from isoeval.runs.files import replacing
 from isoeval.runs.records import ShardEntry
-from isoeval.runs.sections import OWN_SECTION
+from isoeval.runs.sections import is_private
 from isoeval.tensors.batches import extend_schema
 from isoeval.tensors.blocks import Block, indices_of, join_blocks
 from isoeval.tensors.columns import Field, is_consecutive
@@ -47,7 +47,7 @@ class ShardFiles:
 
     def write(self, sections: Sections, together: bool) -> list[ShardEntry]:
         """Write each section's rows. In Parquet, those that always come ``together`` make one table."""
-        tabled = [name for name in sections if self._format == "parquet" and name != OWN_SECTION]
+        tabled = [name for name in sections if self._format == "parquet" and not is_private(name)]
         indices = [indices_of(sections[name]) for name in tabled]
         joined = together and tabled and all(np.array_equal(indices[0], other) for other in indices)
         entries = []

@@ -26,7 +26,7 @@ from isoeval.tensors.blocks import Block, join_blocks
 
 _VISIBLE_SECONDS = 10.0
 _OWN_FILE = re.compile(
-    r"\.?(?:outputs|labels|keep|_isoeval)-\d{12}(?:-a(\d+)-r\d+)?\.(?:npz|parquet)(?:\.partial)?"
+    r"\.?(?:outputs|labels|keep|_isoeval|_isoeval_shares)-\d{12}(?:-a(\d+)-r\d+)?\.(?:npz|parquet)(?:\.partial)?"
     r"|record-a(\d+)-r\d+\.jsonl"
 )
 

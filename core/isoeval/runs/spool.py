@@ -12,6 +12,8 @@ from isoeval.tensors.slabs import Slabs
 
 # No row waits longer than this to be committed, however slowly the next ones come.
 COMMIT_SECONDS = 30.0
+# Tiny rows would take millions to fill a shard, and wait in memory until then.
+_MOST_ROWS = 128 * 1024
 
 
 class Spool:
@@ -28,6 +30,7 @@ class Spool:
         self._slabs = Slabs(shard_bytes // 4)
         self._kinds: set[frozenset[str]] = set()
         self._waiting = 0
+        self._rows = 0
         self._committing = 0
         self._timer: threading.Timer | None = None
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="isoeval-writer")
@@ -56,7 +59,8 @@ class Spool:
                 for name, part in parts.items():
                     self._sections.setdefault(name, BlockList()).append(part, part_size := part.nbytes)
                     self._waiting += part_size
-                if start + step < rows or self._waiting >= self._shard_bytes:
+                self._rows += step
+                if start + step < rows or self._waiting >= self._shard_bytes or self._rows >= _MOST_ROWS:
                     self._cut()
             if self._waiting and self._timer is None:
                 self._timer = threading.Timer(COMMIT_SECONDS, self._on_time)
@@ -87,7 +91,7 @@ class Spool:
             self._commit.result()  # After a failure nothing more is committed, and every call says so.
         if self._sections:
             sections = {name: rows.blocks for name, rows in self._sections.items() if rows.blocks}
-            self._sections, self._committing, self._waiting = {}, self._waiting, 0
+            self._sections, self._committing, self._waiting, self._rows = {}, self._waiting, 0, 0
             self._commit = self._worker.submit(self._sink.commit, sections, len(self._kinds) == 1)
 
     def _on_time(self) -> None:

@@ -51,6 +51,13 @@ class BatchAxes:
         axis = self.default or 0
         return axis % len(shape) if -len(shape) <= axis < len(shape) and rows in (None, shape[axis]) else 0
 
+    def settled(self, values: Mapping[str, Any], rows: int) -> BatchAxes:
+        """Return the axes that the tensors of one batch have, for all batches: another may fit both by chance."""
+        shapes = {name: shape for name, value in values.items() if (shape := shape_of(value))}
+        return BatchAxes(
+            self.default, {**self.named, **{n: self.axis_of(shape, rows, n) for n, shape in shapes.items()}}
+        )
+
     def to_first(self, tree: Any, rows: int, *names: str) -> Any:
         """Return a tree with each tensor's batch axis first."""
 

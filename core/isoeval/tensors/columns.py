@@ -202,6 +202,13 @@ def assemble(field: Field, count: int, pieces: Iterable[tuple[Array, Column]]) -
     return rows
 
 
+def column_of(field: Field, rows: Rows) -> Column:
+    """Return one or more rows of a field, as users see them, as a column again."""
+    if isinstance(rows, np.ndarray):
+        return Column(field.dtype, rows)
+    return Column.of_text(field.dtype, rows) if field.dtype in TEXT_DTYPES else Column.of_arrays(field.dtype, rows)
+
+
 def same_row(first: Any, second: Any) -> bool:
     """Say whether two rows of one field have the same shape and bits."""
     if isinstance(first, (str, bytes, list)):

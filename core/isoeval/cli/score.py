@@ -1,0 +1,35 @@
+"""``isoeval score``."""
+
+from typing import Annotated
+
+import typer
+
+import isoeval
+from isoeval.cli.options import Debug, Html, Json, Metrics, option, page_saver
+from isoeval.cli.shell import as_json, guarded, print_result
+
+
+def score(
+    context: typer.Context,
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="One or more run folders.")],
+    metric: Metrics = None,
+    by: Annotated[str | None, option("--by", "COLUMN", "Also score each value of a kept column or label.")] = None,
+    worst: Annotated[
+        int, typer.Option("--worst", metavar="N", min=0, help="How many of the worst samples to show.")
+    ] = 5,
+    json: Json = False,
+    html: Html = None,
+    debug: Debug = False,
+) -> None:
+    """Compute metrics of stored runs, with no model, data or framework."""
+    with guarded(debug or context.obj):
+        from isoeval.metrics.scorecards import scorecard
+        from isoeval.reports.scores import scores_json, scores_page, scores_text
+        from isoeval.runs.run import sections_of
+
+        save, cards = page_saver(html), []
+        for path, run in [(path, isoeval.open_run(path)) for path in runs]:
+            cards.append(scorecard(path, sections_of(run), run.index, run.provenance, run.complete, metric, by, worst))
+        save(lambda: scores_page(cards, by))
+        text = as_json(scores_json(cards, by)) if json else scores_text(cards, by)
+    print_result(text)

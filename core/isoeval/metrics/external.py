@@ -1,0 +1,237 @@
+"""The metrics that users bring, behind the one protocol: functions of all rows, and metric objects."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from isoeval.errors import MetricError
+from isoeval.host import Array, as_numbers
+from isoeval.metrics.arguments import ArgumentReader, Arguments
+from isoeval.metrics.definitions import Metric, metric_backend
+from isoeval.metrics.fields import naming
+from isoeval.metrics.states import Fields
+from isoeval.plugins.backend import Backend
+from isoeval.tensors.columns import TEXT_DTYPES, Column, join
+from isoeval.tensors.leaves import host_array
+from isoeval.text import summary_of
+
+
+def external_state(name: str, metric: Metric) -> ExternalState:
+    """Return the state of a metric that is not built in. It must be given each sample once."""
+    backend = metric_backend(metric.fn)
+    return FunctionState(name, metric) if backend is None else ObjectState(name, metric, backend)
+
+
+class _External:
+    name: str
+    _reader: ArgumentReader
+
+    def needs(self, among: Collection[str]) -> list[str]:
+        """Return the fields that it reads."""
+        with naming(self.name):
+            names = self._reader.names(among)
+        return list(dict.fromkeys(one for name in names for one in ([name] if isinstance(name, str) else name)))
+
+    def _read(self, fields: Fields) -> Arguments:
+        with naming(self.name):
+            return self._reader.read(fields)
+
+    def _failure(self, cause: Exception, hint: str = "") -> MetricError:
+        return MetricError(f"The metric {self.name!r} failed with {summary_of(cause).rstrip('.')}.{hint}")
+
+
+class FunctionState(_External):
+    """Holds all rows for ``fn(y_true, y_pred)``, or for ``fn(y_pred)``."""
+
+    def __init__(self, name: str, metric: Metric) -> None:
+        self.name = name
+        self._metric = metric
+        self._reader = ArgumentReader(metric, _required(metric), is_object=False)
+        self.reset()
+
+    def reset(self) -> None:
+        self._batches: list[Arguments] = []
+
+    def update(self, indices: Array, fields: Fields) -> None:
+        self._batches.append(self._read(fields))
+
+    def compute(self) -> Any:
+        arguments: Arguments = [
+            {name: join([part[name] for part in parts]) for name in parts[0]}
+            if isinstance(parts[0], dict)
+            else join(parts)
+            for parts in list[Any](zip(*self._batches, strict=True))
+        ]
+        try:
+            value = self._call(arguments)
+        except Exception as cause:
+            raise self._failure(cause, self._hint(arguments)) from cause
+        with naming(self.name):
+            return plain(value)
+
+    def try_on(self, fields: Fields) -> None:
+        """Raise if one batch shows a mistake. Other failures may be the batch's: it may lack a class, for example."""
+        arguments = self._read({name: column.copy() for name, column in fields.items()})
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                self._call(arguments)
+            except Exception as cause:
+                if (hint := self._hint(_with_every_class(arguments))) or isinstance(cause, TypeError):
+                    raise self._failure(cause, hint) from cause
+
+    def works_on(self, output: Column, label: Column) -> bool:
+        """Say whether the function returns anything for these rows."""
+        with suppress(MetricError):
+            return self._works(self._read({"outputs/scores": output, "labels/labels": label}))
+        return False
+
+    def _call(self, arguments: Arguments) -> Any:
+        output, *labels = [_rows_of(argument) for argument in arguments]
+        if labels and isinstance(label := labels[0], np.ndarray):
+            # Two columns, or two vectors: one of each would broadcast to a square in the user's arithmetic.
+            if isinstance(output, np.ndarray) and output.shape[1:] in ((), (1,)) and label.shape[1:] in ((), (1,)):
+                labels = [label.reshape(output.shape)]
+            elif label.shape[1:] == (1,):
+                labels = [label[:, 0]]
+            # For two classes, scikit-learn's metrics take the probability of the second.
+            is_scikit = str(getattr(self._metric.fn, "__module__", "")).startswith("sklearn.")
+            if (
+                is_scikit
+                and self._metric.takes == "probabilities"
+                and (labels[0].ndim, np.shape(output)[1:]) == (1, (2,))
+            ):
+                output = output[:, 1]
+        return self._metric.fn(*labels, output, **self._metric.kwargs)
+
+    def _hint(self, arguments: Arguments) -> str:
+        """Say what else to give a function that fails on scores, if it works with that."""
+        if self._metric.takes != "scores" or len(arguments) != 2 or self._works(arguments):
+            return ""
+        for takes in ("probabilities", "classes"):
+            other = FunctionState(self.name, dataclasses.replace(self._metric, takes=takes, output=None, label=None))
+            output, label = arguments
+            if isinstance(output, Column) and isinstance(label, Column) and other.works_on(output, label):
+                return f" It got scores, and works with {takes}: give takes={takes!r} or NAME,takes={takes}."
+        return ""
+
+    def _works(self, arguments: Arguments) -> bool:
+        with warnings.catch_warnings(), suppress(Exception):
+            warnings.simplefilter("ignore")
+            self._call(arguments)
+            return True
+        return False
+
+
+class ObjectState(_External):
+    """Updates a copy of a metric object, so that the user's is left as it was."""
+
+    def __init__(self, name: str, metric: Metric, backend: Backend) -> None:
+        self.name = name
+        self._object = metric.fn
+        self._backend = backend
+        self.reset()
+        self._reader = ArgumentReader(metric, self._copy.parameters, is_object=True)
+
+    def reset(self) -> None:
+        self._copy = self._guarded(self._backend.metrics.empty_copy, self._object)
+
+    def update(self, indices: Array, fields: Fields) -> None:
+        arguments = self._read(fields)
+        for start, stop in _even_stretches(arguments, len(indices)):
+            self._guarded(self._copy.update, *(self._given(argument, start, stop) for argument in arguments))
+
+    def compute(self) -> Any:
+        value = self._guarded(self._copy.compute)
+        with naming(self.name):
+            return plain(value)
+
+    def try_on(self, fields: Fields) -> None:
+        """Raise if a batch cannot be given to it."""
+        self.update(np.arange(len(next(iter(fields.values())))), fields)
+        self.reset()
+
+    def _given(self, argument: Column | dict[str, Column], start: int, stop: int) -> Any:
+        """Return some rows as one tensor, a list of strings, or a list with a dict for each sample."""
+        if isinstance(argument, dict):
+            columns = {name: column.part(start, stop).rows() for name, column in argument.items()}
+            return [{name: self._tensor(rows[row]) for name, rows in columns.items()} for row in range(stop - start)]
+        rows = argument.part(start, stop).rows()
+        return rows if argument.dtype in TEXT_DTYPES else self._tensor(np.asarray(rows))
+
+    def _tensor(self, value: Any) -> Any:
+        is_text = isinstance(value, (str, bytes, list))
+        return value if is_text else self._backend.tensors.from_host(np.array(as_numbers(np.asarray(value))))
+
+    def _guarded(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as cause:
+            raise self._failure(cause) from cause
+
+
+ExternalState = FunctionState | ObjectState
+
+
+def plain(value: Any) -> Any:
+    """Return a metric's value as numbers, lists and dicts."""
+    if (array := host_array(value)) is not None:
+        value = as_numbers(array).tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(item) for item in value]
+    if not (value is None or isinstance(value, (bool, int, float, str))):
+        raise MetricError(
+            f"it returned a value of type {type(value).__qualname__}. Return numbers, or lists or dicts of them"
+        )
+    return value
+
+
+def _required(metric: Metric) -> list[str]:
+    """Return a function's parameters for the fields: one, if it cannot take a second."""
+    with suppress(TypeError, ValueError):  # Compiled code often has no signature.
+        parameters = [p for p in inspect.signature(metric.fn).parameters.values() if p.name not in metric.kwargs]
+        if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) == 1 and not any(
+            p.kind is p.VAR_POSITIONAL for p in parameters
+        ):
+            return ["y_pred"]
+    return ["y_pred", "y_true"]
+
+
+def _rows_of(argument: Column | dict[str, Column]) -> Any:
+    if isinstance(argument, dict):
+        return {name: _rows_of(column) for name, column in argument.items()}
+    rows = argument.rows()
+    if isinstance(rows, np.ndarray):
+        return as_numbers(rows)
+    return rows if argument.dtype in TEXT_DTYPES else list(map(as_numbers, rows))
+
+
+def _with_every_class(arguments: Arguments) -> Arguments:
+    """Return a batch of scores and labels with each class among its labels, as the whole data is likely to have."""
+    output, label = arguments[0], arguments[-1]
+    if not (isinstance(output, Column) and isinstance(label, Column) and len(arguments) == 2):
+        return arguments[:1]
+    if len(output.field.shape) != 1 or output.shapes is not None or label.field.shape not in ((), (1,)):
+        return arguments[:1]
+    rows = np.arange(2 * output.values.shape[1])[: 2 * 1024]
+    return [output.take(rows % len(output)), Column("int64", rows // 2)] if "int" in label.dtype else arguments[:1]
+
+
+def _even_stretches(arguments: Arguments, rows: int) -> Iterator[tuple[int, int]]:
+    """Yield the stretches of rows that stack into one tensor for each argument."""
+    uneven = [
+        a.shapes for a in arguments if isinstance(a, Column) and a.shapes is not None and a.dtype not in TEXT_DTYPES
+    ]
+    changes: Any = np.flatnonzero(np.diff(np.concatenate(uneven, axis=1), axis=0).any(axis=1)) + 1 if uneven else []
+    edges = [0, *map(int, changes), rows]
+    yield from itertools.pairwise(edges)

@@ -1,0 +1,67 @@
+"""Which of a run's fields a metric reads. Fields go by their full names, ``section/field``."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from isoeval.errors import MetricError
+from isoeval.tensors.indices import LABEL_KEYS
+from isoeval.text import quoted
+
+# The section that has each sample's share of the built-in metrics, in a run without its outputs.
+SHARES = "_isoeval_shares"
+
+
+def short_name(field: str) -> str:
+    """Return a field's name without its section."""
+    return field.partition("/")[2]
+
+
+def labels_among(fields: Collection[str]) -> list[str]:
+    """Return the section ``labels``. A run from a loop of the user's own may have its labels in another."""
+    labels = [field for field in fields if field.startswith("labels/")]
+    named = [field for field in fields if short_name(field) in LABEL_KEYS and not field.startswith("keep/")]
+    # The labels of a detector's own boxes are outputs.
+    return labels or ([] if "outputs/boxes" in fields or len(fields) == 1 else named)
+
+
+def outputs_among(fields: Collection[str]) -> list[str]:
+    """Return the section ``outputs``, or if there is none, all that is not data."""
+    labels = labels_among(fields)
+    rest = [f for f in fields if f not in labels and not f.startswith(("keep/", "inputs/", "_isoeval"))]
+    return [field for field in rest if field.startswith("outputs/")] or rest
+
+
+def choose(option: str, chosen: str | None, fields: Collection[str]) -> str:
+    """Return the field that ``output=`` or ``label=`` means."""
+    usual = outputs_among(fields) if option == "output" else labels_among(fields)
+    if chosen is None and not usual:
+        if option == "output":
+            raise MetricError("the run has no outputs. Evaluate again with this metric, or without outputs=False")
+        raise MetricError(
+            "it needs labels, and the data has none. Put them under the key 'labels', give (inputs, labels) pairs, "
+            "or name their column with labels= or --labels"
+        )
+    if chosen is None and len(usual) == 1:
+        return usual[0]
+    wanted = "logits" if chosen is None else str(chosen)
+    others = [] if chosen is None else [field for field in fields if not field.startswith("_isoeval")]
+    for among in (usual, others):
+        if len(found := [field for field in among if wanted in (field, short_name(field))]) == 1:
+            return found[0]
+    problem = f"it cannot tell which {option} to use" if chosen is None else f"it finds no {option} {chosen!r}"
+    known = [*map(short_name, usual), *(field for field in others if field.startswith("keep/"))]
+    raise MetricError(
+        f"{problem}. There are: {quoted(known)}. "
+        f"Choose with Metric(..., {option}=NAME), or --metric METRIC,{option}=NAME"
+    )
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Put the metric's name before an error that says only what does not fit."""
+    try:
+        yield
+    except MetricError as error:
+        raise MetricError(f"The metric {name!r} cannot be computed: {error}.") from error.__cause__

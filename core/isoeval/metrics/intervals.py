@@ -1,0 +1,81 @@
+"""95% intervals for a built-in metric, and for its difference between two runs of the same samples.
+
+The samples are taken to be drawn independently. Every draw is seeded, so a report does not change.
+"""
+
+from __future__ import annotations
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+
+from isoeval.host import Array
+from isoeval.metrics.totals import MeanShares, Shares
+
+Interval = tuple[float, float]
+
+_SEED = 0
+_RESAMPLES = 1000
+# Larger runs are resampled in this many random groups of samples, whose totals vary as those of single samples would.
+_GROUPS = 200
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def interval_of(shares: Shares) -> Interval | None:
+    """Return the interval of a metric whose value is one number: Wilson's for one hit or miss a sample."""
+    value, hits = shares.value(), _hits(shares)
+    if not isinstance(value, float) or not math.isfinite(value) or len(shares.column) < 2:
+        return None
+    if hits is None:
+        low, high = _around(value, _resampled([shares])[0], len(shares.column))
+        return max(low, 0.0), high if shares.are_right() is None else min(high, 1.0)
+    count = len(hits)
+    middle, spread = value + _Z**2 / (2 * count), _Z * math.sqrt(value * (1 - value) / count + (_Z / (2 * count)) ** 2)
+    return max((middle - spread) / (1 + _Z**2 / count), 0.0), min((middle + spread) / (1 + _Z**2 / count), 1.0)
+
+
+def paired_interval(reference: Shares, candidate: Shares) -> Interval | None:
+    """Return the interval of the candidate's value less the reference's."""
+    difference, before, after = candidate.value() - reference.value(), _hits(reference), _hits(candidate)
+    if not math.isfinite(difference) or len(reference.column) < 2:
+        return None
+    if before is None or after is None or len(before) != len(after):
+        one, other = _resampled([reference, candidate])
+        return _around(difference, other - one, len(reference.column))
+    # Resampling is too sure of itself where few samples change, so the rates of change get Jeffreys' prior.
+    better, worse = int((after > before).sum()), int((after < before).sum())
+    rates = np.random.default_rng(_SEED).dirichlet([better + 0.5, worse + 0.5, len(after) - better - worse + 1], 20_000)
+    low, high = np.quantile(rates[:, 0] - rates[:, 1], [0.025, 0.975]).tolist()
+    return min(low, difference), max(high, difference)
+
+
+def _hits(shares: Shares) -> Array | None:
+    """Return 0 or 1 for each sample that counts, if the metric is the share of such hits."""
+    if not isinstance(shares, MeanShares) or shares.are_right() is None:
+        return None
+    sums, counts = shares.column.values.T
+    return np.asarray(sums[counts > 0]) if counts.max() == 1 else None
+
+
+def _resampled(sides: list[Shares]) -> list[Array]:
+    """Return each side's values over the same resamples of the samples."""
+    random, samples = np.random.default_rng(_SEED), len(sides[0].column)
+    count = min(samples, _GROUPS)
+    groups = random.permutation(samples) % count
+    drawn = random.integers(count, size=(_RESAMPLES, count)) + count * np.arange(_RESAMPLES)[:, None]
+    weights = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
+    values = []
+    for side in sides:
+        totals = side.grouped(groups, count).astype(np.float64 if isinstance(side, MeanShares) else np.float32)
+        chunks = np.array_split(weights.astype(totals.dtype), min(totals.shape[1] // 256 + 1, _RESAMPLES))
+        values.append(np.concatenate([side.values_of(chunk @ totals) for chunk in chunks]))
+    return values
+
+
+def _around(value: float, resampled: Array, samples: int) -> Interval:
+    """Return the resamples' middle 95%, moved onto the value: resampling loses rare classes, which is a bias."""
+    low, middle, high = np.nanquantile(resampled, [0.025, 0.5, 0.975]).tolist()
+    # Few samples understate their own spread, about as Student's t says.
+    widen = 1 + 2 / (min(samples, _GROUPS) - 1)
+    return value - (middle - low) * widen, value + (high - middle) * widen

@@ -1,0 +1,166 @@
+"""Metrics of rows that are stored, with no model, data or framework."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from isoeval.errors import MetricError
+from isoeval.host import Array, as_numbers
+from isoeval.metrics.definitions import Metric, Metrics, is_built_in, recorded_metrics, resolve_metrics
+from isoeval.metrics.external import FunctionState, external_state
+from isoeval.metrics.fields import SHARES, choose, naming
+from isoeval.metrics.shares import share_field
+from isoeval.metrics.states import BuiltInState, Fields, Scorers
+from isoeval.metrics.totals import Shares
+from isoeval.tensors.columns import TEXT_LIST, Column, Field
+from isoeval.text import quoted
+
+MAX_SLICES = 10_000
+# A metric object gets the same batches however the run was made, so that it rounds alike.
+_OBJECT_ROWS = 256
+
+
+class StoredRows(Protocol):
+    """The rows of a run."""
+
+    @property
+    def all_fields(self) -> Mapping[str, Field]:
+        """Every field by its full name, the shares too."""
+
+    def column(self, field: str, index: Array) -> Column:
+        """Return a copy of some samples' rows."""
+
+    def windows(self, fields: Sequence[str], index: Array, rows: int | None = None) -> Iterator[tuple[Array, Fields]]:
+        """Yield some samples in bounded memory: in parts of ``rows`` at most, or else as they are quickest to read."""
+
+
+def classes_of(provenance: Mapping[str, Any]) -> list[str] | None:
+    """Return the names of a run's classes, if it has them."""
+    schema = provenance.get("schema")
+    classes = schema.get("classes") if isinstance(schema, Mapping) else None
+    return [str(name) for name in classes] if isinstance(classes, list) else None
+
+
+def metrics_for(metrics: Metrics | None, rows: StoredRows, provenance: Mapping[str, Any]) -> dict[str, Metric]:
+    """Resolve metrics for a run. A bare name that can mean nothing else means the metric that the run has by it."""
+    recorded = recorded_metrics(provenance)
+    has_shares = any(field.startswith(SHARES) for field in rows.all_fields)
+
+    def known(spec: Any) -> Any:
+        if not isinstance(spec, str) or spec not in recorded:
+            return spec
+        try:
+            is_stored = not has_shares or share_field(resolve_metrics(spec)[spec]) in rows.all_fields
+        except MetricError:
+            is_stored = False
+        return spec if is_stored else Metric(**{**vars(recorded[spec]), "name": spec})
+
+    if isinstance(metrics, (str, list, tuple)):
+        metrics = [known(spec) for spec in ([metrics] if isinstance(metrics, str) else metrics)]
+    chosen = resolve_metrics(metrics)
+    for name, metric in chosen.items():
+        if has_shares and not (is_built_in(metric) and share_field(metric) in rows.all_fields):
+            stored = [field.partition("/")[2] for field in rows.all_fields if field.startswith(SHARES)]
+            raise MetricError(
+                f"The metric {name!r} cannot be computed: the run has no outputs, only each sample's share of "
+                f"{quoted(stored)}. Give those options, or evaluate again with this metric or without outputs=False."
+            )
+    return chosen
+
+
+def built_in_states(
+    rows: StoredRows, index: Array, metrics: Mapping[str, Metric], classes: Sequence[str] | None
+) -> dict[str, BuiltInState]:
+    """Return the built-in ones among some metrics, after one pass over the rows."""
+    states = {name: BuiltInState(name, metric) for name, metric in metrics.items() if is_built_in(metric)}
+    count_into(states, Scorers(metrics, classes), rows, index)
+    return states
+
+
+def count_into(states: Mapping[str, BuiltInState], scorers: Scorers, rows: StoredRows, index: Array) -> None:
+    """Give built-in metrics some stored samples."""
+    if not states:
+        return
+    for indices, fields in rows.windows(scorers.needs(rows.all_fields), index):
+        # Copies, since a window may be a view of a file.
+        shares = {field: column.copy() for field, column in scorers.shares(_among(fields, rows)).items()}
+        for state in states.values():
+            state.update(indices, {**fields, **shares})
+
+
+def external_value(name: str, metric: Metric, rows: StoredRows, index: Array) -> Any:
+    """Return the value of a function or metric object over some stored samples."""
+    state = external_state(name, metric)
+    needed = state.needs(rows.all_fields)
+    if isinstance(state, FunctionState):
+        state.update(index, _among({field: rows.column(field, index) for field in needed}, rows))
+    else:
+        for indices, fields in rows.windows(needed, index, _OBJECT_ROWS):
+            state.update(indices, _among(fields, rows))
+    return state.compute()
+
+
+def slices_of(rows: StoredRows, index: Array, by: str) -> dict[Any, Array]:
+    """Return the places in ``index`` of the samples that have each value of a column, by ascending value."""
+    try:
+        field = choose("label", by, rows.all_fields)
+    except MetricError:
+        known = [name for name in rows.all_fields if not name.startswith("_isoeval")]
+        raise MetricError(f"The run has no one column {by!r} to slice by. It has: {quoted(known)}.") from None
+    kind = rows.all_fields[field]
+    if kind.shape not in ((), (1,)) or kind.dtype == TEXT_LIST:
+        raise MetricError(f"The column {by!r} is {kind}. Slice by one that has one number or text for each sample.")
+    values = rows.column(field, index).rows()
+    array = np.array(values, object) if isinstance(values, list) else as_numbers(values).ravel()
+    distinct, groups = np.unique(array, return_inverse=True)
+    if len(distinct) > MAX_SLICES:
+        raise MetricError(f"The column {by!r} has {len(distinct):,} values. Slice by one of {MAX_SLICES:,} at most.")
+    places = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
+    return dict(zip(distinct.tolist(), places, strict=True))
+
+
+def values_of(
+    metrics: Mapping[str, Metric],
+    shares: Mapping[str, Shares],
+    rows: StoredRows,
+    index: Array,
+    places: Array,
+    where: str,
+) -> dict[str, Any]:
+    """Return the metrics of one slice, given the built-in ones' shares of all of ``index``."""
+    values = {}
+    for name, metric in metrics.items():
+        try:
+            if name in shares:
+                with naming(name):
+                    values[name] = shares[name].take(places).value()
+            else:
+                values[name] = external_value(name, metric, rows, index[places])
+        except MetricError as error:
+            raise MetricError(f"Where {where}: {error}") from error.__cause__
+    return values
+
+
+def score(
+    rows: StoredRows, index: Array, provenance: Mapping[str, Any], given: Metrics, by: str | None
+) -> dict[Any, Any]:
+    """Return a dict by metric, or with ``by`` a dict of those by a column's value."""
+    if not len(index):
+        raise MetricError("The run has no samples to score.")
+    metrics = metrics_for(given, rows, provenance)
+    slices = None if by is None else slices_of(rows, index, by)
+    states = built_in_states(rows, index, metrics, classes_of(provenance))
+    if slices is None:
+        return {
+            n: states[n].compute() if n in states else external_value(n, m, rows, index) for n, m in metrics.items()
+        }
+    shares = {name: state.shares() for name, state in states.items()}
+    return {key: values_of(metrics, shares, rows, index, places, f"{by} is {key!r}") for key, places in slices.items()}
+
+
+def _among(fields: Fields, rows: StoredRows) -> Any:
+    """Return the fields that were read, among the names of all the others, which decide what a default means."""
+    return {**dict.fromkeys(rows.all_fields), **fields}

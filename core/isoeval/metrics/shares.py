@@ -1,0 +1,266 @@
+"""Each sample's share of a built-in metric: a few numbers, from whose totals the metric follows exactly.
+
+The share of a mean is a sum and a count. That of a metric by class is the sample's own entries of the confusion matrix.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from isoeval.errors import IsoevalWarning, MetricError
+from isoeval.host import Array, as_numbers, dtype_name
+from isoeval.metrics import reductions
+from isoeval.metrics.definitions import BY_CLASS, Metric, describe
+from isoeval.metrics.fields import SHARES, choose
+from isoeval.metrics.reading import Reading, Shape, label_axis, settle_reading, shapes_differ
+from isoeval.tensors.columns import TEXT_DTYPES, TEXT_LIST, Column, join
+
+# The columns of a confusion entry. A label or prediction of -1 is none: the scores had a NaN, or one of a sample's
+# several labels was missed or made up. CLASSES is 0 where the output does not show their number.
+LABEL, PREDICTED, COUNT, CLASSES, IS_MULTI_LABEL = range(5)
+# Not a metric of its own: how far the best score is above the label's, by which wrong samples are ranked.
+MARGIN = "margin"
+_SAME_SHARE = {"top1": "accuracy", "perplexity": "cross_entropy", **dict.fromkeys(BY_CLASS, "confusion")}
+
+
+def sharing(metric: Metric) -> Metric:
+    """Return the plainest metric that has the same shares."""
+    kwargs = {"shift": shift} if (shift := metric.kwargs.get("shift")) else {}
+    return dataclasses.replace(
+        metric, fn=_SAME_SHARE.get(metric.fn, metric.fn), name=None, takes="scores", kwargs=kwargs
+    )
+
+
+def share_field(metric: Metric) -> str:
+    """Return the field that a metric's shares are stored in."""
+    return f"{SHARES}/{describe(sharing(metric))}"
+
+
+class Scores:
+    """One batch of an output that is one array. Several metrics share its best classes."""
+
+    def __init__(self, array: Array) -> None:
+        self.shape: Shape = array.shape
+        self.dtype = dtype_name(array.dtype)
+        self._array = array
+        self._best: dict[int, Array] = {}
+
+    def array(self) -> Array:
+        return self._array
+
+    def first_position(self, axis: int) -> Array:
+        """Return the scores of the classes at one position, or none if there is no position."""
+        return np.moveaxis(self._array, axis, 0)[(slice(None), *[slice(1)] * (self._array.ndim - 1))].ravel()
+
+    def best_classes(self, axis: int) -> Array:
+        if axis not in self._best:
+            self._best[axis] = reductions.best_classes(self._array, axis)
+        return self._best[axis]
+
+    def classes_ahead(self, axis: int, labels: Array) -> Array:
+        return reductions.classes_ahead(self._array, axis, labels)
+
+    def log_likelihoods(self, axis: int, labels: Array) -> Array:
+        return reductions.log_likelihoods(self._array, axis, labels)
+
+
+class Scorer:
+    """Computes the shares of one kind. ``classes`` has the names of the classes, if they are known."""
+
+    def __init__(self, metric: Metric, classes: Sequence[str] | None) -> None:
+        self._metric = sharing(metric)
+        self._classes = classes
+        self._reading: Reading | None = None
+        self._label_axis: int | None = None
+
+    def fields(self, among: Mapping[str, Any]) -> tuple[str, str]:
+        """Return the output and the label that it reads."""
+        metric: Any = self._metric
+        label = choose("label", metric.label, among)
+        return choose("output", metric.output, among), label
+
+    def shares(self, output: Column | Scores, label: Column) -> Column:
+        """Return the shares of one batch."""
+        if isinstance(output, Column) and output.dtype == "str" and self._classes and label.dtype not in TEXT_DTYPES:
+            numbers = {name: number for number, name in enumerate(self._classes)}
+            output = Column("int64", np.array([numbers.get(text.strip(), -1) for text in output.rows()]))
+        if output.dtype in TEXT_DTYPES or label.dtype in TEXT_DTYPES:
+            return self._of_text(output, label)
+        if label.shapes is None and (isinstance(output, Scores) or output.shapes is None):
+            pairs = [(output if isinstance(output, Scores) else Scores(output.values), label.values)]
+        else:
+            rows = zip(output.array() if isinstance(output, Scores) else output.rows(), label.rows(), strict=True)
+            pairs = [(Scores(np.asarray(one)[None]), np.asarray(other)[None]) for one, other in rows]
+        if self._metric.fn in ("mse", "mae"):
+            return join([self._errors(scores.array(), labels) for scores, labels in pairs])
+        if self._reading is None:
+            self._settle(pairs)
+        return join([self._of_numbers(scores, labels) for scores, labels in pairs])
+
+    def _settle(self, pairs: list[tuple[Scores, Array]]) -> None:
+        metric, first = self._metric, pairs[0][0]
+        reading = settle_reading(metric, first.dtype, [(scores.shape, labels) for scores, labels in pairs])
+        if reading.one_hot and first.dtype.endswith("int8") and np.isin(first.array(), (0, 1)).all():
+            reading = Reading()
+        if reading.axis is None and metric.fn == "confusion" and (len(pairs) == 1 or metric.axis):
+            self._label_axis = label_axis(metric, first.shape)
+        if reading.axis is None and metric.fn.startswith("top"):
+            raise MetricError("it needs a score for each class, and the output has one value. Use accuracy")
+        if reading.axis is None and metric.fn == "cross_entropy" and "float" not in first.dtype:
+            raise MetricError("it needs logits, and the output has classes")
+        if reading.axis is not None:
+            self._warn_of(first, reading.axis, pairs[0][1])
+        self._reading = reading
+
+    def _warn_of(self, scores: Scores, axis: int, labels: Array) -> None:
+        message = None
+        if self._classes is not None and scores.shape[axis] != len(self._classes):
+            message = (
+                f"The output has {scores.shape[axis]:,} scores, and the data {len(self._classes):,} classes, which are "
+                "taken for the first of them. Name all, in the order of the scores, with classes= or --classes."
+            )
+        elif self._metric.fn == "cross_entropy" and are_probabilities(scores.first_position(axis), 0):
+            message = (
+                "The scores look like probabilities, and are taken for logits. Take their logarithm in postprocess=."
+            )
+        if message is not None:
+            warnings.warn(message, IsoevalWarning, stacklevel=2)
+
+    def _of_numbers(self, scores: Scores, given: Array) -> Column:
+        assert self._reading is not None
+        metric, axis = self._metric, self._reading.axis
+        classes = (
+            scores.shape[axis]
+            if axis is not None
+            else 2
+            if "float" in scores.dtype or metric.threshold is not None
+            else 0
+        )
+        labels, counted = self._counted(self._reading.labels_for(scores.shape, given), classes)
+        if metric.fn == "cross_entropy":
+            if axis is not None:
+                return _sums(-scores.log_likelihoods(axis, labels), counted)
+            return _sums(np.logaddexp(0, as_numbers(scores.array()).astype(np.float64) * (1 - 2 * labels)), counted)
+        if metric.fn.startswith("top") and axis is not None:
+            ahead = scores.classes_ahead(axis, labels)
+            return _sums((ahead >= 0) & (ahead < int(metric.fn[3:])), counted)
+        predicted = self._predicted(scores) if axis is None else scores.best_classes(axis)
+        if metric.fn == MARGIN:
+            if axis is None:
+                return _sums(predicted != labels, counted)
+            best, own = (reductions.scores_at(scores.array(), axis, at) for at in (predicted, labels))
+            with np.errstate(invalid="ignore"):
+                return _sums(np.where(predicted < 0, np.inf, best.astype(np.float64) - own), counted)
+        if metric.fn == "accuracy":
+            return _sums(predicted == labels, counted)
+        if self._label_axis is not None:
+            return _multi_label_entries(labels, predicted, counted, self._label_axis)
+        return _entries(labels, predicted, counted, classes or len(self._classes or ()))
+
+    def _predicted(self, scores: Scores) -> Array:
+        values = as_numbers(scores.array())
+        if self._metric.threshold is None:
+            return values.astype(np.int64, copy=False)
+        # Not -1, which a label may be.
+        return np.where(np.isnan(values), np.iinfo(np.int64).min, values > self._metric.threshold)
+
+    def _counted(self, labels: Array, classes: int) -> tuple[Array, Array]:
+        """Return the labels as the scores' positions predict them, with 0 for those left out, and which count."""
+        metric = self._metric
+        counted = np.ones(labels.shape, bool) if metric.ignore is None else labels != metric.ignore
+        if shift := metric.kwargs.get("shift"):
+            if labels.ndim < 2:
+                raise MetricError("shift= needs a label for each token, and a sample has one")
+            labels, counted = np.roll(labels, -shift, axis=1), np.roll(counted, -shift, axis=1)
+            counted[:, -shift:] = False
+        labels = labels if counted.all() else labels * counted
+        top = classes or (np.iinfo(np.int32).max if metric.fn == "confusion" else None)
+        if top is not None and labels.size and labels.view(np.uint64).max() >= top:
+            label = labels[(labels < 0) | (labels >= top)].flat[0]
+            raise MetricError(
+                f"the label {label} is not one of the output's classes 0 to {top - 1}. Number the classes from 0, "
+                f"or leave such labels out with Metric(..., ignore={label}) or --metric NAME,ignore={label}"
+            )
+        return labels, counted
+
+    def _errors(self, outputs: Array, labels: Array) -> Column:
+        outputs, labels = as_numbers(outputs), as_numbers(labels)
+        if outputs.squeeze().shape != labels.squeeze().shape:
+            raise shapes_differ(outputs.shape, labels.shape, "They need the same shape")
+        wide: Any = np.complex128 if "c" in (outputs.dtype.kind, labels.dtype.kind) else np.float64
+        with np.errstate(all="ignore"):
+            difference = outputs.astype(wide, order="C") - labels.astype(wide, order="C").reshape(outputs.shape)
+            errors = np.abs(difference) ** (2 if self._metric.fn == "mse" else 1)
+        return _sums(errors, np.ones(errors.shape, bool))
+
+    def _of_text(self, output: Column | Scores, label: Column) -> Column:
+        if self._metric.fn in ("mse", "mae"):
+            raise MetricError("it needs numbers, not text")
+        is_text = (
+            isinstance(output, Column) and output.dtype in ("str", "bytes") and label.dtype in (output.dtype, TEXT_LIST)
+        )
+        if not (isinstance(output, Column) and is_text and self._metric.fn in ("accuracy", MARGIN)):
+            raise MetricError(
+                "text can only be matched with text, by accuracy. "
+                "Give the names of the classes, in the order of the scores, with classes= or --classes"
+            )
+        pairs = zip(output.rows(), label.rows(), strict=True)
+        hits = np.array([text in right if label.dtype == TEXT_LIST else text == right for text, right in pairs])
+        return _sums(~hits if self._metric.fn == MARGIN else hits, np.ones(len(hits), bool))
+
+
+def are_probabilities(scores: Array, axis: int) -> bool:
+    """Say whether scores are not negative, and add up to 1 along an axis."""
+    numbers = as_numbers(scores)
+    limit = 1e-4 if scores.itemsize >= 4 else 2e-2
+    return bool(numbers.size and numbers.min() >= 0 and np.abs(numbers.sum(axis, dtype=np.float64) - 1).max() < limit)
+
+
+def _sums(values: Array, counted: Array) -> Column:
+    shares = np.empty((len(values), 2))
+    counted = counted.reshape(len(values), -1)
+    shares[:, 0] = np.where(counted, values.reshape(counted.shape), 0).sum(axis=1, dtype=np.float64)
+    shares[:, 1] = counted.sum(axis=1)
+    return Column("float64", shares)
+
+
+def _entries(labels: Array, predicted: Array, counted: Array, classes: int, is_multi_label: bool = False) -> Column:
+    """Return each sample's distinct pairs of a label and a prediction, with how often each comes."""
+    rows = len(labels)
+    labels, predicted, counted = (array.reshape(rows, -1) for array in (labels, np.maximum(predicted, -1), counted))
+    if predicted.max(initial=0) >= np.iinfo(np.int32).max:
+        raise MetricError(f"the output has the class {predicted.max()}. Number the classes from 0")
+    if labels.shape[1] == 1:
+        return Column("int32", _side_by_side(labels, predicted, counted, classes, is_multi_label))
+    side = max(classes, int(labels.max(initial=0)) + 1, int(predicted.max(initial=0)) + 1) + 1
+    parts = []
+    for label, prediction, mask in zip(labels, predicted, counted, strict=True):
+        codes = (label * side + prediction + (side + 1)) * mask
+        if side**2 <= 4 * len(codes):
+            distinct = np.flatnonzero(counts := np.bincount(codes))
+            counts = counts[distinct]
+        else:
+            distinct, counts = np.unique(codes, return_counts=True)
+        counts[:1] -= len(mask) - np.count_nonzero(mask)  # What is left out has the code 0.
+        parts.append(_side_by_side(distinct // side - 1, distinct % side - 1, counts, classes, is_multi_label))
+    return Column.of_arrays("int32", parts)
+
+
+def _side_by_side(*columns: Any) -> Array:
+    entries = np.empty((*columns[0].shape, len(columns)), np.int32)
+    for number, column in enumerate(columns):
+        entries[..., number] = column
+    return entries
+
+
+def _multi_label_entries(labels: Array, predicted: Array, counted: Array, axis: int) -> Column:
+    if not np.isin(labels, (0, 1)).all() or (predicted > 1).any():
+        raise MetricError("with several labels a sample, the labels and the predicted classes must be 0 or 1")
+    classes = labels.shape[axis]
+    own = np.arange(classes).reshape([-1 if other == axis else 1 for other in range(labels.ndim)])
+    return _entries(np.where(labels == 1, own, -1), np.where(predicted == 1, own, -1), counted, classes, True)

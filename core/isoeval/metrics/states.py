@@ -1,0 +1,111 @@
+"""The one protocol of a metric that is being computed, and the built-in metrics behind it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from isoeval.errors import IsoevalWarning
+from isoeval.host import Array
+from isoeval.metrics.definitions import Metric, is_built_in
+from isoeval.metrics.fields import labels_among, naming
+from isoeval.metrics.shares import Scorer, Scores, share_field
+from isoeval.metrics.totals import Shares, shares_of
+from isoeval.ranks.group import Group
+from isoeval.tensors.blocks import Block, BlockList, join_blocks
+from isoeval.tensors.columns import TEXT_DTYPES, Column
+from isoeval.tensors.indices import first_copies
+
+# A batch's fields by their full names.
+Fields = Mapping[str, Column]
+
+
+class MetricState(Protocol):
+    """A built-in metric, a function or a metric object, as it takes batches."""
+
+    def reset(self) -> None:
+        """Forget every batch."""
+
+    def update(self, indices: Array, fields: Fields) -> None:
+        """Take one batch."""
+
+    def compute(self) -> Any:
+        """Return the metric of the batches so far, as plain Python values."""
+
+
+class Scorers:
+    """Computes the shares that some metrics need, each kind once."""
+
+    def __init__(self, metrics: Mapping[str, Metric], classes: Sequence[str] | None) -> None:
+        built_in = [(name, metric) for name, metric in metrics.items() if is_built_in(metric)]
+        self._scorers = {share_field(metric): (name, Scorer(metric, classes)) for name, metric in reversed(built_in)}
+
+    def needs(self, among: Mapping[str, Any]) -> list[str]:
+        """Return the fields of a run that it reads: the shares themselves, where they are stored."""
+        needed: list[str] = []
+        for field, (name, scorer) in self._scorers.items():
+            with naming(name):
+                needed += [field] if field in among else scorer.fields(among)
+        return list(dict.fromkeys(needed))
+
+    def shares(self, fields: Mapping[str, Column | Scores]) -> dict[str, Column]:
+        """Return one batch's shares, by their fields."""
+        shares: dict[str, Any] = {field: fields[field] for field in self._scorers if fields.get(field) is not None}
+        values = dict(fields)
+        for field, (name, scorer) in self._scorers.items():
+            if field not in shares:
+                with naming(name):
+                    output, label = scorer.fields(fields)
+                    if isinstance(dense := values[output], Column) and dense.shapes is None:
+                        values[output] = Scores(dense.values)
+                    shares[field] = scorer.shares(values[output], _as_column(fields[label]))
+        return shares
+
+
+class BuiltInState:
+    """Keeps each sample's share, so that a sample that comes twice, on any rank, counts once."""
+
+    def __init__(self, name: str, metric: Metric, group: Group | None = None) -> None:
+        self._name = name
+        self._metric = metric
+        self._field = share_field(metric)
+        self._group = group or Group()
+        self.reset()
+
+    def reset(self) -> None:
+        self._blocks = BlockList()
+        self._has_text = False
+
+    def update(self, indices: Array, fields: Fields) -> None:
+        """Take one batch, whose fields have its shares."""
+        if not self._blocks.blocks:
+            self._has_text = any(fields[name].dtype in TEXT_DTYPES for name in labels_among(fields))
+        block = Block(indices.copy(), {"shares": fields[self._field]})
+        self._blocks.append(block, block.nbytes)
+
+    def shares(self) -> Shares:
+        """Return every rank's shares, by ascending index. Every rank must call it."""
+        group, own = self._group, self._blocks.blocks
+        ranked: Iterable[tuple[int, Block]] = [*((group.rank, b) for b in own), *group.pass_blocks("the metrics", own)]
+        whole = join_blocks([block for _, block in sorted(ranked, key=lambda pair: pair[0])])
+        if group.size == 1:
+            self._blocks.blocks = [whole]  # So that the parts are freed.
+        is_ascending = bool((whole.indices[1:] > whole.indices[:-1]).all())
+        column = whole.columns["shares"]
+        return shares_of(self._metric, column if is_ascending else column.take(first_copies(whole.indices)[1]))
+
+    def compute(self) -> Any:
+        shares = self.shares()
+        with naming(self._name):
+            value = shares.value()
+        if self._has_text and self._metric.fn == "accuracy" and value == 0:
+            message = f"No output equals its label, so {self._name!r} is 0. Check their case, spaces and spelling."
+            warnings.warn(message, IsoevalWarning, stacklevel=2)
+        return value
+
+
+def _as_column(value: Column | Scores) -> Column:
+    return value if isinstance(value, Column) else Column(value.dtype, np.asarray(value.array()))
