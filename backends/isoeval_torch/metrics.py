@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import re
 import sys
 from typing import Any
 
@@ -27,12 +28,22 @@ class TorchMetrics:
         # A collection or wrapper takes *args, and its members name them.
         parameters = max((_required(part.update) for part in parts), key=len, default=[]) or ["preds", "target"]
 
+        is_text = any(type(part).__module__.startswith("torchmetrics.text.") for part in parts)
+        # BLEU and its kin would take each letter of a single reference for a reference.
+        wants_lists = any("Sequence[Sequence[str]]" in _signature_text(part.update) for part in parts)
+
         def update(*arguments: Any) -> None:
             given = [_to(argument, device) for argument in arguments]
+            if wants_lists:
+                given[1] = [[references] if isinstance(references, str) else references for references in given[1]]
             with torch.no_grad():
                 twin.update(*given[:2], **dict(zip(parameters[2:], given[2:], strict=False)))
 
-        return MetricCopy(parameters, update, twin.compute)
+        return MetricCopy(parameters, update, twin.compute, class_axis=-1 if is_text else 1)
+
+
+def _signature_text(update: Any) -> str:
+    return re.sub(r"[\w.]+\.", "", str(inspect.signature(update)))
 
 
 def _required(update: Any) -> list[str]:

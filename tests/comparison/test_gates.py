@@ -107,3 +107,47 @@ def test_the_intervals_cover_the_truth_95_times_in_100(name, count):
         (low, high), (least, most) = interval_of(one), paired_interval(one, other)
         covered.append((low <= before <= high, least <= after - before <= most))
     assert all(0.915 <= rate <= 0.985 for rate in np.mean(covered, axis=0))
+
+
+def test_a_score_is_no_loss_whatever_else_its_name_has():
+    from sklearn.metrics import d2_absolute_error_score
+
+    def spread(true, predicted):
+        return float(abs(true - predicted).mean())
+
+    spread.higher_is_better = False
+    good, bad = (
+        evaluate(lambda x, k=k: x % 4 * k, DATA, metrics=[d2_absolute_error_score, spread]) for k in (0.9, 3.0)
+    )
+    for name in good.metrics:
+        verdicts = [compare(*pair, max_drop={name: 0.01}).passed for pair in ((good, bad), (bad, good))]
+        assert verdicts == [False, True]
+
+
+def test_whatever_a_metric_takes_for_labels_must_be_the_same():
+    one, other = ({"preds": np.eye(4)[labels], "gt": labels} for labels in (LABELS, 3 - LABELS))
+    options = {"max_drop": {"accuracy": 0}, "metrics": [Metric("accuracy", output="preds", label="gt")]}
+    assert (compare(one, one, **options).passed, compare(one, other, **options).passed) == (True, False)
+
+
+@pytest.mark.frameworks
+def test_objects_with_other_settings_are_refused_and_a_collections_member_is_found():
+    import torchmetrics
+
+    def accuracy(k):
+        return torchmetrics.Accuracy("multiclass", num_classes=4, top_k=k)
+
+    runs = [evaluate(wrong_on(0, 50 * k), DATA, metrics={"m": accuracy(k)}) for k in (1, 4)]
+    with pytest.raises(isoeval.MetricError, match=r"top_k=1.*top_k=4"):
+        compare(*runs, max_drop={"m": 0.01})
+    options = {"data": DATA, "metrics": torchmetrics.MetricCollection({"a": accuracy(1)}), "max_drop": {"a": 0.01}}
+    assert compare(wrong_on(0, 0), wrong_on(0, 50), **options).gates["a"].difference == pytest.approx(-0.05)
+
+
+def test_without_outputs_a_name_takes_the_options_of_the_metric_with_its_shares():
+    run = evaluate(wrong_on(0, 9), DATA, outputs=False, metrics=["f1,ignore=0", "perplexity,ignore=0"])
+    assert run.score("iou") == evaluate(wrong_on(0, 9), DATA, metrics="iou,ignore=0").metrics
+    gate = compare(run, run, max_drop={"cross_entropy": 0}).gates["cross_entropy"]
+    assert gate.reference == pytest.approx(np.log(run.metrics["perplexity"]))
+    with pytest.raises(isoeval.MetricError, match="Give a fraction"):
+        compare(run, run, max_drop={"f1": 5})

@@ -61,13 +61,13 @@ def test_classes_of_a_segmentation_are_taken_along_their_axis():
     [
         (reference.accuracy_score, "mix of", True),
         (lambda y, p, third: 0, "third", False),
-        (lambda y, p: p["a"] + None, "", None),
+        (lambda y, p: p["a"] + None, "IndexError", None),
     ],
 )
 def test_a_mistake_ends_the_run_at_its_first_batch_and_a_hint_fits(metric, message, has_hint):
     calls = []
     with pytest.raises(MetricError, match=message) as caught:
-        value_of(metric, lambda x: calls.append(1) or x)
+        value_of(metric, lambda x: calls.append(1) or x, {**DATA, "labels": np.arange(101) % 3})
     assert (len(calls), "takes=" in str(caught.value)) == (4 if has_hint is None else 1, bool(has_hint))
 
 
@@ -160,3 +160,42 @@ def test_paddles_objects():
     assert accuracy.count == [0, 0]
     found = value_of(paddle.metric.Precision(), data={**DATA, "x": SOFTMAX[:, :1], "labels": LABELS % 2})
     assert found == pytest.approx(reference.precision_score(LABELS % 2, SOFTMAX[:, 0] > 0.5))
+
+
+def test_a_first_batch_of_one_class_does_not_end_the_run():
+    def slope(true, predicted):
+        return np.polyfit(predicted[true > 0, 0], predicted[true > 0, 0] * 2, 1)[0]
+
+    assert value_of(slope, batch_size=8) == pytest.approx(2)
+
+
+def test_rounded_probabilities_stay_as_they_are():
+    data = {**DATA, "x": SOFTMAX.round(2)}
+    assert value_of(Metric(lambda _, p: p.max(), takes="probabilities"), data=data) == data["x"].max()
+
+
+@pytest.mark.frameworks
+def test_arguments_go_by_their_names_and_in_the_form_that_a_metric_reads():
+    import torch
+    import torchmetrics
+
+    class Bias(torchmetrics.Metric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("total", torch.tensor(0.0), "sum")
+
+        def update(self, target, preds):
+            self.total += (preds - target).sum()
+
+        def compute(self):
+            return self.total
+
+    def of(metric, outputs, labels):
+        return value_of(metric, data={"x": outputs, "labels": labels}, keep=())
+
+    assert of(Bias(), np.ones(4), np.zeros(4)) == 4
+    assert of("torchmetrics.functional.text:word_error_rate", ["a b"], ["a b c d"]) == 0.5
+    same = ["the cat sat on the mat"] * 2
+    assert of(torchmetrics.text.SacreBLEUScore(), same, same) == of(torchmetrics.text.BLEUScore(), same, same) == 1
+    labels = np.array([[0, 0, 1]])
+    assert of(Metric(torchmetrics.Accuracy("multiclass", num_classes=3), axis=2), np.eye(3)[labels], labels) == 1

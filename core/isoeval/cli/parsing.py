@@ -70,4 +70,6 @@ def parse_drops(texts: Sequence[str]) -> dict[str, float] | None:
         drops = {"": 0.0}
     if "" in drops:
         raise DataError("--max-drop takes a metric and a number, such as accuracy=0.005.")
+    if len(drops) < len(texts):
+        raise DataError("--max-drop names a metric twice. Give one limit for each.")
     return drops or None

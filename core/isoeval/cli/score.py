@@ -23,13 +23,16 @@ def score(
 ) -> None:
     """Compute metrics of stored runs, with no model, data or framework."""
     with guarded(debug or context.obj):
+        from isoeval.metrics.definitions import is_built_in_name
         from isoeval.metrics.scorecards import scorecard
         from isoeval.reports.scores import scores_json, scores_page, scores_text
         from isoeval.runs.run import sections_of
 
         save, cards = page_saver(html), []
         for path, run in [(path, isoeval.open_run(path)) for path in runs]:
-            cards.append(scorecard(path, sections_of(run), run.index, run.provenance, run.complete, metric, by, worst))
+            # The first release recorded only the names of a run's metrics.
+            given = metric or ([] if "metrics" in run.provenance else list(filter(is_built_in_name, run.metrics)))
+            cards.append(scorecard(path, sections_of(run), run.index, run.provenance, run.complete, given, by, worst))
         save(lambda: scores_page(cards, by))
         text = as_json(scores_json(cards, by)) if json else scores_text(cards, by)
     print_result(text)

@@ -16,7 +16,7 @@ from isoeval.comparison.sides import Side, is_model_source, open_side, title_of
 from isoeval.comparison.verdict import judge
 from isoeval.errors import DataError
 from isoeval.evaluation.evaluate import evaluate
-from isoeval.metrics.definitions import resolve_metrics
+from isoeval.metrics.definitions import is_built_in_name, resolve_metrics
 from isoeval.sizes import whole_number
 from isoeval.tensors.closeness import Tolerance, parse_tolerance
 from isoeval.tensors.leaves import copy_tensors
@@ -91,13 +91,17 @@ def compare(
         raise DataError(f"The {models[0]} is a model, so it needs data to run on. Give data= or --data.")
     sides = {role: open_side(side, role) for role, side in given.items() if role not in models}
     drops = None if max_drop is None else checked_limits(max_drop)
-    if drops and tolerance is not None:
+    if drops and (tolerance is not None or not (fields is None or isinstance(fields, Mapping))):
         raise DataError(
-            "With max_drop the outputs are not compared, so there is no use for a tolerance. Give one of the two."
+            "With max_drop the outputs are not compared, so there is no use for a tolerance or a list of fields. "
+            "Give one of the two."
         )
     metrics = options["metrics"] = resolve_metrics(options.get("metrics"))
     if drops and len(models) == 2:  # So that a metric that does not fit fails on the first batch.
-        metrics.update({name: next(iter(resolve_metrics(name).values())) for name in drops if name not in metrics})
+        named = [
+            name for name in drops if name not in metrics and (not metrics or is_built_in_name(name.split(",")[0]))
+        ]
+        metrics.update({name: next(iter(resolve_metrics(name).values())) for name in named})
     if not models and (data is not None or (metrics and not drops)):
         raise DataError("Neither side is a model, so nothing is evaluated. Leave the data and the metrics out.")
     copies = [data] * len(models)

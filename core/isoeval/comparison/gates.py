@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,25 @@ from isoeval.comparison.results import MetricComparison
 from isoeval.comparison.sides import Side
 from isoeval.errors import DataError, MetricError
 from isoeval.host import Array
-from isoeval.metrics.definitions import LOSSES, Metric, is_built_in, recorded_metrics, resolve_metrics
+from isoeval.metrics.definitions import (
+    LOSSES,
+    Metric,
+    describe,
+    is_built_in,
+    recorded_metrics,
+    recorded_texts,
+)
+from isoeval.metrics.fields import choose, labels_among, naming
 from isoeval.metrics.intervals import paired_interval
 from isoeval.metrics.scoring import built_in_states, classes_of, external_value, metrics_for
 from isoeval.runs.run import sections_of
 
-# In the name of a function or metric object, these say that lower is better.
+# In the name of a function or metric object, these say that lower is better, unless it also has one of the others.
 _LOSS_WORDS = re.compile(
     r"(?i)loss|error|perplexity|distance|deviance|entropy|(^|[^a-z])(wer|cer|ter|r?mse|mae|mape|fid)\b"
 )
+_GAIN_WORDS = re.compile(r"(?i)score\b|\bneg_|_free")
+_FIELD_OPTIONS = ("output=", "label=", "axis=")
 
 
 def checked_limits(max_drop: Any) -> dict[str, float]:
@@ -33,6 +44,17 @@ def checked_limits(max_drop: Any) -> dict[str, float]:
             f"max_drop= takes a dict of numbers by metric, such as {{'accuracy': 0.005}}, not {max_drop!r}."
         )
     return {str(name): float(limit) for name, limit in max_drop.items()}
+
+
+def labels_read(names: Iterable[str], given: Mapping[str, Metric], side: Side, other: Side) -> list[str]:
+    """Return the fields of one side that must be the same on the other: its labels, and what metrics take as such."""
+    labels = labels_among(side.run.fields)
+    for name in names:
+        if (metric := _metric_of(name, given, side, other)) is not None and isinstance(metric.label, (str, tuple)):
+            chosen = [metric.label] if isinstance(metric.label, str) else metric.label
+            with naming(name):
+                labels += [choose("label", label, side.run.fields) for label in chosen]
+    return [name for name, full in side.fields.items() if full in labels]
 
 
 def gate(
@@ -47,6 +69,8 @@ def gate(
         if metric is None:
             values.append(_stored_value(name, side, len(index)))
         elif is_built_in(metric):
+            if limit > 1 and metric.fn not in LOSSES:
+                raise MetricError(f"{name!r} cannot drop by {limit:g}. Give a fraction: 0.01 for one point in 100.")
             metrics_for({name: metric}, rows, side.run.provenance)
             state = built_in_states(rows, index, {name: metric}, classes_of(side.run.provenance))[name]
             values.append(state.compute())
@@ -70,47 +94,47 @@ def _metric_of(name: str, given: Mapping[str, Metric], side: Side, other: Side) 
     """Return what a name means for one side, or None if only its stored value is known."""
     if name in given:
         return given[name]
-    own, theirs = (recorded_metrics(one.run.provenance).get(name) for one in (side, other))
-    if own is not None and theirs is not None and _settings(own) != _settings(theirs):
+    texts = [recorded_texts(one.run.provenance).get(name) for one in (side, other)]
+    # Two models may call their outputs otherwise, and lay them out otherwise.
+    if len({frozenset(w for w in text.split(",") if not w.startswith(_FIELD_OPTIONS)) for text in texts if text}) > 1:
         raise MetricError(
-            f"The two runs have computed {name!r} with other options. Give one with metrics= or --metric."
+            f"The two runs have computed {name!r} with other options: {texts[0]} and {texts[1]}. "
+            "Give one with metrics= or --metric."
         )
+    own, theirs = (recorded_metrics(one.run.provenance).get(name) for one in (side, other))
     if own or theirs:
         return own or theirs
-    recorded = side.run.provenance.get("metrics")
-    if name in side.run.metrics and isinstance(recorded, Mapping):
+    if name in _stored(side) and "metrics" in side.run.provenance:
         return None
     try:
-        (metric,) = resolve_metrics(name).values()
+        (metric,) = metrics_for(name, sections_of(side.run), side.run.provenance).values()
     except MetricError:
-        if name in side.run.metrics:
+        if name in _stored(side):
             return None
         raise
     return metric
 
 
-def _settings(metric: Metric) -> Any:
-    """Two models may call their outputs otherwise, and lay them out otherwise."""
-    return metric.fn, metric.threshold, metric.ignore, metric.kwargs
+def _stored(side: Side) -> dict[str, Any]:
+    """Return a run's stored values, with those of a collection's members."""
+    members = [value for value in side.run.metrics.values() if isinstance(value, dict)]
+    return dict(ChainMap(dict(side.run.metrics), *members))
 
 
 def _stored_value(name: str, side: Side, samples: int) -> Any:
     if samples != len(side.run):
         raise MetricError(f"{name!r} is stored for other samples than are compared. Give it with metrics= or --metric.")
-    return side.run.metrics[name]
+    return _stored(side)[name]
 
 
 def _direction(name: str, metric: Metric | None, side: Side) -> tuple[bool, bool]:
     """Say whether lower is better, and whether that is known and not assumed."""
     if metric is not None and is_built_in(metric):
         return metric.fn in LOSSES, True
-    stated = None if metric is None else getattr(metric.fn, "higher_is_better", None)
-    if isinstance(stated, bool):
-        return not stated, True
-    recorded = side.run.provenance.get("metrics")
-    own = recorded.get(name, "") if isinstance(recorded, Mapping) else ""
-    words = f"{name} {own if metric is None else getattr(metric.fn, '__name__', type(metric.fn).__name__)}".partition(
-        ","
-    )[0]
-    is_loss = bool(_LOSS_WORDS.search(words))
-    return is_loss, is_loss or "score" in words.lower()
+    text = recorded_texts(side.run.provenance).get(name, "") if metric is None else describe(metric)
+    function, *options = text.split(",")
+    if stated := {"higher_is_better=True", "higher_is_better=False"} & set(options):
+        return "higher_is_better=False" in stated, True
+    is_gain = bool(_GAIN_WORDS.search(words := f"{name} {function}"))
+    is_loss = bool(_LOSS_WORDS.search(words)) and not is_gain
+    return is_loss, is_loss or is_gain

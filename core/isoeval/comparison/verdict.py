@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from isoeval.comparison.fields import FieldReader, compare_field
-from isoeval.comparison.gates import gate
+from isoeval.comparison.gates import gate, labels_read
 from isoeval.comparison.inputs import check_inputs_of
 from isoeval.comparison.origins import next_command, origins_of
 from isoeval.comparison.pairing import FieldChoice, Pairing, find, pair_fields
@@ -18,7 +18,6 @@ from isoeval.data import digests
 from isoeval.errors import DataError
 from isoeval.host import Array, is_inexact
 from isoeval.metrics.definitions import Metric
-from isoeval.metrics.fields import labels_among
 from isoeval.tensors.closeness import Tolerance, default_tolerance
 from isoeval.text import counted, first_few, quoted
 from isoeval.trees import is_unnamed
@@ -67,10 +66,10 @@ def judge(
     pairing = pair_fields(reference, candidate, choice)
     chosen = choice is not None and not isinstance(choice, Mapping)
     limits = _limits(reference, candidate, pairing, tolerance)
-    labels = [name for name, full in reference.fields.items() if full in labels_among(reference.run.fields)]
+    labels = labels_read(max_drop, given or {}, reference, candidate) if max_drop else []
     fields = {}
     for one, other in pairing.pairs.items():
-        is_data = reference.holds_data(one) or candidate.holds_data(other) or (bool(max_drop) and one in labels)
+        is_data = reference.holds_data(one) or candidate.holds_data(other) or one in labels
         is_input = is_data and "inputs" in (reference.section(one), candidate.section(other))
         if (is_input and not check_inputs and not chosen) or (max_drop and not is_data):
             continue

@@ -5,8 +5,8 @@ Names, shapes and the order of the inputs do not count, since they change from o
 """
 
 from __future__ import annotations
-import itertools
 
+import itertools
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,18 @@ from isoeval.tensors.columns import TEXT_DTYPES, Column, join
 
 # For each argument in turn (the outputs, the labels, any others): its one column, or its several by name.
 Arguments = list[Column | dict[str, Column]]
+
+
+_TRUE = re.compile(r"(y_)?(true|truth|targets?|labels?|gt|gold|references?|refs?|ground_truth)|y")
+_PREDICTED = re.compile(r"(y_)?(pred\w*|outputs?|logits|scores?|probs?|prob(a|abilities)|hyp\w*|hat|input)")
+
+
+def labels_come_first(parameters: Sequence[str], usually: bool) -> bool:
+    """Say whether a function or an ``update`` takes the labels first: as its names say, or else as its kind does."""
+    if len(parameters) < 2:
+        return usually
+    first, second = parameters[:2] if usually else parameters[1::-1]
+    return usually != bool(_PREDICTED.fullmatch(first) and _TRUE.fullmatch(second))
 
 
 class ArgumentReader:

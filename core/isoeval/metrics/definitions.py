@@ -126,18 +126,42 @@ def resolve_metrics(metrics: Metrics | None) -> dict[str, Metric]:
 def describe(metric: Metric) -> str:
     """Return a metric with its options as text. That of a built-in one can be parsed again."""
     words = [metric.fn if is_built_in(metric) else f"{_name_of(metric.fn)}()"]
-    for key, value in {**{key: getattr(metric, key) for key in _OPTIONS[1:]}, **metric.kwargs}.items():
+    options = {key: getattr(metric, key) for key in _OPTIONS[1:]}
+    for key, value in [*options.items(), *_settings_of(metric.fn).items(), *metric.kwargs.items()]:
         if value is not None and (key != "takes" or value != "scores"):
             values = value if key in ("output", "label") and isinstance(value, tuple) else [value]
-            words += [f"{key}={item if isinstance(item, (str, numbers.Number)) else '...'}" for item in values]
+            words += [f"{key}={_text_of(item)}" for item in values]
     return ",".join(words)
+
+
+def _settings_of(fn: Any) -> dict[str, Any]:
+    """Return what an object was made with, as far as it keeps that by the same names, and which way is better."""
+    names = inspect.signature(type(fn).__init__).parameters if metric_backend(fn) else ()
+    settings = {name: getattr(fn, name, None) for name in [*names, "higher_is_better"]}
+    return {**getattr(fn, "keywords", {}), **{name: value for name, value in settings.items() if not callable(value)}}
+
+
+def _text_of(value: Any) -> str:
+    if isinstance(value, (list, tuple)):
+        return f"[{' '.join(map(_text_of, value))}]"
+    return str(value) if isinstance(value, (str, numbers.Number)) else "..."
+
+
+def recorded_texts(provenance: Mapping[str, Any]) -> dict[str, str]:
+    """Return the metrics that a run was made with, as ``describe`` gave them."""
+    recorded = provenance.get("metrics")
+    return {name: str(text) for name, text in recorded.items()} if isinstance(recorded, Mapping) else {}
 
 
 def recorded_metrics(provenance: Mapping[str, Any]) -> dict[str, Metric]:
     """Return the built-in metrics that a run was made with. No other is loaded, since data is never code."""
-    recorded = provenance.get("metrics")
-    texts = {name: str(text) for name, text in recorded.items()} if isinstance(recorded, Mapping) else {}
-    return {name: _resolve(text) for name, text in texts.items() if _BUILT_IN.fullmatch(text.partition(",")[0])}
+    texts = recorded_texts(provenance)
+    return {name: _resolve(text) for name, text in texts.items() if is_built_in_name(text.partition(",")[0])}
+
+
+def is_built_in_name(name: str) -> bool:
+    """Say whether a name is that of a built-in metric."""
+    return bool(_BUILT_IN.fullmatch(name))
 
 
 def _resolve(spec: Any) -> Metric:

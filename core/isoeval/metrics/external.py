@@ -14,9 +14,10 @@ import numpy as np
 
 from isoeval.errors import MetricError
 from isoeval.host import Array, as_numbers
-from isoeval.metrics.arguments import ArgumentReader, Arguments
+from isoeval.metrics.arguments import ArgumentReader, Arguments, labels_come_first
 from isoeval.metrics.definitions import Metric, metric_backend
 from isoeval.metrics.fields import naming
+from isoeval.metrics.reading import stated_axis
 from isoeval.metrics.states import Fields
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.columns import TEXT_DTYPES, Column, join
@@ -55,6 +56,7 @@ class FunctionState(_External):
         self.name = name
         self._metric = metric
         self._reader = ArgumentReader(metric, _required(metric), is_object=False)
+        self._labels_first = labels_come_first(_required(metric), usually=True)
         self.reset()
 
     def reset(self) -> None:
@@ -85,7 +87,8 @@ class FunctionState(_External):
             try:
                 self._call(arguments)
             except Exception as cause:
-                if (hint := self._hint(_with_every_class(arguments))) or isinstance(cause, TypeError):
+                hint = self._hint(_with_every_class(arguments))
+                if hint or (isinstance(cause, TypeError) and not _has_one_label(arguments)):
                     raise self._failure(cause, hint) from cause
 
     def works_on(self, output: Column, label: Column) -> bool:
@@ -110,7 +113,8 @@ class FunctionState(_External):
                 and (labels[0].ndim, np.shape(output)[1:]) == (1, (2,))
             ):
                 output = output[:, 1]
-        return self._metric.fn(*labels, output, **self._metric.kwargs)
+        given = [*labels, output] if self._labels_first else [output, *labels]
+        return self._metric.fn(*given, **self._metric.kwargs)
 
     def _hint(self, arguments: Arguments) -> str:
         """Say what else to give a function that fails on scores, if it works with that."""
@@ -136,18 +140,26 @@ class ObjectState(_External):
 
     def __init__(self, name: str, metric: Metric, backend: Backend) -> None:
         self.name = name
-        self._object = metric.fn
+        self._metric = metric
         self._backend = backend
         self.reset()
         self._reader = ArgumentReader(metric, self._copy.parameters, is_object=True)
 
     def reset(self) -> None:
-        self._copy = self._guarded(self._backend.metrics.empty_copy, self._object)
+        self._copy = self._guarded(self._backend.metrics.empty_copy, self._metric.fn)
 
     def update(self, indices: Array, fields: Fields) -> None:
         arguments = self._read(fields)
         for start, stop in _even_stretches(arguments, len(indices)):
-            self._guarded(self._copy.update, *(self._given(argument, start, stop) for argument in arguments))
+            given = [self._given(argument, start, stop, place == 0) for place, argument in enumerate(arguments)]
+            if labels_come_first(self._copy.parameters, usually=False):
+                given[:2] = given[1::-1]
+            try:
+                self._copy.update(*given)
+            except Exception as cause:
+                got = " and ".join(str(a.field) if isinstance(a, Column) else "dicts" for a in arguments)
+                hint = f" A sample has {got}, with takes={self._metric.takes!r}. See takes=, axis= and postprocess=."
+                raise self._failure(cause, hint) from cause
 
     def compute(self) -> Any:
         value = self._guarded(self._copy.compute)
@@ -159,17 +171,22 @@ class ObjectState(_External):
         self.update(np.arange(len(next(iter(fields.values())))), fields)
         self.reset()
 
-    def _given(self, argument: Column | dict[str, Column], start: int, stop: int) -> Any:
+    def _given(self, argument: Column | dict[str, Column], start: int, stop: int, is_output: bool) -> Any:
         """Return some rows as one tensor, a list of strings, or a list with a dict for each sample."""
         if isinstance(argument, dict):
             columns = {name: column.part(start, stop).rows() for name, column in argument.items()}
             return [{name: self._tensor(rows[row]) for name, rows in columns.items()} for row in range(stop - start)]
         rows = argument.part(start, stop).rows()
-        return rows if argument.dtype in TEXT_DTYPES else self._tensor(np.asarray(rows))
+        if argument.dtype in TEXT_DTYPES:
+            return rows
+        array = np.asarray(rows)
+        with naming(self.name):
+            axis = stated_axis(self._metric, array.shape) if is_output and self._metric.takes != "classes" else None
+        return self._tensor(array if axis is None else np.moveaxis(array, axis, self._copy.class_axis))
 
     def _tensor(self, value: Any) -> Any:
         is_text = isinstance(value, (str, bytes, list))
-        return value if is_text else self._backend.tensors.from_host(np.array(as_numbers(np.asarray(value))))
+        return value if is_text else self._backend.tensors.from_host(np.array(as_numbers(np.asarray(value)), order="C"))
 
     def _guarded(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -200,11 +217,15 @@ def _required(metric: Metric) -> list[str]:
     """Return a function's parameters for the fields: one, if it cannot take a second."""
     with suppress(TypeError, ValueError):  # Compiled code often has no signature.
         parameters = [p for p in inspect.signature(metric.fn).parameters.values() if p.name not in metric.kwargs]
-        if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) == 1 and not any(
-            p.kind is p.VAR_POSITIONAL for p in parameters
-        ):
-            return ["y_pred"]
-    return ["y_pred", "y_true"]
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        if names and not any(p.kind is p.VAR_POSITIONAL for p in parameters):
+            return names[:2]
+    return ["y_true", "y_pred"]
+
+
+def _has_one_label(arguments: Arguments) -> bool:
+    label = arguments[-1]
+    return len(arguments) > 1 and isinstance(label, Column) and len(np.unique(as_numbers(label.values))) == 1
 
 
 def _rows_of(argument: Column | dict[str, Column]) -> Any:

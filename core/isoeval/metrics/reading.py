@@ -119,6 +119,8 @@ def _readings(metric: Metric, dtype: str, shape: Shape, labels: Array) -> list[R
         return one_hot
     if metric.fn in ("cross_entropy", "perplexity") and (not axes or 1 in shape[1:]):
         return [Reading()]
+    if metric.fn in ("cross_entropy", "perplexity"):
+        raise MetricError("the labels have the scores' shape but are not one-hot. For several labels, give a function")
     if axes and 1 not in shape[1:]:
         raise MetricError(
             f"the labels have the scores' shape but are not one-hot. For several labels a sample, {_THRESHOLD}"

@@ -77,7 +77,10 @@ def scorecard(
     if not metrics or not len(index):
         raise MetricError(f"{title!r} has no samples." if metrics else "Name a metric, such as --metric accuracy.")
     slices, names = {} if by is None else slices_of(rows, index, by), classes_of(provenance)
-    states = built_in_states(rows, index, {**metrics, **_helpers(metrics, rows, bool(worst))}, names)
+    try:
+        states = built_in_states(rows, index, {**metrics, **_helpers(metrics, rows, bool(worst))}, names)
+    except MetricError:  # Accuracy also takes labels that cannot be counted by class, such as -1 and 1.
+        states = built_in_states(rows, index, metrics, names)
     shares = {name: state.shares() for name, state in states.items()}
     values = {n: states[n].compute() if n in states else external_value(n, m, rows, index) for n, m in metrics.items()}
 

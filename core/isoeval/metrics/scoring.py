@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -9,10 +10,17 @@ import numpy as np
 
 from isoeval.errors import MetricError
 from isoeval.host import Array, as_numbers
-from isoeval.metrics.definitions import Metric, Metrics, is_built_in, recorded_metrics, resolve_metrics
+from isoeval.metrics.definitions import (
+    Metric,
+    Metrics,
+    is_built_in,
+    is_built_in_name,
+    recorded_metrics,
+    resolve_metrics,
+)
 from isoeval.metrics.external import FunctionState, external_state
 from isoeval.metrics.fields import SHARES, choose, naming
-from isoeval.metrics.shares import share_field
+from isoeval.metrics.shares import share_field, sharing
 from isoeval.metrics.states import BuiltInState, Fields, Scorers
 from isoeval.metrics.totals import Shares
 from isoeval.tensors.columns import TEXT_LIST, Column, Field
@@ -50,13 +58,16 @@ def metrics_for(metrics: Metrics | None, rows: StoredRows, provenance: Mapping[s
     has_shares = any(field.startswith(SHARES) for field in rows.all_fields)
 
     def known(spec: Any) -> Any:
-        if not isinstance(spec, str) or spec not in recorded:
+        if not isinstance(spec, str):
             return spec
-        try:
-            is_stored = not has_shares or share_field(resolve_metrics(spec)[spec]) in rows.all_fields
-        except MetricError:
-            is_stored = False
-        return spec if is_stored else Metric(**{**vars(recorded[spec]), "name": spec})
+        if not is_built_in_name(spec):
+            return dataclasses.replace(recorded[spec], name=spec) if spec in recorded else spec
+        if not has_shares or share_field(Metric(spec)) in rows.all_fields:
+            return spec
+        if spec in recorded:
+            return dataclasses.replace(recorded[spec], name=spec)
+        kin = {share_field(m): sharing(m) for m in recorded.values() if sharing(m).fn == sharing(Metric(spec)).fn}
+        return dataclasses.replace(kin.popitem()[1], fn=spec) if len(kin) == 1 else spec
 
     if isinstance(metrics, (str, list, tuple)):
         metrics = [known(spec) for spec in ([metrics] if isinstance(metrics, str) else metrics)]

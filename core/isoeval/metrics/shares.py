@@ -217,7 +217,7 @@ class Scorer:
 def are_probabilities(scores: Array, axis: int) -> bool:
     """Say whether scores are not negative, and add up to 1 along an axis."""
     numbers = as_numbers(scores)
-    limit = 1e-4 if scores.itemsize >= 4 else 2e-2
+    limit = 0.05  # They may have been rounded, or computed in 16 bits and then widened.
     return bool(numbers.size and numbers.min() >= 0 and np.abs(numbers.sum(axis, dtype=np.float64) - 1).max() < limit)
 
 

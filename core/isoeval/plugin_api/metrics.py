@@ -13,14 +13,17 @@ class MetricCopy:
 
     Attributes:
         parameters: The names of the arguments that ``update`` requires.
-        update: Takes one batch: the outputs, then the labels, then any others. Each is a tensor of the backend on the
-            host, a list of strings, or a list with a dict for each sample.
+        update: Takes one batch: the outputs, then the labels, unless ``parameters`` names them the other way round,
+            then any others. Each is a tensor of the backend on the host, a list of strings, or a list with a dict for
+            each sample.
         compute: Returns the value of all batches so far.
+        class_axis: Where it expects the classes of scores. An axis that the user names is moved there.
     """
 
     parameters: Sequence[str]
     update: Callable[..., object]
     compute: Callable[[], Any]
+    class_axis: int = -1
 
 
 class Metrics(Protocol):

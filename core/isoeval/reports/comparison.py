@@ -65,7 +65,7 @@ def gate_lines(found: MetricComparison) -> Iterator[str]:
     if found.became_wrong is not None:
         yield f"{counted(found.became_wrong, 'sample')} became wrong, and {found.became_right:,} became right"
     if not found.direction_known:
-        yield "higher is taken to be better: if it is a loss, have 'loss' or 'error' in its name"
+        yield "higher is taken to be better: if it is a loss, have 'loss' in its name"
 
 
 def origin_text(value: object) -> str:
