@@ -46,7 +46,9 @@ test-kills: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m kills
 
 test-megengine: $(VENV)/.test $(OLD)/.test
-	ISOEVAL_CORE_ONLY=1 $(OLD)/bin/python -m pytest -n 2 -m "not frameworks and not kills" tests/megengine $(CORE_TESTS)
+	@# Apart, because running MegEngine flushes subnormal floats to zero, which Hypothesis refuses.
+	ISOEVAL_CORE_ONLY=1 $(OLD)/bin/python -m pytest -m "not frameworks and not kills" tests/megengine
+	ISOEVAL_CORE_ONLY=1 $(OLD)/bin/python -m pytest -n 2 -m "not frameworks and not kills" $(CORE_TESTS)
 	rm -rf build/digits
 	$(BIN)/python examples/digits/export.py build/digits
 	$(OLD)/bin/python examples/digits/export_megengine.py build/digits
