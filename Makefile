@@ -46,7 +46,7 @@ test-kills: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m kills
 
 test-megengine: $(VENV)/.test $(OLD)/.test
-	@# Apart, because running MegEngine flushes subnormal floats to zero, which Hypothesis refuses.
+	@# Apart, because importing MegEngine flushes subnormal floats to zero, which Hypothesis refuses.
 	ISOEVAL_CORE_ONLY=1 $(OLD)/bin/python -m pytest -m "not frameworks and not kills" tests/megengine
 	ISOEVAL_CORE_ONLY=1 $(OLD)/bin/python -m pytest -n 2 -m "not frameworks and not kills" $(CORE_TESTS)
 	rm -rf build/digits

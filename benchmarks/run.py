@@ -11,7 +11,17 @@ from pathlib import Path
 
 from timing import Figure, peak_memory
 
-NAMES = ("accumulating", "caching", "writing", "evaluating", "tables", "scoring", "comparing", "starting")
+NAMES = (
+    "accumulating",
+    "caching",
+    "writing",
+    "evaluating",
+    "overlapping",
+    "tables",
+    "scoring",
+    "comparing",
+    "starting",
+)
 
 
 def measure(name: str) -> tuple[str, list[Figure], float]:
@@ -25,12 +35,14 @@ def measure(name: str) -> tuple[str, list[Figure], float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}, by default all; or gpu")
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"), help="where to write the figures")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(NAMES):
+    if unknown := set(options.names) - {*NAMES, "gpu"}:
         parser.error(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(NAMES)}")
-    versions = {name: metadata.version(name) for name in ("isoeval", "numpy", "torch", "paddlepaddle")}
+    versions = {
+        d.name: d.version for d in metadata.distributions() if d.name in ("isoeval", "numpy", "torch", "paddlepaddle")
+    }
     document: dict[str, object] = {"platform": platform.platform(), "python": platform.python_version(), **versions}
     for name in options.names or NAMES:
         # A process each, so that none inherits another's memory or threads.

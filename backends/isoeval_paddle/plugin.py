@@ -20,6 +20,8 @@ def isoeval_backend() -> BackendSpec:
             "caching": "isoeval_paddle.caching:PaddleCaching",
             "runners": "isoeval_paddle.runners:PaddleRunners",
             "metrics": "isoeval_paddle.metrics:PaddleMetrics",
+            "transfers": "isoeval_paddle.transfers:PaddleTransfers",
+            "reductions": "isoeval_paddle.reductions:PaddleReductions",
         },
         launchers=(
             Launcher(

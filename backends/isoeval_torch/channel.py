@@ -19,7 +19,8 @@ class TorchChannel:
         self._group = group
         self.rank: int = group.rank()
         self.size: int = group.size()
-        on_host = any(name in str(torch.distributed.get_backend(group)) for name in ("gloo", "mpi", "undefined"))
+        # Not get_backend(), which after a bare init_process_group() says "undefined", and on a GPU host means NCCL.
+        on_host = "cpu:" in torch.distributed.get_backend_config(group)
         self._device = None if on_host else getattr(group, "bound_device_id", None) or torch.cuda.current_device()
 
     def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array], timeout: float) -> None:

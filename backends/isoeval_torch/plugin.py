@@ -20,6 +20,8 @@ def isoeval_backend() -> BackendSpec:
             "caching": "isoeval_torch.caching:TorchCaching",
             "runners": "isoeval_torch.runners:TorchRunners",
             "metrics": "isoeval_torch.metrics:TorchMetrics",
+            "transfers": "isoeval_torch.transfers:TorchTransfers",
+            "reductions": "isoeval_torch.reductions:TorchReductions",
         },
         launchers=(Launcher("torchrun", rank="RANK", size="WORLD_SIZE", local_rank="LOCAL_RANK"),),
         engine_priority=30,

@@ -40,19 +40,20 @@ def test_the_conformance_rules_hold_on_a_gpu(framework, gpu):
     assert check_backend(framework, device=gpu).passed
 
 
-def test_nccl_carries_bytes_through_the_device(tmp_path):
+@pytest.mark.parametrize("engine", ["nccl", ""])
+def test_nccl_carries_bytes_through_the_device(tmp_path, engine):
     if not torch.cuda.is_available():
         pytest.skip("torch sees no GPU")
     # NCCL wants a GPU for each rank, so with one GPU a rank can only send to itself.
     code = """
         import sys, numpy as np, torch, isoeval
-        torch.distributed.init_process_group("nccl", f"file://{sys.argv[1]}", rank=0, world_size=1)
+        torch.distributed.init_process_group(sys.argv[2] or None, f"file://{sys.argv[1]}", rank=0, world_size=1)
         sent, got = np.arange(3_000_000).view(np.uint8), np.zeros(24_000_000, np.uint8)
         isoeval.get_backend("torch").collectives.current().exchange({0: sent}, {0: got}, 60)
         assert np.array_equal(sent, got)
         torch.distributed.destroy_process_group()
     """
-    run_python(code, tmp_path / "store")
+    run_python(code, tmp_path / "store", engine)
 
 
 def test_a_cached_module_follows_its_weights_from_device_to_device(framework, gpu):

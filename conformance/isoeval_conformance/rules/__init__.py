@@ -9,6 +9,7 @@ _MODULES = (
     "tensors",
     "hashing",
     "devices",
+    "accelerators",
     "modules",
     "loaders",
     "metrics",

@@ -64,6 +64,8 @@ class Engine:
         self.name = name
         self._algorithm = algorithm
         self._is_private = type(store) is MemoryCache
+        # Keys that may outlive the process keep the one hash that all processes share.
+        self.hashes_on_device = self._is_private and algorithm != "sha256"
         self._salt = salt if self._is_private else ""
         self._copy: Callable[[Any], Any] = (lambda value: value) if getattr(store, "_weak", False) else copy_tree
         self._settings: tuple[Any, Any] | None = None
@@ -103,9 +105,15 @@ class Engine:
         if not (quietly or self._hits or self._misses) and self._bypasses >= _BYPASSES_BEFORE_WARNING:
             self.warn_once("bypass", f"No call of {self.name} has been cached, because {reason.rstrip('.')}.")
 
-    def fetch(self, snapshot: Snapshot, calls: Sequence[str], compute: Compute) -> list[Any]:
-        """Return the value of each of some distinct calls: from the store, from another thread, or computed."""
+    def fetch(self, snapshot: Snapshot, calls: Sequence[str], compute: Compute, lend: bool = False) -> list[Any]:
+        """Return the value of each of some distinct calls: from the store, from another thread, or computed.
+
+        With ``lend`` the values may be the store's own, and the caller has to copy them.
+        """
         owner = self._salt + snapshot.identity()
+        if lend and type(self.store) is MemoryCache and (lent := self.store.__isoeval_lend__(owner, calls)):
+            self.count(hits=len(lent))
+            return lent
         if self._is_private and len(calls) == 1 and (key := f"{owner}/{calls[0]}") in self.store:  # type: ignore[operator]
             value = self.store.get(key, ABSENT)
             if value is not ABSENT:

@@ -57,6 +57,10 @@ class Snapshot:
             taken = self._taken = hasher.hexdigest(), checks
         return taken[0]
 
+    def last_identity(self) -> str:
+        """Return the digest as it was last taken, without a look at the tensors."""
+        return self.identity() if self._taken is None else self._taken[0]
+
     @cached_property
     def _of_words(self) -> Any:
         hasher = new_hasher(self._algorithm)

@@ -1,24 +1,26 @@
-"""Hashing large tensors on several cores, since one core cannot keep up with memory."""
+"""A tensor's values, as part of a key."""
 
 from __future__ import annotations
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
+from isoeval.cache.device_hashing import row_digests
 from isoeval.plugins.backend import Backend
-from isoeval.processes import core_count
 from isoeval.tensors.fingerprint import new_hasher
+from isoeval.tensors.on_device import reducing_backend
+from isoeval.tensors.threads import map_on_threads
 
 _PIECE_BYTES = 1024**2
 _WORTH_IT = 4 * _PIECE_BYTES
-_MOST_THREADS = 4
 
 
-def hash_tensor(backend: Backend, tensor: Any, hasher: Any) -> None:
-    """Pass a tensor's values to a hash object. The result does not depend on the number of cores."""
-    backend.tensors.hash_into(tensor, partial(_update, hasher))
+def hash_tensor(backend: Backend, tensor: Any, hasher: Any, on_device: bool = False) -> None:
+    """Pass a tensor's values to a hash object. With ``on_device``, the result may hold in this process only."""
+    if on_device and reducing_backend(tensor):
+        hasher.update(row_digests(backend, tensor, 1).tobytes())
+    else:
+        backend.tensors.hash_into(tensor, partial(_update, hasher))
 
 
 def _update(hasher: Any, data: Any) -> None:
@@ -26,29 +28,10 @@ def _update(hasher: Any, data: Any) -> None:
         hasher.update(data)
         return
     algorithm = "sha256" if hasher.name == "sha256" else "xxh3"
-    digests = [b""] * -(-len(data) // _PIECE_BYTES)
-    numbers = iter(range(len(digests)))
 
-    def work() -> None:
-        for number in numbers:
-            piece = new_hasher(algorithm)
-            piece.update(data[number * _PIECE_BYTES : (number + 1) * _PIECE_BYTES])
-            digests[number] = piece.digest()
+    def digest(number: int) -> bytes:
+        piece = new_hasher(algorithm)
+        piece.update(data[number * _PIECE_BYTES : (number + 1) * _PIECE_BYTES])
+        return bytes(piece.digest())
 
-    pool, threads = _pool(os.getpid())
-    try:
-        helpers = [pool.submit(work) for _ in range(threads)]
-    except RuntimeError:  # The interpreter is shutting down.
-        helpers = []
-    work()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
-    hasher.update(b"".join(digests))
-
-
-@cache
-def _pool(process: int) -> tuple[ThreadPoolExecutor, int]:
-    """One for each process, because a forked child has none of its parent's threads."""
-    threads = min(core_count(), _MOST_THREADS) - 1
-    return ThreadPoolExecutor(max(threads, 1), thread_name_prefix="isoeval-hash"), threads
+    hasher.update(b"".join(map_on_threads(digest, -(-len(data) // _PIECE_BYTES))))

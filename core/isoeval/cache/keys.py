@@ -49,7 +49,7 @@ class Binder:
         return {**{name: named[name] for name in stated}, **others}
 
 
-def feed_arguments(arguments: dict[Any, Any], hasher: Any) -> None:
+def feed_arguments(arguments: dict[Any, Any], hasher: Any, on_device: bool = False) -> None:
     """Pass arguments to a hash object, with their order, their types, and each tensor's device and layout."""
     for name, value in arguments.items():
         leaves, structure = flatten(value)
@@ -57,7 +57,7 @@ def feed_arguments(arguments: dict[Any, Any], hasher: Any) -> None:
         if structure is not None:
             feed_structure(structure, hasher)
         for leaf in leaves:
-            feed_argument(leaf, hasher)
+            feed_argument(leaf, hasher, on_device)
 
 
 def feed_structure(node: Structure, hasher: Any) -> None:
@@ -73,11 +73,11 @@ def feed_structure(node: Structure, hasher: Any) -> None:
         feed_structure(child, hasher)
 
 
-def feed_argument(leaf: Any, hasher: Any) -> None:
+def feed_argument(leaf: Any, hasher: Any, on_device: bool) -> None:
     """Pass one leaf to a hash object. One that has no fingerprint raises."""
     if backend := tensor_backend(leaf):
         hasher.update(placement(backend, leaf))
-        hash_tensor(backend, leaf, hasher)
+        hash_tensor(backend, leaf, hasher, on_device)
         return
     if type(leaf) not in _PLAIN:
         hasher.update(qualified(type(leaf)).encode())

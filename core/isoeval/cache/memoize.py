@@ -105,7 +105,7 @@ class Memoized(StandIn, Generic[_P, _R]):
 
         def digest() -> str:
             hasher = self._engine.hasher(backends)
-            feed_arguments(arguments if own is None else {"": own}, hasher)
+            feed_arguments(arguments if own is None else {"": own}, hasher, self._engine.hashes_on_device)
             return str(hasher.hexdigest())
 
         try:

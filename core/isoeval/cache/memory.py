@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, MutableMapping
+from collections.abc import Collection, MutableMapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -94,6 +94,16 @@ class MemoryCache:
 
     def __contains__(self, key: str) -> bool:
         return key in self._entries
+
+    def __isoeval_lend__(self, owner: str, calls: Sequence[str]) -> list[Any]:
+        """Return the very values of some calls if it holds them all, and else none."""
+        with LOCK:
+            try:
+                values = [self._held[f"{owner}/{call}"][0] for call in calls]
+            except KeyError:
+                return []
+            self._hits += len(values)
+        return values
 
     def __isoeval_forget__(self, owners: Collection[str]) -> None:
         with LOCK:

@@ -113,9 +113,10 @@ class _Calls:
             try:
                 reason = obstacle_to(snapshot, leaves_of(arguments))
                 rows = None if reason or self._shared is None else Rows(self._backend, arguments, self._shared)
-                calls = (
-                    [] if reason else rows.digests(self._hasher()) if rows and rows.count else [self._digest(arguments)]
-                )
+                if rows and rows.count:
+                    calls = rows.digests(self._hasher(), engine.hashes_on_device)
+                elif not reason:
+                    calls = [self._digest(arguments)]
             except REFUSALS as error:
                 reason = f"an argument has no fingerprint: {error}"
         if reason is not None:
@@ -159,7 +160,8 @@ class _Calls:
             problems.extend(filter(None, [problem]))
             return parts, problem
 
-        found = dict(zip(distinct, self._engine.fetch(snapshot, distinct, compute), strict=True))
+        # Joining several rows copies them.
+        found = dict(zip(distinct, self._engine.fetch(snapshot, distinct, compute, lend=len(calls) > 1), strict=True))
         if failures:
             result = whole[0] if whole else forward(*args, **kwargs)  # If this raises too, the rows are not to blame.
             self._shared = None
@@ -190,7 +192,7 @@ class _Calls:
         self, before: Snapshot, call: str, forward: _Forward, args: Any, kwargs: Any
     ) -> tuple[Any, str | None]:
         """Return the result, and what shows that a hit could not stand in for this call, if anything does."""
-        identity, random = before.identity(), self._caching.random_state()
+        identity, random = before.last_identity(), self._caching.random_state()
         result = forward(*args, **kwargs)
         if self._caching.random_state() != random:
             return result, "it draws random numbers. Turn that off, or cache a part of it that draws none"
@@ -213,5 +215,5 @@ class _Calls:
 
     def _digest(self, arguments: dict[Any, Any]) -> str:
         hasher = self._hasher()
-        feed_arguments(arguments, hasher)
+        feed_arguments(arguments, hasher, self._engine.hashes_on_device)
         return str(hasher.hexdigest())

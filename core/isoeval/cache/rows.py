@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from isoeval.cache.device_hashing import row_digests
 from isoeval.cache.keys import feed_argument, feed_structure, placement
 from isoeval.errors import DataError
 from isoeval.host import feed_array
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.leaves import is_listlike_array, shape_of, tensor_backend
+from isoeval.tensors.on_device import reducing_backend
 from isoeval.trees import flatten, items_of, kind_of, leaf_paths, map_leaves, rebuild
 
 
@@ -33,17 +35,22 @@ class Rows:
         if unclear or _has_list(arguments, self.count):
             self.count = 0
 
-    def digests(self, hasher: Any) -> list[str]:
+    def digests(self, hasher: Any, on_device: bool) -> list[str]:
         """Return each row's digest, given a hash object with what all share."""
         feed_structure(self._structure, hasher)
         for place, leaf in enumerate(self._leaves):
             if place in self._batched:
                 hasher.update(b"rows " + placement(self._backend, leaf, first_axis=1))
             else:
-                feed_argument(leaf, hasher)
+                feed_argument(leaf, hasher, on_device)
         hashers = [hasher.copy() for _ in range(self.count)]
         for place in self._batched:
-            array = self._backend.tensors.to_host(self._leaves[place])
+            leaf = self._leaves[place]
+            if on_device and reducing_backend(leaf):
+                for own, digest in zip(hashers, row_digests(self._backend, leaf, self.count), strict=True):
+                    own.update(digest.tobytes())
+                continue
+            array = self._backend.tensors.to_host(leaf)
             for row, own in enumerate(hashers):
                 feed_array(array[row : row + 1], own.update)
         return [own.hexdigest() for own in hashers]
@@ -67,6 +74,8 @@ def split_result(backend: Backend, result: Any, count: int) -> list[Any]:
 
 def join_results(backend: Backend, rows: Sequence[Any]) -> Any:
     """Return the rows' trees as one."""
+    if tensor_backend(rows[0]) and len({(type(row), tuple(getattr(row, "shape", ()))) for row in rows}) == 1:
+        return backend.caching.join_rows(rows)
     flat = [flatten(row) for row in rows]
     if len({(*leaf_paths(structure), *map(shape_of, leaves)) for leaves, structure in flat}) > 1:
         raise DataError("the shape of a row's result depends on its batch. Leave per_sample=True out")

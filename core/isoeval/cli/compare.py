@@ -22,6 +22,7 @@ from isoeval.cli.options import (
     Limit,
     Metrics,
     NoLabels,
+    NoOverlap,
     Outputs,
     Preprocess,
     Quiet,
@@ -70,11 +71,13 @@ def compare(
     quiet: Quiet = False,
     html: Html = None,
     json: Json = False,
+    no_overlap: NoOverlap = False,
     debug: Debug = False,
 ) -> None:
     """Say whether two runs or models agree."""
     with guarded(debug or context.obj):
         from isoeval.cli.parsing import parse_drops, parse_fields, parse_tolerances
+        from isoeval.reports.comparison import report
 
         save = page_saver(html)
         result = isoeval.compare(
@@ -91,6 +94,7 @@ def compare(
             device=device,
             allow_gaps=allow_gaps,
             progress=not quiet,
+            overlap=not no_overlap,
             preprocess=preprocess,
             classes=classes,
             limit=limit,
@@ -98,5 +102,5 @@ def compare(
             **columns_of(inputs, labels, no_labels, keep, outputs),
         )
         save(result.to_html)
-    print_result(as_json(summaries.comparison_json(result)) if json else result)
+    print_result(as_json(summaries.comparison_json(result)) if json else report(result, with_speed=True))
     raise typer.Exit(0 if result.passed else DIFFERENT)

@@ -23,6 +23,7 @@ DATA_HELP = (
 SIDE_HELP = "A run folder, an .npz or .npy file, or with --data a model file or file.py:name."
 
 Json = Annotated[bool, switch("--json", "Print the result as JSON.")]
+NoOverlap = Annotated[bool, typer.Option("--no-overlap", help="Load the data on the thread that runs the model.")]
 Debug = Annotated[bool, switch("--debug", "Show the whole traceback of an error.")]
 Quiet = Annotated[bool, switch("--quiet", "Show no progress.")]
 BatchSize = Annotated[int | None, option("--batch-size", "N", "Samples in a batch: a loader's own, else 32.")]

@@ -23,6 +23,7 @@ from isoeval.cli.options import (
     Limit,
     Metrics,
     NoLabels,
+    NoOverlap,
     Outputs,
     Preprocess,
     Quiet,
@@ -71,6 +72,7 @@ def run(
     allow_gaps: AllowGaps = False,
     quiet: Quiet = False,
     json: Json = False,
+    no_overlap: NoOverlap = False,
     debug: Debug = False,
 ) -> None:
     """Evaluate a model on data, into a run folder. It also runs under torchrun, Paddle's launcher and mpiexec."""
@@ -110,6 +112,7 @@ def run(
                 resume=resume,
                 allow_gaps=allow_gaps,
                 progress=not quiet,
+                overlap=not no_overlap,
                 preprocess=preprocess,
                 classes=classes,
                 limit=limit,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -37,6 +38,7 @@ _EVALUATION_OPTIONS = (
     "classes",
     "limit",
     "batch_axis",
+    "overlap",
 )
 
 
@@ -68,7 +70,7 @@ def compare(
             on those, and on the same samples and labels, and not on equal outputs.
         **options: For evaluating a model source: ``metrics``, ``batch_size``, ``inputs``, ``labels``,
             ``keep``, ``outputs``, ``postprocess``, ``device``, ``allow_gaps``, ``progress``, ``preprocess``,
-            ``classes``, ``limit`` and ``batch_axis``. ``limit`` also cuts a side that is stored.
+            ``classes``, ``limit``, ``batch_axis`` and ``overlap``. ``limit`` also cuts a side that is stored.
 
     >>> print(compare({"score": [1.0, 2.0, 3.0]}, {"score": [3.0, 2.0, 1.0]}))
     DIFFERENT  reference vs candidate, 3 samples, inputs not checked
@@ -115,7 +117,7 @@ def compare(
                 title_of(given[role], role), evaluate(given[role], own_data, out=folder, group=False, **options)
             )
         only = None if limit is None else sides[(models or ["reference"])[0]].run.index[:limit]
-        return judge(
+        result = judge(
             sides["reference"],
             sides["candidate"],
             limits,
@@ -127,3 +129,5 @@ def compare(
             drops,
             metrics,
         )
+    speed = {role: sides[role].run.provenance["speed"] for role in given if "speed" in sides[role].run.provenance}
+    return dataclasses.replace(result, speed=speed)

@@ -14,6 +14,7 @@ from isoeval.text import first_few
 
 Pairs = list[tuple[Array, Array]]
 
+_MOST_ELEMENTS = 4 * 1024**2
 _CLOSE = 1e-3
 
 
@@ -25,9 +26,15 @@ def hints_for(reference: Sequence[Any], candidate: Sequence[Any], scaled_error: 
             return transposed
         if any(one.shape != other.shape for one, other in pairs):
             return list(_padding(pairs, ragged))
+        pairs = [(_start_of(one), _start_of(other)) for one, other in pairs]
         numbers = [(as_numbers(one), as_numbers(other)) for one, other in pairs]
         simple = (hint for explain in (_normalisation, _permutation, _arithmetic) for hint in explain(numbers))
         return list(_precision(pairs, scaled_error)) or list(itertools.islice(simple, 1))
+
+
+def _start_of(row: Array) -> Array:
+    """Return enough of a large row to show a pattern, with its last axes whole."""
+    return row[: max(_MOST_ELEMENTS * len(row) // row.size, 1)] if row.ndim > 1 and row.size > _MOST_ELEMENTS else row
 
 
 def is_close(one: Array, other: Array, limit: float = _CLOSE) -> bool:

@@ -115,6 +115,7 @@ class Comparison:
         origins: What differs in where the runs came from, with both values.
         next_step: The command that would find the layer at fault, if the runs say enough for one.
         gates: Each metric of ``max_drop``. The verdict then rests on these, and ``fields`` has only the data.
+        speed: The speed that the ``"reference"`` and the ``"candidate"`` have recorded, if they have.
     """
 
     reference: str
@@ -128,6 +129,7 @@ class Comparison:
     origins: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     next_step: str | None = None
     gates: dict[str, MetricComparison] = field(default_factory=dict)
+    speed: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def passed(self) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from isoeval.data.shapes import holds_rows
 from isoeval.errors import IsoevalError
@@ -21,6 +21,7 @@ from isoeval.runs.sections import OWN_SECTION
 from isoeval.tensors.batches import to_column
 from isoeval.tensors.columns import TEXT_DTYPES
 from isoeval.tensors.leaves import host_array
+from isoeval.tensors.threads import map_on_threads
 from isoeval.trees import items_of, kind_of
 
 FIELD = "input"
@@ -34,6 +35,8 @@ SAMPLE, RAW, BATCH = "sample", "raw", "batch"
 
 UNKNOWN = -1
 _SMALL_ROW_BYTES = 2048
+_LARGE_ROW_BYTES = 64 * 1024
+_WORTH_THREADS = 8 * 1024**2
 
 
 def digest_batch(inputs: Iterable[Any], rows: int) -> Array:
@@ -103,6 +106,8 @@ def _canonical(array: Array) -> tuple[Array, int]:
 
 
 def _hash_rows(array: Array) -> Array:
+    if array.nbytes >= max(_WORTH_THREADS, _LARGE_ROW_BYTES * len(array)):
+        return np.array(map_on_threads(lambda row: _digest_array(array[row])[0], len(array)), np.uint64)
     canonical, seed = _canonical(array)
     data, width = raw_bytes(canonical), canonical.nbytes // len(array)
     # Small rows as bytes, which are quicker to make than views.
@@ -112,7 +117,9 @@ def _hash_rows(array: Array) -> Array:
 
 def _digest_array(row: Array) -> tuple[int, int]:
     canonical, seed = _canonical(row)
-    return xxh3_64_intdigest(raw_bytes(canonical).data, seed), row.size
+    hasher = xxh3_64(seed=seed)
+    hasher.update(raw_bytes(canonical).data)  # This lets other threads run.
+    return hasher.intdigest(), row.size
 
 
 def _digest_text(row: Any) -> tuple[int, int]:

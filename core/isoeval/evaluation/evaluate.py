@@ -50,6 +50,7 @@ def evaluate(
     classes: Classes | None = None,
     limit: int | None = None,
     batch_axis: BatchAxis | None = None,
+    overlap: bool = True,
 ) -> Run:
     """Run a model over data in inference mode, and return every sample's outputs and the metrics.
 
@@ -81,6 +82,7 @@ def evaluate(
             commas, or a file with one on each line.
         limit: Evaluate only the first so many samples.
         batch_axis: The axis of the inputs and outputs that counts the samples, or a dict of axes by their names.
+        overlap: Whether slow data may be loaded ahead of the model, on another thread.
 
     >>> import numpy as np
     >>> data = {"x": np.array([[0.0, 1.0], [2.0, 1.0]]), "labels": np.array([1, 1])}
@@ -131,5 +133,6 @@ def evaluate(
         writer=writer,
         resume=resume,
         progress=progress,
+        overlap=overlap,
     )
     return run_evaluation(job)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,9 +64,9 @@ class OutputSchema:
             raise ModelError("The model returned no output. Return a tensor, or a dict or tuple of tensors.")
         return fields
 
-    def columns(self, fields: Mapping[str, Any], rows: int) -> dict[str, Column]:
-        """Return those fields on the host."""
-        return {name: self._column(name, value, rows, len(fields) > 1) for name, value in fields.items()}
+    def columns(self, fields: Mapping[str, Any], rows: int, but: Container[str] = ()) -> dict[str, Column]:
+        """Return those fields on the host, all ``but`` some."""
+        return {name: self._column(name, v, rows, len(fields) > 1) for name, v in fields.items() if name not in but}
 
     def _is_rows(self, path: str, items: Any, rows: int) -> bool:
         return self.lists[path] if path in self.lists else _holds_rows(items, rows) is True

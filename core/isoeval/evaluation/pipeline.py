@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from isoeval.data.adapters import Source, open_source
 from isoeval.data.options import DataOptions
 from isoeval.data.sources import Stream
 from isoeval.errors import DataError, IsoevalWarning
-from isoeval.evaluation import stages
+from isoeval.evaluation import overlap, stages
 from isoeval.evaluation.consumers import Consumer, RunConsumer, WriterConsumer
 from isoeval.evaluation.metrics import MetricConsumer
 from isoeval.evaluation.outputs import OutputSchema
@@ -26,8 +28,11 @@ from isoeval.evaluation.progress import progress_of
 from isoeval.evaluation.provenance import check_ranks_agree, completed, provenance_of
 from isoeval.evaluation.resuming import ResumeState, find_resume_state
 from isoeval.evaluation.sharding import RankShard, shard_batches, take_first
+from isoeval.evaluation.speed import SpeedMeter
 from isoeval.metrics.definitions import Metric
 from isoeval.metrics.scoring import classes_of
+from isoeval.models.callees import Callee
+from isoeval.models.live import LiveCallee
 from isoeval.models.loaded import LoadedModel
 from isoeval.protocols import Writer
 from isoeval.ranks.group import Group
@@ -39,6 +44,7 @@ from isoeval.runs.sections import OWN_SECTION
 from isoeval.runs.sinks import FolderSink, MemorySink, Sink
 from isoeval.runs.writer import RunWriter
 from isoeval.tensors.indices import describe_gaps
+from isoeval.tensors.on_device import is_accelerator
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ class Evaluation:
     writer: Writer | None
     resume: bool
     progress: bool | None
+    overlap: bool
 
 
 def run_evaluation(job: Evaluation) -> Run:
@@ -66,7 +73,7 @@ def run_evaluation(job: Evaluation) -> Run:
     with ranks.guard():
         source = open_source(job.data, job.options)
         shard = shard_batches(source, job.options, ranks)
-        with model.callee.session():
+        with model.callee.session(), ExitStack() as threads:
             provenance = provenance_of(model, job.data, source, shard, job.outputs, job.metrics, job.folder is not None)
             provenance["ranks"], provenance["schema"]["stores_outputs"] = ranks.size, job.stores_outputs
             check_ranks_agree(ranks, job.folder, provenance)
@@ -79,7 +86,8 @@ def run_evaluation(job: Evaluation) -> Run:
             metrics = MetricConsumer(job.metrics, classes_of(provenance), ranks, job.stores_outputs, once_each)
             if resumed is not None and not resumed.repeats_all:
                 metrics.count_stored(resumed.run, resumed.done)
-            rows = stages.add_shares(_rows(job, source, shard, resumed), metrics.scorers)
+            meter = SpeedMeter(model.callee.backend, model.callee.device)
+            rows = _rows(job, source, shard, resumed, metrics, meter, threads)
             if resumed is not None and resumed.run.complete:
                 for indices, sections in rows:  # Even if there are none, getting there checks the data.
                     metrics.update(indices, sections)
@@ -88,6 +96,8 @@ def run_evaluation(job: Evaluation) -> Run:
             else:
                 store = _open_store(job, provenance, resumed)
                 run = _consume(job, rows, store, metrics, source, shard, resumed)
+                if computed := len(run) - _skipped(resumed):
+                    provenance = {**provenance, "speed": meter.figures(computed)}
         if job.writer is not None:
             job.writer.flush()
 
@@ -99,19 +109,24 @@ def run_evaluation(job: Evaluation) -> Run:
             for name in values
         )
         if store is not None or has_changed:
-            late = ranks.run_on_rank0(
-                "evaluate(): the provenance", lambda: completed(provenance, run.provenance, model)
-            )
-            run.provenance = late
-            (store or _open_store(job, provenance, resumed)).complete(
-                run
-            )  # A metric that fails must not cost the outputs.
+            late = partial(completed, provenance, run.provenance, model)
+            run.provenance = ranks.run_on_rank0("evaluate(): the provenance", late)
+            # Before a metric's failure is raised, which must not cost the outputs.
+            (store or _open_store(job, provenance, resumed)).complete(run)
     if failure is not None:
         raise mark_announced(failure)
     return run
 
 
-def _rows(job: Evaluation, source: Source, shard: RankShard, resumed: ResumeState | None) -> Iterator[stages.Rows]:
+def _rows(
+    job: Evaluation,
+    source: Source,
+    shard: RankShard,
+    resumed: ResumeState | None,
+    metrics: MetricConsumer,
+    meter: SpeedMeter,
+    threads: ExitStack,
+) -> Iterator[stages.Rows]:
     """Join the stages."""
     options = job.options
     steps = shard.schema.split(shard.batches if resumed is None else resumed.remaining_batches(shard, source))
@@ -120,11 +135,30 @@ def _rows(job: Evaluation, source: Source, shard: RankShard, resumed: ResumeStat
     if resumed is not None:
         steps = resumed.skip_done(steps)
     own_samples = None if shard.total is None else (shard.total - _skipped(resumed)) // job.ranks.size
-    results = stages.run_model(
-        stages.to_device(steps, job.model), job.model, shard.schema, job.postprocess, own_samples
-    )
+    batches, callee = stages.to_device(steps, job.model), job.model.callee
+    if job.overlap:
+        own = partial(stages.owned, model=job.model, with_data=job.postprocess is not None)
+        batches = threads.enter_context(closing(overlap.ahead(batches, own, partial(_loading_context, callee))))
+    results = stages.run_model(batches, job.model, shard.schema, job.postprocess, own_samples, meter)
     start, stored = OutputSchema(job.outputs, options.axes), {} if resumed is None else resumed.stored_outputs
-    return stages.to_host(stages.name_outputs(results, shard.schema, start, job.postprocess is not None, stored))
+    named = stages.name_outputs(results, shard.schema, start, job.postprocess is not None, stored)
+    lags = is_accelerator(callee.backend, callee.device)
+    started = stages.to_host(named, metrics.scorers, job.stores_outputs or metrics.needs_outputs, lags)
+    return overlap.behind(started, overlap.BATCHES_BEHIND if lags and job.overlap else 0)
+
+
+def _loading_context(callee: Callee) -> AbstractContextManager[None]:
+    """Return a context in which another thread has what this one has set: no gradients, and its device."""
+    backend = callee.backend
+    device = backend.transfers.on_other_thread(callee.device) if is_accelerator(backend, callee.device) else None
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        is_live = isinstance(callee, LiveCallee) and "modules" in backend.capabilities
+        with device or nullcontext(), backend.modules.inference(None) if is_live else nullcontext():
+            yield
+
+    return context()
 
 
 def _skipped(resumed: ResumeState | None) -> int:

@@ -130,7 +130,7 @@ class ResumeState:
         """The stage that checks the samples that are done, and passes on only the batches that have others."""
         for step in steps:
             missing = np.flatnonzero(self._check(step))
-            if self.repeats_all:
+            if self.repeats_all or len(missing) == len(step.indices):
                 yield step
             elif len(missing):
                 yield step._replace(wanted=missing)

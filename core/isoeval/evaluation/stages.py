@@ -1,12 +1,14 @@
 """The second half of the pipeline: to the device, through the model, and back to the host.
 
-Each stage takes an iterator of batches and yields another, and shares no mutable state with its neighbours.
+Each stage takes an iterator of batches and yields another, and shares no mutable state with its neighbours. None
+waits for a device: a copy is started in one stage, and waited for in a later one.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from isoeval.data.collating import Uneven
@@ -14,24 +16,28 @@ from isoeval.data.schema import Columns, Schema, Step, check_arguments
 from isoeval.errors import DataError, IsoevalWarning
 from isoeval.evaluation.metrics import by_full_name
 from isoeval.evaluation.outputs import OutputSchema, output_names, settle_outputs
+from isoeval.evaluation.speed import SpeedMeter
 from isoeval.host import Array
 from isoeval.metrics.fields import SHARES, short_name
+from isoeval.metrics.scores import DeviceScores, Scores
 from isoeval.metrics.states import Scorers
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.live import LiveCallee
 from isoeval.models.loaded import LoadedModel
-from isoeval.tensors.columns import Field
+from isoeval.tensors.batches import to_column
+from isoeval.tensors.columns import Column, Field
+from isoeval.tensors.leaves import copy_tensors, shape_of, tensor_backend
+from isoeval.tensors.on_device import reducing_backend
 from isoeval.text import quoted
 
 Postprocess = Callable[[Any, Any], Any]
 
 
 class Uploaded(NamedTuple):
-    """A batch, with the model's own copy of its inputs."""
+    """A batch, with a function that gives the model's own copy of its inputs."""
 
     step: Step
-    args: Args
-    kwargs: Kwargs
+    arguments: Callable[[], tuple[Args, Kwargs]]
 
 
 class Computed(NamedTuple):
@@ -55,7 +61,17 @@ def to_device(steps: Iterable[Step], model: LoadedModel) -> Iterator[Uploaded]:
     for number, step in enumerate(steps):
         if not number and isinstance(callee, LiveCallee) and callee.signature is not None:
             check_arguments(step, callee.signature)
-        yield Uploaded(step, *model.upload(step.args, step.kwargs))
+        yield Uploaded(step, model.upload(step.args, step.kwargs))
+
+
+def owned(batch: Uploaded, model: LoadedModel, with_data: bool) -> Uploaded:
+    """Return a batch in which nothing that is still to be read shares memory with its source."""
+    step, arguments = batch
+    if not isinstance(model.callee, LiveCallee):
+        copies = copy_tensors(arguments())
+        batch = batch._replace(arguments=lambda: copies)
+    sections = {s: {name: column.copy() for name, column in columns.items()} for s, columns in step.sections.items()}
+    return batch._replace(step=step._replace(sections=sections, data=copy_tensors(step.data) if with_data else None))
 
 
 def run_model(
@@ -64,14 +80,17 @@ def run_model(
     schema: Schema,
     postprocess: Postprocess | None,
     samples: int | None,
+    meter: SpeedMeter,
 ) -> Iterator[tuple[Step, Any]]:
     """Yield each batch with its result. ``samples`` is how many this rank has to do, if that is known."""
-    for step, args, kwargs in batches:
+    for step, arguments in batches:
         samples = None if samples is None else samples - len(step.indices)
+        args, kwargs = arguments()
         try:
-            result = model.run_batch(
-                args, kwargs, schema.options.axes, None if samples is None else samples // len(step.indices)
-            )
+            with meter:
+                result = model.run_batch(
+                    args, kwargs, schema.options.axes, None if samples is None else samples // len(step.indices)
+                )
         except Exception as cause:
             if isinstance(cause, (TypeError, AttributeError)):
                 _explain(cause, step, model)
@@ -79,6 +98,7 @@ def run_model(
                 cause.add_note(f"isoeval took these columns: {schema.describe(None)}. See inputs=, labels= and keep=.")
             raise
         yield step, result if postprocess is None else postprocess(result, step.data)
+        del result  # Or two batches' outputs would be held during the next call.
 
 
 def name_outputs(
@@ -97,26 +117,52 @@ def name_outputs(
             _check_axis_names(schema, step, output_names(result, outputs))
         sizes.add(rows)
         yield Computed(step, outputs.fields(result, rows), outputs)
+        del result
     if outputs.guess is not None and len(sizes) == 1:
         warnings.warn(outputs.guess, IsoevalWarning, stacklevel=2)
 
 
-def to_host(batches: Iterable[Computed]) -> Iterator[Rows]:
-    """Yield the rows to store of each batch."""
-    for step, outputs, schema in batches:
-        sections = {"outputs": schema.columns(outputs, len(step.indices)), **step.sections}
-        if step.wanted is None:
-            yield Rows(step.indices, sections)
-        else:
-            taken = {s: {name: c.take(step.wanted) for name, c in columns.items()} for s, columns in sections.items()}
-            yield Rows(step.indices[step.wanted], taken)
+def to_host(
+    batches: Iterable[Computed], scorers: Scorers, with_outputs: bool, lags: bool
+) -> Iterator[Callable[[], Rows]]:
+    """Start bringing back each batch's shares of the metrics and, if they are needed, its outputs.
+
+    ``lags`` says that the next batch is loaded and computed before this one is waited for.
+    """
+    return map(partial(_start_rows, scorers=scorers, with_outputs=with_outputs, lags=lags), batches)
 
 
-def add_shares(batches: Iterable[Rows], scorers: Scorers) -> Iterator[Rows]:
-    """Add each sample's share of the built-in metrics, as a section."""
-    for indices, sections in batches:
-        shares = {short_name(field): column for field, column in scorers.shares(by_full_name(sections)).items()}
-        yield Rows(indices, {SHARES: shares, **sections} if shares else sections)
+def _start_rows(batch: Computed, scorers: Scorers, with_outputs: bool, lags: bool) -> Callable[[], Rows]:
+    step, outputs, schema = batch
+    rows, wanted = len(step.indices), step.wanted
+    on_device = {}
+    if lags and wanted is None:
+        on_device = {n: v for n, v in outputs.items() if reducing_backend(v) and (shape_of(v) or ())[:1] == (rows,)}
+    sections = {"outputs": schema.columns(outputs, rows, on_device), **step.sections}
+    if wanted is not None or lags:  # Copies, since the model or the data may refill a buffer.
+        sections = {
+            section: {name: c.copy() if wanted is None else c.take(wanted) for name, c in columns.items()}
+            for section, columns in sections.items()
+        }
+    indices, names = step.indices if wanted is None else step.indices[wanted], list(outputs)
+    fields: dict[str, Column | Scores] = dict(by_full_name(sections))
+    downloads = {}
+    for name, tensor in on_device.items():
+        backend = tensor_backend(tensor)
+        assert backend is not None
+        if with_outputs:
+            downloads[name] = backend.transfers.download(tensor)
+        fields[f"outputs/{name}"] = DeviceScores(backend, tensor, downloads.get(name))
+    shares = scorers.start(fields)
+
+    def finished() -> Rows:
+        if downloads:
+            columns = {**sections["outputs"], **{name: to_column(name, array()) for name, array in downloads.items()}}
+            sections["outputs"] = {name: columns[name] for name in names}
+        own = {short_name(field): column for field, column in shares().items()}
+        return Rows(indices, {SHARES: own, **sections} if own else sections)
+
+    return finished
 
 
 def _check_axis_names(schema: Schema, step: Step, outputs: list[str]) -> None:

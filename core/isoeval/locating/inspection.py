@@ -14,10 +14,12 @@ import numpy as np
 from isoeval.comparison.hints import constant_factor, is_close
 from isoeval.errors import UnsupportedError
 from isoeval.host import Array, as_numbers, dtype_name
+from isoeval.locating.held import gap_on_device, held
 from isoeval.locating.pairs import LayerTree
 from isoeval.plugin_api import Layer
 from isoeval.tensors.closeness import default_tolerance
 from isoeval.tensors.fingerprint import fingerprint
+from isoeval.tensors.on_device import reducing_backend
 from isoeval.weights.names import is_within
 
 _AXES = {(1, 0, 2, 3): "in and out", (0, 1, 3, 2): "height and width", (1, 0, 2): "in and out"}
@@ -97,12 +99,23 @@ def _weight_causes(one: Layer, other: Layer) -> Iterator[str]:
             idle = one.kind == "other" or (as_numbers(weight.read()) == (role == "weight")).all()
             yield from [] if idle else [f"only the {owner} has a {role}"]
             continue
+        if _are_equal_on_device(one, other, role):
+            continue
         a, b = one.weights[role].read(), other.weights[role].read()
         limit = default_tolerance(dtype_name(a.dtype), dtype_name(b.dtype)) / 5
         a, b = as_numbers(a), as_numbers(b)
         # A layer of the user's own may keep a weight in any layout.
         if not (a.shape == b.shape and is_close(a, b, limit)) and (one.kind != "other" or a.shape == b.shape):
             yield f"{role} {_how_it_differs(a, b, limit)}"
+
+
+def _are_equal_on_device(one: Layer, other: Layer, role: str) -> bool:
+    """Only layers of one class are known to lay their weights out alike."""
+    tensors = [layer.weights[role].tensor for layer in (one, other)]
+    if one.module is None or type(one.module) is not type(other.module) or not all(map(reducing_backend, tensors)):
+        return False
+    gap = gap_on_device(*map(held, tensors))
+    return gap is not None and not gap.largest
 
 
 def _how_it_differs(a: Array, b: Array, limit: float) -> str:

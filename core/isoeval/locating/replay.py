@@ -13,7 +13,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from isoeval.comparison.hints import hints_for
+from isoeval.host import Array
+from isoeval.locating.held import Held, OnDevice, gap_on_device
 from isoeval.locating.values import FAR, Axes, Match, arrays_in, match, replaced
 from isoeval.locating.watching import Call, Forward
 from isoeval.models.callees import Args, Kwargs
@@ -230,7 +234,15 @@ def _carry_back(own: Any, given: Any, inputs: Sequence[Match]) -> None:
     ours, theirs = dict(arrays_in(own)), dict(arrays_in(given))
     for found in inputs:
         target, now = ours.get(found.place), theirs.get(found.place)
-        if target is None or now is None or not target.flags.writeable or target.shape != now.shape:
+        if target is None or now is None or target.shape != now.shape:
             continue
-        if (now != found.expected.astype(now.dtype, copy=False)).any():
+        if isinstance(target, OnDevice) and isinstance(now, OnDevice):
+            gap = gap_on_device(found.expected, now) if found.expected.dtype == now.dtype else None
+            if gap.largest if gap else _differs(np.asarray(now), found.expected):
+                target.tensor[...] = now.tensor
+        elif isinstance(target, np.ndarray) and target.flags.writeable and _differs(np.asarray(now), found.expected):
             target[...] = now
+
+
+def _differs(now: Array, before: Held) -> bool:
+    return bool((now != np.asarray(before).astype(now.dtype, copy=False)).any())

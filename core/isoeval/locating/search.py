@@ -12,15 +12,15 @@ import numpy as np
 from isoeval.comparison.statistics import Differences
 from isoeval.data.schema import Step
 from isoeval.errors import IsoevalError
-from isoeval.host import Array, dtype_name
+from isoeval.host import dtype_name
+from isoeval.locating.held import Held, gap_on_device, held
 from isoeval.locating.inspection import Inspector
 from isoeval.locating.pairs import LayerTree, Pairs
 from isoeval.locating.replay import Outcome, Replay, Stopped
 from isoeval.locating.results import LayerComparison
 from isoeval.locating.watching import Recorder, run_around
 from isoeval.models.live import LiveCallee
-from isoeval.tensors.closeness import DEFAULT_TOLERANCES, default_tolerance
-from isoeval.tensors.leaves import host_array
+from isoeval.tensors.closeness import DEFAULT_TOLERANCES, MASK_MAGNITUDE, default_tolerance
 from isoeval.text import quoted
 from isoeval.trees import named_leaves
 from isoeval.weights.names import is_within
@@ -92,9 +92,7 @@ class Search:
                     f"it returns {quoted(theirs) if theirs else 'no tensor'}, and the reference {quoted(ours)}"
                 )
         for one, other in pairs:
-            differences = Differences(len(one), None, equal_nan=False)
-            differences.update(one, other)
-            error = float(differences.errors()[0].max())
+            error = _scaled_error(one, other)
             self.output_error = max(self.output_error, error)
             agree &= error <= max(
                 default_tolerance(dtype_name(one.dtype), dtype_name(other.dtype)), 5 * self._min_tolerance
@@ -155,12 +153,21 @@ class Search:
         return (self._outcomes[path].moment if path in self._outcomes else math.inf) - 0.5 * (inner != path)
 
 
-def _outputs_of(result: Any) -> dict[str, Array]:
+def _scaled_error(reference: Held, candidate: Held) -> float:
+    """Return the error that ``compare`` would."""
+    if (gap := gap_on_device(reference, candidate)) and 0 < gap.scale < MASK_MAGNITUDE:
+        return gap.largest / gap.scale
+    differences = Differences(reference.shape[0], None, equal_nan=False)
+    differences.update(np.asarray(reference), np.asarray(candidate))
+    return float(differences.errors()[0].max())
+
+
+def _outputs_of(result: Any) -> dict[str, Held]:
     found = {}
     for name, leaf in named_leaves(result).items():
         with suppress(IsoevalError):
-            if (array := host_array(leaf)) is not None:
-                found[name] = np.atleast_1d(array)
+            if (array := held(leaf)) is not None:
+                found[name] = array if array.ndim else np.atleast_1d(array)
     return found
 
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from isoeval.errors import IsoevalError
-from isoeval.host import Array, as_numbers, dtype_name
+from isoeval.host import Array, as_numbers, dtype_name, host_dtype
+from isoeval.locating.held import Held, OnDevice, gap_on_device, held, some_of
 from isoeval.tensors.closeness import MASK_CEILING, default_tolerance
 from isoeval.tensors.convert import convert_leaf
-from isoeval.tensors.leaves import host_array, tensor_backend
+from isoeval.tensors.leaves import tensor_backend
 from isoeval.trees import flatten, leaf_paths, rebuild
 
 # Beyond this error, two tensors are not the same quantity slightly off, but different things.
@@ -34,38 +35,53 @@ class Match(NamedTuple):
     """
 
     place: int
-    expected: Array
-    plain: Array
+    expected: Held
+    plain: Held
     error: float
     tolerance: float
     shape: tuple[int, ...]
     axes: Axes = None
 
 
-def arrays_in(tree: Any) -> Iterator[tuple[int, Array]]:
+def arrays_in(tree: Any) -> Iterator[tuple[int, Held]]:
     """Yield a tree's tensors with their places, without masks, whose form and meaning differ between frameworks."""
     first = True
     with suppress(IsoevalError):
         for place, leaf in enumerate(flatten(tree)[0]):
-            array = host_array(leaf)
+            array = held(leaf)
             if array is not None and array.size and (first or not _is_mask(array)):
                 first = False
                 yield place, array
 
 
-def copies_of(tree: Any) -> dict[str, Array]:
-    """Return a tree's tensors by their paths, as they are now, since a later layer may work in place."""
-    return {path: array.copy() for path, _, array in _with_paths(tree)}
+class Copier:
+    """Copies tensors, since a later layer may work in place. They stay on a device up to a third of its free memory."""
+
+    def __init__(self) -> None:
+        self._room: dict[str, float] = {}
+
+    def copies_of(self, tree: Any) -> dict[str, Held]:
+        """Return a tree's tensors by their paths, as they are now."""
+        return {path: self._copy(array) for path, _, array in _with_paths(tree)}
+
+    def _copy(self, array: Held) -> Held:
+        if isinstance(array, OnDevice):
+            if array.device not in self._room:
+                self._room[array.device] = (array.backend.transfers.free_memory(array.device) or 0) / 3
+            self._room[array.device] -= array.nbytes
+            if self._room[array.device] < 0:
+                return np.array(array)
+        return array.copy()
 
 
-def _with_paths(tree: Any) -> list[tuple[str, int, Array]]:
+def _with_paths(tree: Any) -> list[tuple[str, int, Held]]:
     found = list(arrays_in(tree))
     paths = list(leaf_paths(flatten(tree)[1])) if found else []
     return [(paths[place], place, array) for place, array in found]
 
 
 def match(
-    expected: Mapping[str, Array], tree: Any, min_tolerance: float, any_layout: bool = True, usual: Axes = None
+    expected: Mapping[str, Held], tree: Any, min_tolerance: float, any_layout: bool = True, usual: Axes = None
 ) -> list[Match]:
     """Pair a tree's tensors with the reference's, by their keys or else in order.
 
@@ -98,19 +114,26 @@ def replaced(tree: Any, matches: Sequence[Match], plain: bool = False) -> Any:
     """Return a tree with the reference's values in place of its own, in its framework, dtypes and devices."""
     leaves, structure = flatten(tree)
     for found in matches:
-        backend = tensor_backend(leaves[found.place])
-        assert backend is not None
-        own = backend.tensors.to_host(leaves[found.place]).dtype
-        array = np.array(found.plain if plain else found.expected, dtype=own, order="C")
-        leaves[found.place] = convert_leaf(array, backend, backend.device_of(leaves[found.place]))
+        leaves[found.place] = _in_place_of(leaves[found.place], found.plain if plain else found.expected)
     return rebuild(structure, leaves)
 
 
-def relative_error(reference: Array, candidate: Array) -> float:
+def _in_place_of(leaf: Any, value: Held) -> Any:
+    backend = tensor_backend(leaf)
+    assert backend is not None
+    dtype, device, strides = backend.tensors.describe(leaf).dtype, backend.device_of(leaf), backend.tensors.strides
+    if isinstance(value, OnDevice) and value.backend is backend and strides(value.tensor) == strides(leaf):
+        return backend.transfers.upload(value.tensor, device, dtype)()
+    return convert_leaf(np.array(np.asarray(value), dtype=host_dtype(dtype), order="C"), backend, device)
+
+
+def relative_error(reference: Held, candidate: Held) -> float:
     """Return the L2 norm of the difference over that of the reference, leaving out what both mask."""
     if reference.shape != candidate.shape:
         return math.inf
-    a, b = as_numbers(reference), as_numbers(candidate)
+    if (gap := gap_on_device(reference, candidate)) and gap.lowest > MASK_CEILING and gap.reference_squares:
+        return math.sqrt(gap.difference_squares / gap.reference_squares)
+    a, b = as_numbers(np.asarray(reference)), as_numbers(np.asarray(candidate))
     if a.dtype.kind in "biu" and b.dtype.kind in "biu":
         return 0.0 if np.array_equal(a, b) else math.inf
     with np.errstate(all="ignore"):
@@ -134,16 +157,16 @@ def _squares(array: Array) -> float:
     return float(np.square(np.abs(array) if array.dtype.kind == "c" else array).sum())
 
 
-def _is_mask(array: Array) -> bool:
-    some = as_numbers(array.flat[:: max(array.size // 4096, 1)]).real
+def _is_mask(array: Held) -> bool:
+    some = as_numbers(some_of(array)).real
     return bool(((some == 0) | (some == 1) | (some <= MASK_CEILING)).all())
 
 
-def _layouts(array: Array, shape: tuple[int, ...]) -> Iterator[tuple[Array, Axes]]:
+def _layouts(array: Held, shape: tuple[int, ...]) -> Iterator[tuple[Array, Axes]]:
     """Yield an array in other layouts of a shape: channels last, the sequence first, or axes joined."""
     if array.size == math.prod(shape):
         if array.shape != shape:
-            yield array.reshape(shape), None
+            yield np.asarray(array).reshape(shape), None
         for axes in itertools.islice(itertools.permutations(range(array.ndim)), 1, None if array.ndim <= 5 else 1):
-            if array.transpose(axes).shape == shape:
-                yield array.transpose(axes), axes
+            if tuple(array.shape[axis] for axis in axes) == shape:
+                yield np.asarray(array).transpose(axes), axes

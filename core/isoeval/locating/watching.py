@@ -14,7 +14,8 @@ import numpy as np
 from isoeval.dependencies.stand_ins import without_interception
 from isoeval.errors import UnsupportedError
 from isoeval.host import Array
-from isoeval.locating.values import copies_of
+from isoeval.locating.held import Held
+from isoeval.locating.values import Copier
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.live import LiveCallee
 from isoeval.plugin_api import Layer, Weight
@@ -26,8 +27,8 @@ Around = Callable[[str, Forward, Args, Kwargs], Any]
 class Call(NamedTuple):
     """One call of a layer of the reference."""
 
-    inputs: dict[str, Array]
-    outputs: dict[str, Array]
+    inputs: dict[str, Held]
+    outputs: dict[str, Held]
 
 
 def run_around(callee: LiveCallee, layers: Mapping[str, Layer], around: Around, args: Args, kwargs: Kwargs) -> Any:
@@ -50,15 +51,16 @@ class Recorder:
         self.order: list[str] = []
         self.calls: dict[str, list[Call]] = defaultdict(list)
         self._values = values
+        self._copier = Copier()
 
     def __call__(self, path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         self.order.append(path)
         if not self._values:
             return forward(*args, **kwargs)
-        call = Call(copies_of((args, kwargs)), {})
+        call = Call(self._copier.copies_of((args, kwargs)), {})
         self.calls[path].append(call)
         result = forward(*args, **kwargs)
-        call.outputs.update(copies_of(result))
+        call.outputs.update(self._copier.copies_of(result))
         return result
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 
 from isoeval.errors import MetricError
 from isoeval.tensors.indices import LABEL_KEYS
@@ -58,10 +57,15 @@ def choose(option: str, chosen: str | None, fields: Collection[str]) -> str:
     )
 
 
-@contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Put the metric's name before an error that says only what does not fit."""
-    try:
-        yield
-    except MetricError as error:
-        raise MetricError(f"The metric {name!r} cannot be computed: {error}.") from error.__cause__
+class naming:
+    """Puts the metric's name before an error that says only what does not fit. A class, as every batch enters it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, MetricError):
+            raise MetricError(f"The metric {self._name!r} cannot be computed: {error}.") from error.__cause__

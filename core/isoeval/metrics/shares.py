@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from isoeval.errors import IsoevalWarning, MetricError
-from isoeval.host import Array, as_numbers, dtype_name
+from isoeval.host import Array, as_numbers
 from isoeval.metrics import reductions
 from isoeval.metrics.definitions import BY_CLASS, Metric, describe
 from isoeval.metrics.fields import SHARES, choose
-from isoeval.metrics.reading import Reading, Shape, label_axis, settle_reading, shapes_differ
+from isoeval.metrics.reading import Reading, label_axis, settle_reading, shapes_differ
+from isoeval.metrics.scores import Scores
 from isoeval.tensors.columns import TEXT_DTYPES, TEXT_LIST, Column, join
 
 # The columns of a confusion entry. A label or prediction of -1 is none: the scores had a NaN, or one of a sample's
@@ -41,34 +42,6 @@ def share_field(metric: Metric) -> str:
     return f"{SHARES}/{describe(sharing(metric))}"
 
 
-class Scores:
-    """One batch of an output that is one array. Several metrics share its best classes."""
-
-    def __init__(self, array: Array) -> None:
-        self.shape: Shape = array.shape
-        self.dtype = dtype_name(array.dtype)
-        self._array = array
-        self._best: dict[int, Array] = {}
-
-    def array(self) -> Array:
-        return self._array
-
-    def first_position(self, axis: int) -> Array:
-        """Return the scores of the classes at one position, or none if there is no position."""
-        return np.moveaxis(self._array, axis, 0)[(slice(None), *[slice(1)] * (self._array.ndim - 1))].ravel()
-
-    def best_classes(self, axis: int) -> Array:
-        if axis not in self._best:
-            self._best[axis] = reductions.best_classes(self._array, axis)
-        return self._best[axis]
-
-    def classes_ahead(self, axis: int, labels: Array) -> Array:
-        return reductions.classes_ahead(self._array, axis, labels)
-
-    def log_likelihoods(self, axis: int, labels: Array) -> Array:
-        return reductions.log_likelihoods(self._array, axis, labels)
-
-
 class Scorer:
     """Computes the shares of one kind. ``classes`` has the names of the classes, if they are known."""
 
@@ -86,26 +59,33 @@ class Scorer:
 
     def shares(self, output: Column | Scores, label: Column) -> Column:
         """Return the shares of one batch."""
+        return self.start(output, label)()
+
+    def start(self, output: Column | Scores, label: Column) -> Callable[[], Column]:
+        """Start on one batch, and return a function that waits for its shares."""
         if isinstance(output, Column) and output.dtype == "str" and self._classes and label.dtype not in TEXT_DTYPES:
             numbers = {name: number for number, name in enumerate(self._classes)}
             output = Column("int64", np.array([numbers.get(text.strip(), -1) for text in output.rows()]))
         if output.dtype in TEXT_DTYPES or label.dtype in TEXT_DTYPES:
-            return self._of_text(output, label)
+            matches = self._of_text(output, label)
+            return lambda: matches
         if label.shapes is None and (isinstance(output, Scores) or output.shapes is None):
             pairs = [(output if isinstance(output, Scores) else Scores(output.values), label.values)]
         else:
-            rows = zip(output.array() if isinstance(output, Scores) else output.rows(), label.rows(), strict=True)
+            rows = zip(output.array()() if isinstance(output, Scores) else output.rows(), label.rows(), strict=True)
             pairs = [(Scores(np.asarray(one)[None]), np.asarray(other)[None]) for one, other in rows]
         if self._metric.fn in ("mse", "mae"):
-            return join([self._errors(scores.array(), labels) for scores, labels in pairs])
+            arrays = [(scores.array(), labels) for scores, labels in pairs]
+            return lambda: join([self._errors(array(), labels) for array, labels in arrays])
         if self._reading is None:
             self._settle(pairs)
-        return join([self._of_numbers(scores, labels) for scores, labels in pairs])
+        parts = [self._of_numbers(scores, labels) for scores, labels in pairs]
+        return parts[0] if len(parts) == 1 else lambda: join([part() for part in parts])
 
     def _settle(self, pairs: list[tuple[Scores, Array]]) -> None:
         metric, first = self._metric, pairs[0][0]
         reading = settle_reading(metric, first.dtype, [(scores.shape, labels) for scores, labels in pairs])
-        if reading.one_hot and first.dtype.endswith("int8") and np.isin(first.array(), (0, 1)).all():
+        if reading.one_hot and first.dtype.endswith("int8") and np.isin(first.array()(), (0, 1)).all():
             reading = Reading()
         if reading.axis is None and metric.fn == "confusion" and (len(pairs) == 1 or metric.axis):
             self._label_axis = label_axis(metric, first.shape)
@@ -131,7 +111,7 @@ class Scorer:
         if message is not None:
             warnings.warn(message, IsoevalWarning, stacklevel=2)
 
-    def _of_numbers(self, scores: Scores, given: Array) -> Column:
+    def _of_numbers(self, scores: Scores, given: Array) -> Callable[[], Column]:
         assert self._reading is not None
         metric, axis = self._metric, self._reading.axis
         classes = (
@@ -142,28 +122,35 @@ class Scorer:
             else 0
         )
         labels, counted = self._counted(self._reading.labels_for(scores.shape, given), classes)
+        if axis is None:
+            array = scores.array()
+            return lambda: self._of_values(as_numbers(array()), labels, counted, classes)
         if metric.fn == "cross_entropy":
-            if axis is not None:
-                return _sums(-scores.log_likelihoods(axis, labels), counted)
-            return _sums(np.logaddexp(0, as_numbers(scores.array()).astype(np.float64) * (1 - 2 * labels)), counted)
-        if metric.fn.startswith("top") and axis is not None:
+            likelihoods = scores.log_likelihoods(axis, labels)
+            return lambda: _sums(-likelihoods(), counted)
+        if metric.fn.startswith("top"):
             ahead = scores.classes_ahead(axis, labels)
-            return _sums((ahead >= 0) & (ahead < int(metric.fn[3:])), counted)
-        predicted = self._predicted(scores) if axis is None else scores.best_classes(axis)
+            return lambda: _sums(((found := ahead()) >= 0) & (found < int(metric.fn[3:])), counted)
+        best = scores.best_classes(axis)
         if metric.fn == MARGIN:
-            if axis is None:
-                return _sums(predicted != labels, counted)
-            best, own = (reductions.scores_at(scores.array(), axis, at) for at in (predicted, labels))
-            with np.errstate(invalid="ignore"):
-                return _sums(np.where(predicted < 0, np.inf, best.astype(np.float64) - own), counted)
-        if metric.fn == "accuracy":
-            return _sums(predicted == labels, counted)
+            return lambda: _sums(_margins(scores.array()(), axis, best(), labels), counted)
+        return lambda: self._of_classes(best(), labels, counted, classes)
+
+    def _of_values(self, values: Array, labels: Array, counted: Array, classes: int) -> Column:
+        """Return the shares of an output with one value for each label."""
+        values = values.reshape(labels.shape)
+        if self._metric.fn == "cross_entropy":
+            return _sums(np.logaddexp(0, values.astype(np.float64) * (1 - 2 * labels)), counted)
+        return self._of_classes(self._predicted(values), labels, counted, classes)
+
+    def _of_classes(self, predicted: Array, labels: Array, counted: Array, classes: int) -> Column:
+        if self._metric.fn in ("accuracy", MARGIN):
+            return _sums(predicted != labels if self._metric.fn == MARGIN else predicted == labels, counted)
         if self._label_axis is not None:
             return _multi_label_entries(labels, predicted, counted, self._label_axis)
         return _entries(labels, predicted, counted, classes or len(self._classes or ()))
 
-    def _predicted(self, scores: Scores) -> Array:
-        values = as_numbers(scores.array())
+    def _predicted(self, values: Array) -> Array:
         if self._metric.threshold is None:
             return values.astype(np.int64, copy=False)
         # Not -1, which a label may be.
@@ -217,8 +204,15 @@ class Scorer:
 def are_probabilities(scores: Array, axis: int) -> bool:
     """Say whether scores are not negative, and add up to 1 along an axis."""
     numbers = as_numbers(scores)
-    limit = 0.05  # They may have been rounded, or computed in 16 bits and then widened.
+    # They may have been rounded, or computed in 16 bits and then widened. But a few logits may come as near.
+    limit = 0.05 if scores.size >= 4 * scores.shape[axis] else 1e-4 if scores.itemsize >= 4 else 2e-2
     return bool(numbers.size and numbers.min() >= 0 and np.abs(numbers.sum(axis, dtype=np.float64) - 1).max() < limit)
+
+
+def _margins(scores: Array, axis: int, predicted: Array, labels: Array) -> Array:
+    best, own = (reductions.scores_at(scores, axis, at) for at in (predicted, labels))
+    with np.errstate(invalid="ignore"):
+        return np.where(predicted < 0, np.inf, best.astype(np.float64) - own)
 
 
 def _sums(values: Array, counted: Array) -> Column:

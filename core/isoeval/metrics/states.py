@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
-
-import numpy as np
 
 from isoeval.errors import IsoevalWarning
 from isoeval.host import Array
 from isoeval.metrics.definitions import Metric, is_built_in
 from isoeval.metrics.fields import labels_among, naming
-from isoeval.metrics.shares import Scorer, Scores, share_field
+from isoeval.metrics.scores import Scores
+from isoeval.metrics.shares import Scorer, share_field
 from isoeval.metrics.totals import Shares, shares_of
 from isoeval.ranks.group import Group
 from isoeval.tensors.blocks import Block, BlockList, join_blocks
@@ -53,16 +52,27 @@ class Scorers:
 
     def shares(self, fields: Mapping[str, Column | Scores]) -> dict[str, Column]:
         """Return one batch's shares, by their fields."""
+        return self.start(fields)()
+
+    def start(self, fields: Mapping[str, Column | Scores]) -> Callable[[], dict[str, Column]]:
+        """Start on one batch, and return a function that waits for its shares."""
         shares: dict[str, Any] = {field: fields[field] for field in self._scorers if fields.get(field) is not None}
-        values = dict(fields)
+        values, started = dict(fields), []
         for field, (name, scorer) in self._scorers.items():
             if field not in shares:
                 with naming(name):
                     output, label = scorer.fields(fields)
                     if isinstance(dense := values[output], Column) and dense.shapes is None:
                         values[output] = Scores(dense.values)
-                    shares[field] = scorer.shares(values[output], _as_column(fields[label]))
-        return shares
+                    started.append((field, name, scorer.start(values[output], _as_column(fields[label]))))
+
+        def finished() -> dict[str, Column]:
+            for field, name, finish in started:
+                with naming(name):
+                    shares[field] = finish()
+            return shares
+
+        return finished
 
 
 class BuiltInState:
@@ -108,4 +118,4 @@ class BuiltInState:
 
 
 def _as_column(value: Column | Scores) -> Column:
-    return value if isinstance(value, Column) else Column(value.dtype, np.asarray(value.array()))
+    return value if isinstance(value, Column) else Column(value.dtype, value.array()())

@@ -72,11 +72,15 @@ class Callee(Protocol):
 class Casts(dict[str, str]):
     """The dtypes of inputs that were cast, and what to."""
 
-    def apply(self, backend: Backend, tensor: Any, dtype: str, wanted: str, whose: str) -> Any:
-        """Return a tensor as a host array of another dtype. The first time, say so."""
+    def note(self, dtype: str, wanted: str, whose: str) -> None:
+        """Record a cast. The first time, say so."""
         if dtype not in self:
             self[dtype] = wanted
             warnings.warn(
-                f"The {dtype} inputs were cast to {wanted}, the dtype of {whose}.", IsoevalWarning, stacklevel=2
+                f"The {dtype} inputs were cast to {wanted}, the dtype of {whose}.", IsoevalWarning, stacklevel=3
             )
+
+    def apply(self, backend: Backend, tensor: Any, dtype: str, wanted: str, whose: str) -> Any:
+        """Return a tensor as a host array of another dtype."""
+        self.note(dtype, wanted, whose)
         return backend.tensors.to_host(tensor).astype(host_dtype(wanted))

@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from isoeval.errors import ModelError, UnsupportedError
@@ -18,8 +19,11 @@ from isoeval.plugins.backend import Backend
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
+from isoeval.tensors.on_device import is_accelerator
 from isoeval.text import quoted, summary_of
-from isoeval.trees import map_leaves, named_leaves
+from isoeval.trees import flatten, map_leaves, named_leaves, rebuild
+
+_WEIGHTS = "the model's weights"
 
 
 class LiveCallee:
@@ -80,18 +84,40 @@ class LiveCallee:
             yield
 
     def prepare(self, args: Args, kwargs: Kwargs, copy: bool) -> tuple[Args, Kwargs]:
-        def prepared(leaf: Any) -> Any:
-            source = tensor_backend(leaf)
-            if source is None:
-                return leaf
-            dtype = source.tensors.describe(leaf).dtype
-            if (wanted := _cast_for(dtype, self._floats)) != dtype:
-                leaf = self.casts.apply(source, leaf, dtype, wanted, "the model's weights")
-            elif copy:
-                leaf = source.tensors.clone(leaf)
-            return convert_leaf(leaf, self.backend, self.device)
-
+        prepared = partial(self._prepared, copy=copy)
         return tuple(map_leaves(prepared, arg) for arg in args), {k: map_leaves(prepared, v) for k, v in kwargs.items()}
+
+    def upload(self, args: Args, kwargs: Kwargs) -> Callable[[], tuple[Args, Kwargs]]:
+        """Start preparing copies of some arguments, and return a function that gives them."""
+        if not is_accelerator(self.backend, self.device):
+            prepared = self.prepare(args, kwargs, True)
+            return lambda: prepared
+        leaves, structure = flatten((args, kwargs))
+        started = [self._upload(leaf) for leaf in leaves]
+        return lambda: rebuild(structure, [arrived() for arrived in started])
+
+    def _prepared(self, leaf: Any, copy: bool) -> Any:
+        source = tensor_backend(leaf)
+        if source is None:
+            return leaf
+        dtype = source.tensors.describe(leaf).dtype
+        if (wanted := _cast_for(dtype, self._floats)) != dtype:
+            leaf = self.casts.apply(source, leaf, dtype, wanted, _WEIGHTS)
+        elif copy:
+            leaf = source.tensors.clone(leaf)
+        return convert_leaf(leaf, self.backend, self.device)
+
+    def _upload(self, leaf: Any) -> Callable[[], Any]:
+        source = tensor_backend(leaf)
+        if source is None:
+            return lambda: leaf
+        dtype = source.tensors.describe(leaf).dtype
+        wanted = _cast_for(dtype, self._floats)
+        if wanted != dtype and dtype == "float32" and wanted in ("bfloat16", "float16"):
+            self.casts.note(dtype, wanted, _WEIGHTS)
+        elif wanted != dtype:  # A device may round other casts twice, where the host rounds once.
+            leaf = self.casts.apply(source, leaf, dtype, wanted, _WEIGHTS)
+        return self.backend.transfers.upload(convert_leaf(leaf, self.backend, None), self.device, wanted)
 
     def name_inputs(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         names = [*self._positional, *(f"input_{place}" for place in range(len(self._positional), len(args)))]

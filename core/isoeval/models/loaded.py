@@ -11,6 +11,7 @@ from isoeval.models.choosing import Chooser, Decision, warn_of_eager
 from isoeval.models.deployed import FileCallee
 from isoeval.models.dumping import Dump
 from isoeval.models.fixed_batch import in_fixed_batches
+from isoeval.models.live import LiveCallee
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.leaves import copy_tensors
 
@@ -61,12 +62,17 @@ class LoadedModel:
             self._on_finish(callee.name_outputs(result))
         return result
 
-    def upload(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """Return a batch's arguments as ``run_batch`` takes them. They are copies, since a model may work in place."""
+    def upload(self, args: Args, kwargs: Kwargs) -> Callable[[], tuple[Args, Kwargs]]:
+        """Start on a batch's arguments, and return a function that gives them as ``run_batch`` takes them.
+
+        Those of a live model are copies, since it may work in place. Those of a file may yet be cut to its sizes.
+        """
         callee = self.callee
-        if isinstance(callee, FileCallee):  # Its inputs may yet be cut to the sizes that it takes.
-            return (), callee.bind(args, kwargs)
-        return callee.prepare(args, kwargs, True)
+        if isinstance(callee, FileCallee):
+            bound = callee.bind(args, kwargs)
+            return lambda: ((), bound)
+        assert isinstance(callee, LiveCallee)
+        return callee.upload(args, kwargs)
 
     def run_batch(self, args: Args, kwargs: Kwargs, axes: BatchAxes, calls_left: float | None) -> Any:
         """Run the model on a batch of any size."""

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from isoeval.errors import UnsupportedError
-from isoeval.host import is_float
+from isoeval.host import Array, is_float
 from isoeval.plugin_api import Weight
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.fingerprint import feed_leaf, new_hasher
+from isoeval.tensors.on_device import is_accelerator
+
+_READERS = 4
 
 
 def dotted(path: str, name: str) -> str:
@@ -46,9 +52,26 @@ def weights_fingerprint(backend: Backend, module: Any) -> str | None:
     try:
         for _, weight in weights:  # Fail before any is read, since they are then hashed in another way.
             backend.tensors.describe(weight.tensor)
-        for name, weight in weights:
+        for (name, _), array in zip(weights, _values_of(backend, [weight for _, weight in weights]), strict=True):
             feed_leaf(name, hasher.update)
-            feed_leaf(weight.read(), hasher.update)
+            feed_leaf(array, hasher.update)
     except UnsupportedError:
         return None
     return str(hasher.hexdigest())
+
+
+def _values_of(backend: Backend, weights: list[Weight]) -> Iterator[Array]:
+    """Yield the weights' values. Those on a device are fetched on a few threads, while earlier ones are used."""
+    devices = {backend.device_of(weight.tensor) for weight in weights} - {"cpu"}
+    if not any(is_accelerator(backend, device) for device in devices):
+        yield from (weight.read() for weight in weights)
+        return
+    for device in devices:
+        backend.devices.synchronize(device)
+    with ThreadPoolExecutor(_READERS, "isoeval-weights") as pool:
+        reading: deque[Future[Array]] = deque()
+        for weight in weights:
+            reading.append(pool.submit(weight.read))
+            if len(reading) > _READERS:
+                yield reading.popleft().result()
+        yield from (read.result() for read in reading)

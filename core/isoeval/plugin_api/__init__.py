@@ -18,6 +18,7 @@ from isoeval.host import (
     feed_array,
     host_dtype,
 )
+from isoeval.plugin_api.accelerators import Reductions, Transfers
 from isoeval.plugin_api.caching import Caching
 from isoeval.plugin_api.collectives import Channel, Collectives, Launch
 from isoeval.plugin_api.layers import Layer, Weight, canonical_settings, parts_of, with_projections
@@ -58,6 +59,7 @@ __all__ = [
     "Modules",
     "RankError",
     "RanksLostError",
+    "Reductions",
     "Runner",
     "RunnerOptions",
     "Runners",
@@ -66,6 +68,7 @@ __all__ = [
     "TensorSpec",
     "Tensors",
     "Trace",
+    "Transfers",
     "UnsupportedError",
     "Update",
     "Weight",

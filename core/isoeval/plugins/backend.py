@@ -10,7 +10,19 @@ from functools import cached_property
 from typing import Any, cast
 
 from isoeval.errors import BackendError, DeviceError, IsoevalError, UnsupportedError
-from isoeval.plugin_api import BackendSpec, Caching, Collectives, Devices, Loaders, Metrics, Modules, Runners, Tensors
+from isoeval.plugin_api import (
+    BackendSpec,
+    Caching,
+    Collectives,
+    Devices,
+    Loaders,
+    Metrics,
+    Modules,
+    Reductions,
+    Runners,
+    Tensors,
+    Transfers,
+)
 from isoeval.text import summary_of
 
 CAPABILITIES: dict[str, type] = {
@@ -22,6 +34,8 @@ CAPABILITIES: dict[str, type] = {
     "caching": Caching,
     "runners": Runners,
     "metrics": Metrics,
+    "transfers": Transfers,
+    "reductions": Reductions,
 }
 
 
@@ -91,6 +105,16 @@ class Backend:
     def metrics(self) -> Metrics:
         """Its metric objects."""
         return cast(Metrics, self._capability("metrics"))
+
+    @cached_property
+    def transfers(self) -> Transfers:
+        """Its copies and clocks that do not wait for a device."""
+        return cast(Transfers, self._capability("transfers"))
+
+    @cached_property
+    def reductions(self) -> Reductions:
+        """What it computes on a device, so that little comes back."""
+        return cast(Reductions, self._capability("reductions"))
 
     def device_of(self, tensor: Any) -> str:
         """Return the device that holds one of its tensors."""

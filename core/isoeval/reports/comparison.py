@@ -16,8 +16,11 @@ if TYPE_CHECKING:
 INPUTS = {"same": "same inputs", "different": "different inputs", "not checked": "inputs not checked"}
 
 
-def report(result: Comparison) -> str:
-    """Return the verdict, then its causes, then a line or two for each field and metric."""
+def report(result: Comparison, with_speed: bool = False) -> str:
+    """Return the verdict, then its causes, then a line or two for each field and metric.
+
+    Speed is there only if asked for, so that the same two runs' outputs always give the same text.
+    """
     verdict = verdict_of(result)
     scope = f"{counted(result.samples, 'sample')}, {INPUTS[result.inputs]}"
     lines = [
@@ -35,6 +38,10 @@ def report(result: Comparison) -> str:
         for name, (one, other) in result.metrics.items()
         if name not in result.gates
     ]
+    if with_speed:
+        rows += [
+            ("" if n else "speed", f"{side}: {speed_text(own)}") for n, (side, own) in enumerate(result.speed.items())
+        ]
     if result.origins:
         said = (f"{k} {origin_text(a)} vs {origin_text(b)}" for k, (a, b) in result.origins.items())
         rows.append(("origin", "; ".join(said)))
@@ -112,3 +119,15 @@ def _measure(field: FieldComparison) -> str:
         return f"differs by up to {field.max_abs_error:g}"
     sign = ">" if field.scaled_error > field.tolerance else "<="
     return f"error {field.scaled_error:.1e} {sign} {field.tolerance:.1e}"
+
+
+def speed_text(speed: Any) -> str:
+    """Return a run's speed in a few words."""
+    try:
+        rate, peak = speed["samples_per_second"], speed["peak_device_bytes"]
+        text = (
+            f"{rate:{',.0f' if rate >= 100 else '.3g'}} samples/s, {speed['model_share']:.0%} of the time in the model"
+        )
+        return text if peak is None else f"{text}, {peak / 2**20:,.0f} MiB at most on the device"
+    except (LookupError, TypeError, ValueError):  # A writer's provenance is the user's own.
+        return str(speed)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from isoeval.reports.comparison import speed_text
 from isoeval.text import aligned, counted, metric_text, printable
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ JSON_VERSION = 1
 
 # Parts of the provenance that are there for resuming, or that have a line of their own.
 _NOT_SHOWN = (
+    "speed",
     "input_stage",
     "samples",
     "captured",
@@ -43,6 +45,7 @@ def run_text(run: Run, title: str, origin: bool, columns: bool) -> str:
     rows += [(name, metric_text(value)) for name, value in run.metrics.items()]
     if origin:
         rows += [(name, _flat(value)) for name, value in run.provenance.items() if value and name not in _NOT_SHOWN]
+        rows += [("speed", speed_text(run.provenance["speed"]))] if "speed" in run.provenance else []
     lines = [f"{title}: {counted(len(run), 'sample')}, {state}"]
     if columns and "columns" in run.provenance:
         lines.append(run.provenance["columns"])

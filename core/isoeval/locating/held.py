@@ -1,0 +1,82 @@
+"""A layer's tensor as ``locate`` holds it: on its device if it can be measured there, and else on the host."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from isoeval.host import Array, host_dtype, is_float
+from isoeval.plugins.backend import Backend
+from isoeval.tensors.leaves import host_array
+from isoeval.tensors.on_device import beside, reducing_backend
+
+_SAMPLED = 4096
+
+
+class OnDevice:
+    """A tensor of floats, with the attributes of an array. NumPy reads it by bringing it to the host."""
+
+    def __init__(self, backend: Backend, tensor: Any) -> None:
+        self.backend, self.tensor, self.device = backend, tensor, backend.device_of(tensor)
+        name, self.shape = backend.tensors.describe(tensor)
+        self.dtype, self.size, self.ndim = host_dtype(name), math.prod(self.shape), len(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return (np.array if copy else np.asarray)(self.backend.tensors.to_host(self.tensor), dtype)
+
+    def __getitem__(self, index: Any) -> Array:
+        return self.backend.tensors.to_host(self.tensor[index])
+
+    def copy(self) -> OnDevice:
+        return OnDevice(self.backend, self.backend.tensors.clone(self.tensor))
+
+
+Held = Array | OnDevice
+
+
+class Gap(NamedTuple):
+    """How a candidate differs from a reference: the largest difference, the reference's range, and two sums."""
+
+    largest: float
+    lowest: float
+    highest: float
+    reference_squares: float
+    difference_squares: float
+
+    @property
+    def scale(self) -> float:
+        return max(self.highest, -self.lowest)
+
+
+def held(value: Any) -> Held | None:
+    """Return a tensor, uncopied, and None for any other value."""
+    backend = reducing_backend(value)
+    if backend is not None and (info := backend.tensors.describe(value)).shape and is_float(info.dtype):
+        return OnDevice(backend, value)
+    return host_array(value)
+
+
+def some_of(value: Held) -> Array:
+    """Return a few thousand elements from all over a tensor."""
+    if not isinstance(value, OnDevice):
+        return value.flat[:: max(value.size // _SAMPLED, 1)]
+    each = _SAMPLED ** (1 / max(sum(length > 1 for length in value.shape), 1))
+    return value[tuple(slice(None, None, max(int(length / each), 1)) for length in value.shape)].ravel()
+
+
+def gap_on_device(reference: Held | None, candidate: Held | None) -> Gap | None:
+    """Measure two tensors of one shape on the candidate's device, if it is on one and all their values are finite."""
+    if not isinstance(candidate, OnDevice) or reference is None or reference.shape != candidate.shape:
+        return None
+    backend = candidate.backend
+    if isinstance(reference, OnDevice) and (reference.backend, reference.device) == (backend, candidate.device):
+        tensor = reference.tensor
+    elif reference.dtype == candidate.dtype:
+        tensor = beside(backend, candidate.tensor, np.asarray(reference))
+    else:
+        return None
+    found = backend.tensors.to_host(backend.reductions.differences(tensor, candidate.tensor))
+    return Gap(*found.tolist()) if np.isfinite(found).all() else None

@@ -1,0 +1,94 @@
+"""One batch of an output that is one tensor, reduced on the host or where it is.
+
+Each reduction is started by one call, and waited for by calling what that returns. So a device can go on with the next
+batch in between.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from isoeval.host import Array, dtype_name
+from isoeval.metrics import reductions
+from isoeval.plugins.backend import Backend
+from isoeval.tensors.on_device import beside
+
+Pending = Callable[[], Array]
+
+
+class Scores:
+    """Scores on the host. Several metrics share their best classes."""
+
+    def __init__(self, array: Array) -> None:
+        self.shape: tuple[int, ...] = array.shape
+        self.dtype = dtype_name(array.dtype)
+        self._array = array
+        self._best: dict[int, Pending] = {}
+
+    def array(self) -> Pending:
+        return lambda: self._array
+
+    def first_position(self, axis: int) -> Array:
+        """Return the scores of the classes at one position, or none if there is no position."""
+        return self._array[self._first(axis)].ravel()
+
+    def best_classes(self, axis: int) -> Pending:
+        if axis not in self._best:
+            best = reductions.best_classes(self._array, axis)
+            self._best[axis] = lambda: best
+        return self._best[axis]
+
+    def classes_ahead(self, axis: int, labels: Array) -> Pending:
+        return lambda: reductions.classes_ahead(self.array()(), axis, labels)
+
+    def log_likelihoods(self, axis: int, labels: Array) -> Pending:
+        return lambda: reductions.log_likelihoods(self.array()(), axis, labels)
+
+    def _first(self, axis: int) -> tuple[slice, ...]:
+        return tuple(slice(None if other == axis else 1) for other in range(len(self.shape)))
+
+
+class DeviceScores(Scores):
+    """Scores on a device, of which only a number for each position comes back.
+
+    ``stored`` gives their values if those come to the host anyway. The log-likelihoods are then taken from them, to
+    have the very bits that scoring the stored run gives.
+    """
+
+    def __init__(self, backend: Backend, tensor: Any, stored: Pending | None) -> None:
+        self.dtype, self.shape = backend.tensors.describe(tensor)
+        self._backend = backend
+        self._tensor = tensor
+        self._stored = stored
+        self._values = stored
+        self._best = {}
+
+    def array(self) -> Pending:
+        if self._values is None:
+            self._values = self._backend.transfers.download(self._tensor)
+        return self._values
+
+    def first_position(self, axis: int) -> Array:
+        return self._backend.tensors.to_host(self._tensor[self._first(axis)]).ravel()
+
+    def best_classes(self, axis: int) -> Pending:
+        if axis not in self._best:
+            self._best[axis] = self._backend.transfers.download(
+                self._backend.reductions.best_classes(self._tensor, axis)
+            )
+        return self._best[axis]
+
+    def classes_ahead(self, axis: int, labels: Array) -> Pending:
+        return self._reduced(self._backend.reductions.classes_ahead, axis, labels)
+
+    def log_likelihoods(self, axis: int, labels: Array) -> Pending:
+        if (stored := self._stored) is not None:
+            return lambda: reductions.log_likelihoods(stored(), axis, labels)
+        return self._reduced(self._backend.reductions.log_likelihoods, axis, labels)
+
+    def _reduced(self, reduce: Callable[[Any, int, Any], Any], axis: int, labels: Array) -> Pending:
+        own = beside(self._backend, self._tensor, np.ascontiguousarray(labels))
+        return self._backend.transfers.download(reduce(self._tensor, axis, own))

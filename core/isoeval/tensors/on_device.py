@@ -1,0 +1,38 @@
+"""Which tensors are worth leaving on their device, to be copied or reduced there."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from isoeval.host import Array
+from isoeval.plugins.backend import Backend
+from isoeval.tensors.leaves import tensor_backend
+
+_HOST = "cpu"
+
+
+def is_accelerator(backend: Backend, device: str) -> bool:
+    """Say whether a device is not the host, and the backend can copy to and from it beside its work."""
+    return device != _HOST and "transfers" in backend.capabilities
+
+
+def accelerator_backend(value: Any) -> Backend | None:
+    """Return the backend of a tensor on such a device, and None for any other value."""
+    backend = tensor_backend(value)
+    if backend is None or "transfers" not in backend.capabilities:
+        return None
+    return backend if is_accelerator(backend, backend.device_of(value)) else None
+
+
+def reducing_backend(value: Any) -> Backend | None:
+    """Return the backend of a tensor that has elements and can be reduced on its device, and else None."""
+    backend = accelerator_backend(value)
+    if backend is None or "reductions" not in backend.capabilities or 0 in backend.tensors.describe(value).shape:
+        return None
+    return backend if backend.reductions.can_reduce(value) else None
+
+
+def beside(backend: Backend, tensor: Any, array: Array) -> Any:
+    """Return a host array as a tensor on another tensor's device."""
+    own = backend.tensors.from_host(array)
+    return backend.transfers.upload(own, backend.device_of(tensor), backend.tensors.describe(own).dtype)()

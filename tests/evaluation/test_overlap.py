@@ -1,0 +1,137 @@
+"""Loading ahead of the model, and finishing behind it."""
+
+import sqlite3
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import isoeval
+from isoeval import evaluate
+from isoeval.evaluation.overlap import BATCHES_AHEAD, behind
+from tests.support import cli
+
+PAUSE = 0.01
+
+
+def slow(x):
+    time.sleep(PAUSE)
+    return x * 2
+
+
+def refilled(count, log=None, error=None):
+    """One dict and its two arrays, again and again."""
+    batch = {"x": np.zeros((4, 2)), "labels": np.zeros(4, "int64")}
+    for number in range(count):
+        time.sleep(PAUSE / 2)
+        batch["x"][:], batch["labels"][:] = number, number
+        if log is not None:
+            log.append(threading.current_thread())
+        yield batch
+    if error is not None:
+        raise error
+
+
+def no_thread_is_left():
+    return not any(thread.name == "isoeval-ahead" for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_refilled_buffer_gives_its_rows_and_the_model_stays_on_this_thread(overlap):
+    loads, calls = [], []
+
+    def model(x):
+        calls.append((threading.current_thread(), len(loads) - len(calls)))
+        return slow(x)
+
+    run = evaluate(model, refilled(12, loads), postprocess=lambda y, batch: y + batch["x"], overlap=overlap)
+    numbers = np.arange(48) // 4
+    assert (run.read("output")[:, 0].tolist(), run.read("labels").tolist()) == (
+        (3 * numbers).tolist(),
+        numbers.tolist(),
+    )
+    assert {thread for thread, _ in calls} == {threading.current_thread()}
+    assert (loads[-1] is not threading.current_thread()) == overlap
+    assert max(lead for _, lead in calls) <= 1 + BATCHES_AHEAD * overlap
+    assert no_thread_is_left()
+
+
+@pytest.mark.parametrize("error", [OSError("the disk is gone"), KeyboardInterrupt()])
+def test_a_loaders_error_comes_as_it_is_after_the_batches_before_it(tmp_path, error):
+    with pytest.raises(type(error)) as caught:
+        evaluate(slow, refilled(7, error=error), out=tmp_path)
+    assert (caught.value, len(isoeval.open_run(tmp_path)), no_thread_is_left()) == (error, 28, True)
+
+
+def test_a_models_error_stops_the_loader(tmp_path):
+    loads = []
+
+    def model(x):
+        if x[0, 0] == 5:
+            raise KeyboardInterrupt
+        return slow(x)
+
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(model, refilled(1000, loads), out=tmp_path)
+    assert (len(isoeval.open_run(tmp_path)), len(loads) <= 6 + BATCHES_AHEAD, no_thread_is_left()) == (20, True, True)
+
+
+def test_data_that_is_tied_to_its_thread_works_without_overlap():
+    connection = sqlite3.connect(":memory:")
+
+    def rows():
+        for number in range(6):
+            time.sleep(PAUSE)
+            yield np.array(connection.execute("select ?", (number,)).fetchall())
+
+    with pytest.raises(sqlite3.ProgrammingError) as caught:
+        evaluate(slow, rows())
+    assert "overlap=False" in str(getattr(caught.value, "__notes__", "overlap=False"))
+    assert evaluate(slow, rows(), overlap=False).read("output").ravel().tolist() == [0, 2, 4, 6, 8, 10]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_frameworks_loader_goes_on_from_the_thread_without_gradients(framework, workers):
+    library, seen = __import__(framework), []
+    data = library.utils.data if framework == "torch" else library.io
+
+    class Numbers(data.Dataset):
+        def __len__(self):
+            return 37
+
+        def __getitem__(self, number):
+            return np.full(2, number, "float32")
+
+    def preprocess(x):
+        seen.append((threading.current_thread().name, library.is_grad_enabled()))
+        return slow(x)
+
+    loader = data.DataLoader(Numbers(), batch_size=4, num_workers=workers)
+    run = evaluate(slow, loader, backend=framework, preprocess=preprocess)
+    assert run.read("output")[:, 0].tolist() == list(range(0, 148, 4))
+    assert (seen[-1], library.is_grad_enabled()) == (("isoeval-ahead", False), True)
+
+
+def test_work_is_finished_one_behind_and_before_an_error():
+    log = []
+
+    def started():
+        for number in range(3):
+            log.append(f"start {number}")
+            yield lambda number=number: f"end {number}"
+        raise OSError
+
+    with pytest.raises(OSError):  # noqa: PT011
+        log.extend(behind(started(), 1))
+    assert log == ["start 0", "end 0", "start 1", "start 2", "end 1", "end 2"]
+
+
+def test_a_run_records_its_speed_and_the_commands_show_it(tmp_path):
+    for name in "ab":
+        run = evaluate(slow, np.zeros((40, 2)), batch_size=4, out=tmp_path / name)
+    speed = isoeval.open_run(tmp_path / "b").provenance["speed"]
+    assert 0 < speed["samples_per_second"] <= speed["model_share"] * 4 / PAUSE
+    assert evaluate(slow, np.zeros((40, 2)), batch_size=4, out=run.path, resume=True).provenance["speed"] == speed
+    assert cli("show", "a", cwd=tmp_path).stdout.count("samples/s") == 1
+    assert cli("compare", "a", "b", cwd=tmp_path).stdout.count("samples/s") == 2
