@@ -237,3 +237,13 @@ def test_a_paddle_model_is_a_side():
 
     net = paddle.nn.Linear(2, 3)
     assert isoeval.compare(paddle.Model(net), net, data=np.ones((4, 2), "float32")).passed
+
+
+@pytest.mark.parametrize("place", [0, 150_000, -1])
+@pytest.mark.parametrize("value", [3.0, np.nan])
+def test_one_value_anywhere_in_a_very_large_row_is_found(place, value):
+    reference = np.full((2, 3, 100_000), 2, "float32")
+    candidate = reference.copy()
+    candidate[1].flat[place] = value
+    (field,) = compare(reference, candidate).fields.values()
+    assert (field.worst, field.worst_errors) == ((1,), (0.5 if value == 3 else np.inf,))

@@ -108,7 +108,13 @@ class Differences:
             return
         if not reference.size:
             return
-        a, b = (as_numbers(side).reshape(len(side), -1) for side in (reference, candidate))
+        a, b = (side.reshape(len(side), -1) for side in (reference, candidate))
+        step = a.shape[1] if self._scores else max(_BLOCK_BYTES // a.itemsize, 1)
+        for start in range(0, a.shape[1], step):
+            self._compare_block(as_numbers(a[:, start : start + step]), as_numbers(b[:, start : start + step]), samples)
+
+    def _compare_block(self, a: Array, b: Array, samples: slice) -> None:
+        """Take some samples' values, or a part of one large sample's."""
         with np.errstate(all="ignore"):
             if a.dtype.kind in "biu" and b.dtype.kind in "biu":
                 # Above 2**53, float64 cannot tell neighbouring integers apart.
@@ -157,7 +163,8 @@ class Differences:
             if low.any() and self._elementwise is None:
                 errors = differences.max(axis=1, where=~low, initial=0)
                 for number, values in enumerate((differences, differences / magnitudes)):
-                    self._low_errors[number, samples] = values.max(axis=1, where=low, initial=0)
+                    own = self._low_errors[number, samples]
+                    np.maximum(own, values.max(axis=1, where=low, initial=0), out=own)
                 self._low_scale = max(self._low_scale, float(magnitudes.max(where=low, initial=0)))
                 masks |= low
             if masks.any():
@@ -166,7 +173,7 @@ class Differences:
                 if (far := masks & (reference.real <= MASK_CEILING)).any() and largest * MASK_GAP <= -MASK_CEILING:
                     reference, signed = np.where(far, 0, reference), np.where(far, 0, signed)
         self._scale = max(self._scale, largest)
-        self._errors[samples] = errors
+        np.maximum(self._errors[samples], errors, out=self._errors[samples])
         sums = _sums_of(reference, signed)
         if not (np.isfinite(sums).all() and sums[0] > 1e-30):  # Too large or too small for float32's squares.
             sums = _sums_of(*(side.astype(np.result_type(side, np.float64)) for side in (reference, signed)))
@@ -179,7 +186,7 @@ class Differences:
         self.nan += [nan_a.sum(), nan_b.sum(), same_nan.sum()]
         self.inf += [inf_a.sum(), inf_b.sum(), same_inf.sum()]
         finite = ~(nan_a | nan_b | inf_a | inf_b)
-        self._mismatched[samples] = ~(finite | same_inf | (same_nan & self._equal_nan)).all(axis=1)
+        self._mismatched[samples] |= ~(finite | same_inf | (same_nan & self._equal_nan)).all(axis=1)
         wide: Any = np.result_type(a, np.float64)  # Two large float32 can be further apart than float32 holds.
         a, b = np.where(finite, a, 0).astype(wide), np.where(finite, b, 0).astype(wide)
         return a, b - a

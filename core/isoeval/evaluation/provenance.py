@@ -61,6 +61,8 @@ def completed(provenance: Mapping[str, Any], stored: Mapping[str, Any], model: L
     }
     if model.decisions:
         late["decisions"] = [vars(decision) for decision in model.decisions]
+    if "speed" in provenance:
+        late["speed"] = provenance["speed"]
     return {**provenance, **stored, **late}
 
 
