@@ -1,8 +1,13 @@
 """Loading ahead of the model, and finishing behind it."""
 
+import multiprocessing
+import random
 import sqlite3
+import sys
 import threading
 import time
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,7 +42,7 @@ def no_thread_is_left():
     return not any(thread.name == "isoeval-ahead" for thread in threading.enumerate())
 
 
-@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("overlap", [None, False])
 def test_a_refilled_buffer_gives_its_rows_and_the_model_stays_on_this_thread(overlap):
     loads, calls = [], []
 
@@ -52,8 +57,8 @@ def test_a_refilled_buffer_gives_its_rows_and_the_model_stays_on_this_thread(ove
         numbers.tolist(),
     )
     assert {thread for thread, _ in calls} == {threading.current_thread()}
-    assert (loads[-1] is not threading.current_thread()) == overlap
-    assert max(lead for _, lead in calls) <= 1 + BATCHES_AHEAD * overlap
+    assert (loads[-1] is not threading.current_thread()) == (overlap is None)
+    assert max(lead for _, lead in calls) <= 1 + BATCHES_AHEAD * (overlap is None)
     assert no_thread_is_left()
 
 
@@ -77,7 +82,7 @@ def test_a_models_error_stops_the_loader(tmp_path):
     assert (len(isoeval.open_run(tmp_path)), len(loads) <= 6 + BATCHES_AHEAD, no_thread_is_left()) == (20, True, True)
 
 
-def test_data_that_is_tied_to_its_thread_works_without_overlap():
+def test_data_that_is_tied_to_its_thread_stays_there():
     connection = sqlite3.connect(":memory:")
 
     def rows():
@@ -85,15 +90,51 @@ def test_data_that_is_tied_to_its_thread_works_without_overlap():
             time.sleep(PAUSE)
             yield np.array(connection.execute("select ?", (number,)).fetchall())
 
+    assert evaluate(slow, rows()).read("output").ravel().tolist() == [0, 2, 4, 6, 8, 10]
     with pytest.raises(sqlite3.ProgrammingError) as caught:
-        evaluate(slow, rows())
-    assert "overlap=False" in str(getattr(caught.value, "__notes__", "overlap=False"))
-    assert evaluate(slow, rows(), overlap=False).read("output").ravel().tolist() == [0, 2, 4, 6, 8, 10]
+        evaluate(slow, rows(), overlap=True)
+    assert sys.version_info < (3, 11) or "overlap=False" in caught.value.__notes__[0]
+
+
+def test_random_draws_keep_their_order():
+    def drawn(overlap):
+        random.seed(0)
+        batches = (slow(np.full((1, 1), random.random())) for _ in range(8))
+        return evaluate(lambda x: slow(slow(x)) + random.random(), batches, overlap=overlap).read("output").tolist()
+
+    assert drawn(None) == drawn(False)
+
+
+def test_objects_that_cannot_be_copied_are_not_refilled_early():
+    state = SimpleNamespace(number=0)
+
+    def batches():
+        for state.number in range(8):
+            yield {"x": slow(np.zeros((1, 1))), "state": state}
+
+    run = evaluate(slow, batches(), inputs="x", postprocess=lambda y, batch: y + batch["state"].number)
+    assert run.read("output").ravel().tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.parametrize("model_has_framework", [False, True])
+def test_a_frameworks_mode_holds_for_every_batch_and_ends(framework, is_inside, model_has_framework):
+    library, seen = __import__(framework), []
+
+    def batches():
+        with library.no_grad() if is_inside else nullcontext():
+            for _ in range(6):
+                seen.append(library.is_grad_enabled())
+                yield slow(np.zeros((1, 1), "float32"))
+
+    with nullcontext() if is_inside else library.no_grad():
+        evaluate(slow, batches(), backend=framework if model_has_framework else None)
+    assert (seen, library.is_grad_enabled()) == ([False] * 6, True)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_frameworks_loader_goes_on_from_the_thread_without_gradients(framework, workers):
-    library, seen = __import__(framework), []
+    library, seen, before = __import__(framework), [], set(multiprocessing.active_children())
     data = library.utils.data if framework == "torch" else library.io
 
     class Numbers(data.Dataset):
@@ -111,6 +152,7 @@ def test_a_frameworks_loader_goes_on_from_the_thread_without_gradients(framework
     run = evaluate(slow, loader, backend=framework, preprocess=preprocess)
     assert run.read("output")[:, 0].tolist() == list(range(0, 148, 4))
     assert (seen[-1], library.is_grad_enabled()) == (("isoeval-ahead", False), True)
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_work_is_finished_one_behind_and_before_an_error():

@@ -94,7 +94,7 @@ def compare(
             device=device,
             allow_gaps=allow_gaps,
             progress=not quiet,
-            overlap=not no_overlap,
+            overlap=False if no_overlap else None,
             preprocess=preprocess,
             classes=classes,
             limit=limit,

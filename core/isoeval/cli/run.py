@@ -112,7 +112,7 @@ def run(
                 resume=resume,
                 allow_gaps=allow_gaps,
                 progress=not quiet,
-                overlap=not no_overlap,
+                overlap=False if no_overlap else None,
                 preprocess=preprocess,
                 classes=classes,
                 limit=limit,

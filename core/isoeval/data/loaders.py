@@ -125,6 +125,7 @@ def _indexed(loaders: Loaders, loader: Any, parts: LoaderParts, options: DataOpt
                     )
                 batch = _in_row_order(found, to_index(span), parts.stacks, options, has_warned)
                 yield batch._replace(digests=None) if parts.stacks else batch
+            next(traced, None)  # Only at its end does a Paddle loader stop its workers.
 
         return batches() if parts.own_loop is None else _through(parts.own_loop, batches())
 

@@ -50,7 +50,7 @@ def evaluate(
     classes: Classes | None = None,
     limit: int | None = None,
     batch_axis: BatchAxis | None = None,
-    overlap: bool = True,
+    overlap: bool | None = None,
 ) -> Run:
     """Run a model over data in inference mode, and return every sample's outputs and the metrics.
 
@@ -82,7 +82,8 @@ def evaluate(
             commas, or a file with one on each line.
         limit: Evaluate only the first so many samples.
         batch_axis: The axis of the inputs and outputs that counts the samples, or a dict of axes by their names.
-        overlap: Whether slow data may be loaded ahead of the model, on another thread.
+        overlap: Whether slow data may be loaded ahead of the model, on another thread. By default it is, unless
+            something shows that this could change the result.
 
     >>> import numpy as np
     >>> data = {"x": np.array([[0.0, 1.0], [2.0, 1.0]]), "labels": np.array([1, 1])}

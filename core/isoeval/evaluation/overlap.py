@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -23,7 +24,10 @@ _END = object()
 
 
 def ahead(
-    items: Iterator[_T], own: Callable[[_T], _T], context: Callable[[], AbstractContextManager[Any]]
+    items: Iterator[_T],
+    is_safe: Callable[[_T], bool],
+    own: Callable[[_T], _T],
+    context: Callable[[], AbstractContextManager[Any]],
 ) -> Generator[_T, None, None]:
     """Yield some items, and take the next ones on a thread, once that shows to be worth it. It has to be closed.
 
@@ -31,6 +35,7 @@ def ahead(
 
     Args:
         items: What to yield.
+        is_safe: Asked once, with the latest item, whether a thread may go on from there.
         own: Returns an item that shares no memory with its source, which may refill a buffer.
         context: Called here, it returns the context that the thread works in.
     """
@@ -38,7 +43,8 @@ def ahead(
     for item in items:
         given = time.perf_counter()
         if min(given - asked, using) > _WORTH_A_THREAD:
-            yield from _from_thread(own(item), map(own, items), context())
+            is_ahead = is_safe(item)
+            yield from _from_thread(own(item), map(own, items), context()) if is_ahead else chain([item], items)
             return
         yield item
         asked = time.perf_counter()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from isoeval.data.sources import Stream
 from isoeval.errors import DataError, IsoevalWarning
 from isoeval.evaluation import overlap, stages
 from isoeval.evaluation.consumers import Consumer, RunConsumer, WriterConsumer
+from isoeval.evaluation.loading_thread import LoadingThread
 from isoeval.evaluation.metrics import MetricConsumer
 from isoeval.evaluation.outputs import OutputSchema
 from isoeval.evaluation.progress import progress_of
@@ -31,8 +32,6 @@ from isoeval.evaluation.sharding import RankShard, shard_batches, take_first
 from isoeval.evaluation.speed import SpeedMeter
 from isoeval.metrics.definitions import Metric
 from isoeval.metrics.scoring import classes_of
-from isoeval.models.callees import Callee
-from isoeval.models.live import LiveCallee
 from isoeval.models.loaded import LoadedModel
 from isoeval.protocols import Writer
 from isoeval.ranks.group import Group
@@ -64,16 +63,18 @@ class Evaluation:
     writer: Writer | None
     resume: bool
     progress: bool | None
-    overlap: bool
+    overlap: bool | None
 
 
 def run_evaluation(job: Evaluation) -> Run:
     """Return the complete run. Every rank must call it."""
     ranks, model = job.ranks, job.model
     with ranks.guard():
-        source = open_source(job.data, job.options)
-        shard = shard_batches(source, job.options, ranks)
         with model.callee.session(), ExitStack() as threads:
+            loading = LoadingThread(job.data, model.callee, job.postprocess is not None)
+            source = open_source(job.data, job.options)
+            shard = shard_batches(source, job.options, ranks)
+            loading.after_first_read()
             provenance = provenance_of(model, job.data, source, shard, job.outputs, job.metrics, job.folder is not None)
             provenance["ranks"], provenance["schema"]["stores_outputs"] = ranks.size, job.stores_outputs
             check_ranks_agree(ranks, job.folder, provenance)
@@ -87,7 +88,17 @@ def run_evaluation(job: Evaluation) -> Run:
             if resumed is not None and not resumed.repeats_all:
                 metrics.count_stored(resumed.run, resumed.done)
             meter = SpeedMeter(model.callee.backend, model.callee.device)
-            rows = _rows(job, source, shard, resumed, metrics, meter, threads)
+            batches = _batches(job, source, shard, resumed)
+            if job.overlap is not False:
+                is_safe = partial(loading.is_safe, may_refill=isinstance(source, Stream))
+                stage = overlap.ahead(
+                    loading.watching(batches),
+                    (lambda _: True) if job.overlap else is_safe,
+                    loading.own,
+                    loading.context,
+                )
+                batches = threads.enter_context(closing(stage))
+            rows = _rows(job, batches, shard, resumed, metrics, meter)
             if resumed is not None and resumed.run.complete:
                 for indices, sections in rows:  # Even if there are none, getting there checks the data.
                     metrics.update(indices, sections)
@@ -118,47 +129,33 @@ def run_evaluation(job: Evaluation) -> Run:
     return run
 
 
+def _batches(
+    job: Evaluation, source: Source, shard: RankShard, resumed: ResumeState | None
+) -> Iterator[stages.Uploaded]:
+    """Join the stages before the model."""
+    steps = shard.schema.split(shard.batches if resumed is None else resumed.remaining_batches(shard, source))
+    if isinstance(source, Stream):
+        steps = take_first(steps, job.options.limit)
+    return stages.to_device(steps if resumed is None else resumed.skip_done(steps), job.model)
+
+
 def _rows(
     job: Evaluation,
-    source: Source,
+    batches: Iterator[stages.Uploaded],
     shard: RankShard,
     resumed: ResumeState | None,
     metrics: MetricConsumer,
     meter: SpeedMeter,
-    threads: ExitStack,
 ) -> Iterator[stages.Rows]:
-    """Join the stages."""
-    options = job.options
-    steps = shard.schema.split(shard.batches if resumed is None else resumed.remaining_batches(shard, source))
-    if isinstance(source, Stream):
-        steps = take_first(steps, options.limit)
-    if resumed is not None:
-        steps = resumed.skip_done(steps)
+    """Join the model and the stages behind it."""
+    options, callee = job.options, job.model.callee
     own_samples = None if shard.total is None else (shard.total - _skipped(resumed)) // job.ranks.size
-    batches, callee = stages.to_device(steps, job.model), job.model.callee
-    if job.overlap:
-        own = partial(stages.owned, model=job.model, with_data=job.postprocess is not None)
-        batches = threads.enter_context(closing(overlap.ahead(batches, own, partial(_loading_context, callee))))
     results = stages.run_model(batches, job.model, shard.schema, job.postprocess, own_samples, meter)
     start, stored = OutputSchema(job.outputs, options.axes), {} if resumed is None else resumed.stored_outputs
     named = stages.name_outputs(results, shard.schema, start, job.postprocess is not None, stored)
     lags = is_accelerator(callee.backend, callee.device)
     started = stages.to_host(named, metrics.scorers, job.stores_outputs or metrics.needs_outputs, lags)
-    return overlap.behind(started, overlap.BATCHES_BEHIND if lags and job.overlap else 0)
-
-
-def _loading_context(callee: Callee) -> AbstractContextManager[None]:
-    """Return a context in which another thread has what this one has set: no gradients, and its device."""
-    backend = callee.backend
-    device = backend.transfers.on_other_thread(callee.device) if is_accelerator(backend, callee.device) else None
-
-    @contextmanager
-    def context() -> Iterator[None]:
-        is_live = isinstance(callee, LiveCallee) and "modules" in backend.capabilities
-        with device or nullcontext(), backend.modules.inference(None) if is_live else nullcontext():
-            yield
-
-    return context()
+    return overlap.behind(started, overlap.BATCHES_BEHIND if lags and job.overlap is not False else 0)
 
 
 def _skipped(resumed: ResumeState | None) -> int:

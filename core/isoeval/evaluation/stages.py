@@ -26,7 +26,7 @@ from isoeval.models.live import LiveCallee
 from isoeval.models.loaded import LoadedModel
 from isoeval.tensors.batches import to_column
 from isoeval.tensors.columns import Column, Field
-from isoeval.tensors.leaves import copy_tensors, shape_of, tensor_backend
+from isoeval.tensors.leaves import shape_of, tensor_backend
 from isoeval.tensors.on_device import reducing_backend
 from isoeval.text import quoted
 
@@ -62,16 +62,6 @@ def to_device(steps: Iterable[Step], model: LoadedModel) -> Iterator[Uploaded]:
         if not number and isinstance(callee, LiveCallee) and callee.signature is not None:
             check_arguments(step, callee.signature)
         yield Uploaded(step, model.upload(step.args, step.kwargs))
-
-
-def owned(batch: Uploaded, model: LoadedModel, with_data: bool) -> Uploaded:
-    """Return a batch in which nothing that is still to be read shares memory with its source."""
-    step, arguments = batch
-    if not isinstance(model.callee, LiveCallee):
-        copies = copy_tensors(arguments())
-        batch = batch._replace(arguments=lambda: copies)
-    sections = {s: {name: column.copy() for name, column in columns.items()} for s, columns in step.sections.items()}
-    return batch._replace(step=step._replace(sections=sections, data=copy_tensors(step.data) if with_data else None))
 
 
 def run_model(

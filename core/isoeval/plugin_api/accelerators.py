@@ -24,6 +24,9 @@ class Transfers(Protocol):
     def on_other_thread(self, device: str) -> AbstractContextManager[Any]:
         """Return a context in which another thread queues its work for a device as this one does."""
 
+    def thread_modes(self) -> Any:
+        """Return the modes that this thread is in, such as gradients and autocast, as a value that can be compared."""
+
     def mark(self, device: str) -> Any:
         """Return a mark of the moment at which a device will have done all that is queued now."""
 
