@@ -20,10 +20,10 @@ class TorchTransfers:
     def upload(self, tensor: torch.Tensor, device: str, dtype: str) -> Callable[[], torch.Tensor]:
         tensor, wanted = tensor.detach(), getattr(torch, dtype)
         if not (tensor.is_cpu and device.startswith("cuda")):
-            copy = tensor.to(device, wanted, copy=True)
-            return lambda: copy
+            copy = tensor.clone()
+            return lambda: copy.to(device, wanted)  # On the model's thread, since MPS cannot be used from two.
         # torch's allocator lends a pinned buffer again only when the copies from it have ended.
-        staged = tensor if tensor.is_pinned() else _pinned_like(tensor).copy_(tensor)
+        staged = tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         with _cuda.stream(_copy_stream(device)):
             there = staged.to(device, non_blocking=True)
             copied = _cuda.current_stream().record_event()
@@ -44,7 +44,8 @@ class TorchTransfers:
             array = _tensors.to_host(tensor.detach().to("cpu", copy=True))
             return lambda: array
         # On the model's stream, since its next call may write to the same memory, as a CUDA graph does.
-        staged = _pinned_like(tensor).copy_(tensor.detach(), non_blocking=True)
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        staged.copy_(tensor.detach(), non_blocking=True)
         copied = _cuda.current_stream(tensor.device).record_event()
 
         def arrived() -> Array:
@@ -92,10 +93,6 @@ class TorchTransfers:
 @cache
 def _copy_stream(device: str) -> Any:
     return _cuda.Stream(device)
-
-
-def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(tensor, device="cpu", pin_memory=True)
 
 
 @contextmanager

@@ -59,8 +59,8 @@ _OBJECTS: tuple[Adapter, ...] = (
 )
 
 
-def open_source(data: Any, options: DataOptions) -> Source:
-    """Return the source for any kind of data."""
+def made_data(data: Any) -> Any:
+    """Return the data that a reference or a function gives, a path as a string, and anything else as it is."""
     if isinstance(data, str) and is_reference(data) and not os.path.exists(data):
         with referenced(data, DataError) as found:
             data = found() if is_factory(found) else found
@@ -69,7 +69,13 @@ def open_source(data: Any, options: DataOptions) -> Source:
     if isinstance(data, (str, os.PathLike)):
         data = os.fsdecode(data)
         if is_reference(data) and not os.path.exists(data):
-            return open_source(data, options)
+            return made_data(data)
+    return data
+
+
+def open_source(data: Any, options: DataOptions) -> Source:
+    """Return the source for any kind of data."""
+    data = made_data(data)
     for adapter in [_adapter_for(data)] if isinstance(data, str) else _OBJECTS:
         if (source := adapter(data, options)) is not None:
             return source

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from isoeval.data import digests
-from isoeval.data.adapters import Source, open_source
+from isoeval.data.adapters import Source, made_data, open_source
 from isoeval.data.options import DataOptions
 from isoeval.data.sources import Stream
 from isoeval.errors import DataError, IsoevalWarning
@@ -70,9 +70,10 @@ def run_evaluation(job: Evaluation) -> Run:
     """Return the complete run. Every rank must call it."""
     ranks, model = job.ranks, job.model
     with ranks.guard():
+        data = made_data(job.data)  # Before gradients are turned off.
         with model.callee.session(), ExitStack() as threads:
-            loading = LoadingThread(job.data, model.callee, job.postprocess is not None)
-            source = open_source(job.data, job.options)
+            loading = LoadingThread(data, model.callee, job.postprocess is not None)
+            source = open_source(data, job.options)
             shard = shard_batches(source, job.options, ranks)
             loading.after_first_read()
             provenance = provenance_of(model, job.data, source, shard, job.outputs, job.metrics, job.folder is not None)
