@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from typing import Any
 
 
 def printable(text: object) -> str:
@@ -45,3 +46,15 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 48) for column in zip(*cells, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
+
+
+def speed_text(speed: Any) -> str:
+    """Return a run's speed in a few words."""
+    try:
+        rate, peak = speed["samples_per_second"], speed["peak_device_bytes"]
+        text = (
+            f"{rate:{',.0f' if rate >= 100 else '.3g'}} samples/s, {speed['model_share']:.0%} of the time in the model"
+        )
+        return text if peak is None else f"{text}, {peak / 2**20:,.0f} MiB at most on the device"
+    except (LookupError, TypeError, ValueError):  # A writer's provenance is the user's own.
+        return str(speed)

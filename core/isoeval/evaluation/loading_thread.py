@@ -44,6 +44,7 @@ class LoadingThread:
 
     def watching(self, batches: Iterator[Uploaded]) -> Iterator[Uploaded]:
         """Pass batches on, and note whether loading the second draws from a generator that the model shares."""
+        _random_states()  # Here too, so that its imports are not taken for the time to load the second.
         for batch in batches:
             yield batch
             break

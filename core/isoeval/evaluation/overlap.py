@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 BATCHES_AHEAD = 2
 BATCHES_BEHIND = 1
-# A thread pays only where loading a batch, and all that follows, each take longer than this many seconds.
+# A thread pays only where loading a batch, and all that follows, each take more than this many seconds on average.
 _WORTH_A_THREAD = 0.002
 # How long a stopped evaluation waits for the batch that is being loaded.
 _PATIENCE = 2.0
@@ -39,16 +39,17 @@ def ahead(
         own: Returns an item that shares no memory with its source, which may refill a buffer.
         context: Called here, it returns the context that the thread works in.
     """
-    asked, using = time.perf_counter(), 0.0
-    for item in items:
+    asked, loading, using = time.perf_counter(), 0.0, 0.0
+    for number, item in enumerate(items):
         given = time.perf_counter()
-        if min(given - asked, using) > _WORTH_A_THREAD:
+        loading += (given - asked) * bool(number)
+        if min(loading, using) > number * _WORTH_A_THREAD:
             is_ahead = is_safe(item)
             yield from _from_thread(own(item), map(own, items), context()) if is_ahead else chain([item], items)
             return
         yield item
         asked = time.perf_counter()
-        using = asked - given
+        using += asked - given
 
 
 def _from_thread(first: _T, rest: Iterator[_T], context: AbstractContextManager[Any]) -> Iterator[_T]:

@@ -15,6 +15,8 @@ _CHUNK_ELEMENTS = 128 * 1024
 
 def best_classes(scores: Array, axis: int) -> Array:
     """Return the class with the highest score, the lower one in a tie, and -1 where a score is NaN."""
+    if scores.ndim == 2 and 0 < scores.size <= _CHUNK_ELEMENTS:  # A small batch, where cutting takes most of the time.
+        return _best(as_numbers(scores)[:, :, None], None)[:, 0]
     return _by_chunks(_best, scores, axis, None, np.int64)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from isoeval.tensors.closeness import Tolerance
 from isoeval.tensors.columns import TEXT_DTYPES
-from isoeval.text import aligned, counted, metric_text, printable
+from isoeval.text import aligned, counted, metric_text, printable, speed_text
 
 if TYPE_CHECKING:
     from isoeval.comparison.results import Comparison, FieldComparison, MetricComparison
@@ -119,15 +119,3 @@ def _measure(field: FieldComparison) -> str:
         return f"differs by up to {field.max_abs_error:g}"
     sign = ">" if field.scaled_error > field.tolerance else "<="
     return f"error {field.scaled_error:.1e} {sign} {field.tolerance:.1e}"
-
-
-def speed_text(speed: Any) -> str:
-    """Return a run's speed in a few words."""
-    try:
-        rate, peak = speed["samples_per_second"], speed["peak_device_bytes"]
-        text = (
-            f"{rate:{',.0f' if rate >= 100 else '.3g'}} samples/s, {speed['model_share']:.0%} of the time in the model"
-        )
-        return text if peak is None else f"{text}, {peak / 2**20:,.0f} MiB at most on the device"
-    except (LookupError, TypeError, ValueError):  # A writer's provenance is the user's own.
-        return str(speed)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from isoeval.reports.comparison import speed_text
-from isoeval.text import aligned, counted, metric_text, printable
+from isoeval.text import aligned, counted, metric_text, printable, speed_text
 
 if TYPE_CHECKING:
     from isoeval import BackendInfo, Comparison, Location, Model, Run
