@@ -15,7 +15,7 @@ import pytest
 import isoeval
 from isoeval import evaluate
 from isoeval.evaluation.overlap import BATCHES_AHEAD, behind
-from tests.support import cli
+from tests.support import cli, run_python
 
 PAUSE = 0.01
 
@@ -177,3 +177,25 @@ def test_a_run_records_its_speed_and_the_commands_show_it(tmp_path):
     assert evaluate(slow, np.zeros((40, 2)), batch_size=4, out=run.path, resume=True).provenance["speed"] == speed
     assert cli("show", "a", cwd=tmp_path).stdout.count("samples/s") == 1
     assert cli("compare", "a", "b", cwd=tmp_path).stdout.count("samples/s") == 2
+
+
+def test_postprocess_finds_what_preprocess_has_left_for_its_batch():
+    state = SimpleNamespace()
+
+    def preprocess(x):
+        state.offset = x
+        return slow(x * 0)
+
+    run = evaluate(slow, np.arange(8.0), batch_size=1, preprocess=preprocess, postprocess=lambda y, _: y + state.offset)
+    assert run.read("output").tolist() == list(range(8))
+
+
+@pytest.mark.frameworks
+def test_paddle_standing_in_for_torch_is_no_obstacle():
+    code = """
+        import paddle, numpy as np, isoeval
+        paddle.enable_compat()
+        import torch
+        print(len(isoeval.evaluate(paddle.nn.Linear(2, 2), np.ones((5, 2), "float32"), batch_size=2)))
+    """
+    assert run_python(code).stdout == "5\n"

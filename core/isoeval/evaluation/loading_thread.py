@@ -9,16 +9,15 @@ import sys
 import types
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
-from isoeval.errors import IsoevalError
+from isoeval.errors import BackendError, IsoevalError
 from isoeval.evaluation.stages import Uploaded
 from isoeval.models.callees import Callee
 from isoeval.models.live import LiveCallee
-from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import available_backends, is_imported
 from isoeval.tensors.leaves import copy_tensors, tensor_backend
 from isoeval.tensors.on_device import is_accelerator
@@ -91,17 +90,23 @@ class LoadingThread:
         return context()
 
 
-def _imported(capability: str) -> list[Backend]:
-    return [backend for backend in available_backends() if capability in backend.capabilities and is_imported(backend)]
+def _imported(capability: str) -> list[Any]:
+    """Return a capability of each framework that is in use. One whose name another has taken over is not."""
+    found = []
+    for backend in available_backends():
+        if capability in backend.capabilities and is_imported(backend):
+            with suppress(BackendError):
+                found.append(getattr(backend, capability))
+    return found
 
 
 def _thread_modes() -> list[Any]:
-    return [backend.transfers.thread_modes() for backend in _imported("transfers")]
+    return [transfers.thread_modes() for transfers in _imported("transfers")]
 
 
 def _random_states() -> list[Any]:
     legacy: Any = np.random.get_state()
-    own = [backend.caching.random_state() for backend in _imported("caching")]
+    own = [caching.random_state() for caching in _imported("caching")]
     return [random.getstate(), [np.asarray(part).tobytes() for part in legacy], own]
 
 

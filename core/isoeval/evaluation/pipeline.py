@@ -90,7 +90,8 @@ def run_evaluation(job: Evaluation) -> Run:
                 metrics.count_stored(resumed.run, resumed.done)
             meter = SpeedMeter(model.callee.backend, model.callee.device)
             batches = _batches(job, source, shard, resumed)
-            if job.overlap is not False:
+            # preprocess may leave a note for postprocess, such as the scale of the batch.
+            if job.overlap or (job.overlap is None and None in (job.options.preprocess, job.postprocess)):
                 is_safe = partial(loading.is_safe, may_refill=isinstance(source, Stream))
                 stage = overlap.ahead(
                     loading.watching(batches),
