@@ -184,3 +184,19 @@ def test_locate_follows_a_layer_that_works_in_place(framework, device):
 
     net = Net()
     assert isoeval.locate(net, copy.deepcopy(net), samples()[0], device=device)
+
+
+@pytest.mark.parametrize("width", [3, 2**17])
+def test_an_accumulator_waits_for_a_batch_only_at_the_next(framework, device, log, width):
+    rows, accumulator = RANDOM.random((40, width), "float32"), isoeval.ResultsAccumulator(40)
+    buffer, labels = isoeval.convert(rows[:8].copy(), framework, device=device), np.zeros(8, "int64")
+    for index in np.split(np.arange(40)[::-1].copy(), 5):
+        buffer[:], labels[:] = isoeval.convert(rows[index], framework, device=device), index
+        accumulator.update(index=index, preds=buffer, labels=labels)
+        index[:] = 0
+    assert " ".join(kind for kind, _ in log) == "down" + " down wait" * 4
+    with pytest.raises(isoeval.DataError, match="8 rows"):
+        accumulator.update(index=[0], preds=buffer, labels=[0])
+    result = accumulator.accumulate()
+    assert np.array_equal(isoeval.convert(result["preds"], "numpy"), rows)
+    assert result["labels"].tolist() == list(range(40))

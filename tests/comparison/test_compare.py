@@ -1,3 +1,6 @@
+import tempfile
+from importlib import import_module
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -247,3 +250,20 @@ def test_one_value_anywhere_in_a_very_large_row_is_found(place, value):
     candidate[1].flat[place] = value
     (field,) = compare(reference, candidate).fields.values()
     assert (field.worst, field.worst_errors) == ((1,), (0.5 if value == 3 else np.inf,))
+
+
+@pytest.mark.parametrize(("room", "has_files"), [(2**30, False), (2**26 + 2**20, True)])
+def test_the_outputs_of_models_go_to_disk_only_past_a_limit(tmp_path, monkeypatch, room, has_files):
+    monkeypatch.setattr(import_module("isoeval.comparison.compare"), "IN_MEMORY_BYTES", room)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    files = []
+
+    def wide(x):
+        return np.repeat(x, 2**18, 1)
+
+    def port(x):
+        files.extend(tmp_path.rglob("*.npz"))
+        return wide(x + ((x == 3) | (x == 70)))
+
+    (field,) = compare(wide, port, data=np.arange(80, dtype=f32)[:, None], batch_size=8).fields.values()
+    assert (sorted(field.worst), bool(files), list(tmp_path.iterdir())) == ([3, 70], has_files, [])

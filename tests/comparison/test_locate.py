@@ -1,6 +1,7 @@
 import copy
 import json
 from collections import OrderedDict
+from importlib import import_module
 
 import numpy as np
 import paddle
@@ -298,3 +299,12 @@ def test_assert_same_finds_the_layer_on_data_with_an_index_and_with_preprocess()
     with pytest.raises(isoeval.MismatchError, match="Layer by layer: DIFFERENT"):
         isoeval.assert_same(one, other, data=data, preprocess=lengths, classes=["no", "yes"])
     assert isoeval.locate(one, other, data, preprocess=lengths, limit=9).samples == 9
+
+
+@pytest.mark.parametrize(("room", "size"), [(2**30, 8), (600, 2), (0, 1)])
+def test_batches_shrink_until_their_tensors_fit(monkeypatch, room, size):
+    monkeypatch.setattr(import_module("isoeval.locating.locate"), "HOST_BYTES", room)
+    port = classifier("torch")
+    port[3].bias.data += 1
+    found = locate(classifier("torch"), port, X)
+    assert (named(found), found.samples) == (["3"], size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,17 @@ from isoeval.accumulate.merging import Merge, plan_merge
 from isoeval.accumulate.placed import LARGE_BYTES, PlacedRows
 from isoeval.accumulate.store import RowStore
 from isoeval.errors import DataError
-from isoeval.host import Array
+from isoeval.host import Array, host_dtype
 from isoeval.ranks.finding import find_group, prepare_group
 from isoeval.ranks.group import CHUNK_BYTES, TIMEOUT, Group, checked_timeout, same_on_all
 from isoeval.ranks.schemas import agree_on_fields
 from isoeval.sizes import Size, parse_size, whole_number
-from isoeval.tensors.batches import extend_schema, framework_of, to_columns, to_index
+from isoeval.tensors.batches import extend_schema, framework_of, to_column, to_columns, to_index
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.codec import in_framework
-from isoeval.tensors.columns import Field, Rows, empty_rows, place_rows
+from isoeval.tensors.columns import Column, Field, Rows, empty_rows, place_rows
 from isoeval.tensors.indices import LABEL_KEYS, warn_of_repeats
+from isoeval.tensors.on_device import reducing_backend
 from isoeval.tensors.slabs import Slabs
 
 _NEEDS_INDEX = "On several ranks, update() needs index=: each sample's place in the whole data set."
@@ -71,6 +72,7 @@ class ResultsAccumulator:
         self._fields: dict[str, Field] = {}
         self._frameworks: dict[str, str] = {}
         self._numbered = 0
+        self._arriving: tuple[Block, dict[str, Callable[[], Array]]] | None = None
         self._merge: Merge | None = None
         self._results: dict[int | None, dict[str, Rows] | None] = {}
 
@@ -84,7 +86,8 @@ class ResultsAccumulator:
         if self._merge is not None:
             raise DataError("update() was called after accumulate(). Call reset() to start another evaluation.")
         indices = None if index is None else to_index(index, self._size)
-        columns = to_columns(fields, None if indices is None else len(indices))
+        downloads, stand_ins = _start_downloads(fields) if self._max_bytes is None else ({}, {})
+        columns = to_columns({**fields, **stand_ins}, None if indices is None else len(indices))
         if not columns and (indices is None or len(indices)):
             raise DataError("update() was given no field. Give one, such as preds=logits.")
         if indices is None:
@@ -96,6 +99,7 @@ class ResultsAccumulator:
         if self._fields and (index is None) != bool(self._numbered):
             raise DataError("Some batches have an index and others have none. Give it every time, or never.")
         schema = extend_schema(self._fields, columns)
+        self._keep_arrived()
         if not self._fields:
             owners = {name: framework_of(value) for name, value in {"index": index, **fields}.items()}
             self._frameworks = {name: owner.name for name, owner in owners.items() if owner is not None}
@@ -104,11 +108,25 @@ class ResultsAccumulator:
                 self._placed = PlacedRows(self._size, schema)
         elif schema is not self._fields:
             self._placed.release_uneven(schema, self._store.recent.blocks)
+        if downloads:
+            copies = {name: rows if name in downloads else rows.copy() for name, rows in columns.items()}
+            self._arriving = Block(indices, copies), downloads
+        else:
+            self._keep(indices, columns)
+        self._fields = schema
+        self._numbered += len(indices) * (index is None)
+
+    def _keep(self, indices: Array, columns: dict[str, Column]) -> None:
         self._placed.place(indices, columns)
         placed, copy = self._placed.arrays, self._copy
         self._store.append(Block(indices, {n: copy(n, rows) for n, rows in columns.items() if n not in placed}))
-        self._fields = schema
-        self._numbered += len(indices) * (index is None)
+
+    def _keep_arrived(self) -> None:
+        """Keep the last batch that came from a device, whose copy has had the time of a whole step."""
+        if self._arriving is not None:
+            (indices, columns), downloads = self._arriving
+            self._keep(indices, {**columns, **{name: to_column(name, array()) for name, array in downloads.items()}})
+            self._arriving = None
 
     def accumulate(self, dst: int | None = None) -> dict[str, Any] | None:
         """Return ``index`` and each field, on the host, in the framework that it came in. Call it on every rank.
@@ -150,6 +168,7 @@ class ResultsAccumulator:
     def _plan(self, group: Group, step: str) -> Merge:
         if self._numbered and group.size > 1:
             raise DataError(_NEEDS_INDEX)
+        self._keep_arrived()
         shared = group.all_gather_json(step, [self._size, self._allow_gaps, self._frameworks])
         for place, option in enumerate(("size", "allow_gaps")):
             same_on_all(
@@ -217,6 +236,17 @@ class ResultsAccumulator:
                 [in_framework(row, backend) for row in rows] if isinstance(rows, list) else in_framework(rows, backend)
             )
         return given
+
+
+def _start_downloads(fields: dict[str, Any]) -> tuple[dict[str, Callable[[], Array]], dict[str, Array]]:
+    """Start copying the tensors that are on a device. Return them with arrays of their shapes, to check meanwhile."""
+    downloads, stand_ins = {}, {}
+    for name, value in fields.items():
+        if backend := reducing_backend(value):
+            dtype, shape = backend.tensors.describe(value)
+            downloads[name] = backend.transfers.download(value)
+            stand_ins[name] = np.broadcast_to(np.zeros((), host_dtype(dtype)), shape)
+    return downloads, stand_ins
 
 
 def _own_copy(rows: Rows) -> Rows:

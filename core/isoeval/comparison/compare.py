@@ -16,12 +16,19 @@ from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import Side, is_model_source, open_side, title_of
 from isoeval.comparison.verdict import judge
 from isoeval.errors import DataError
-from isoeval.evaluation.evaluate import evaluate
+from isoeval.evaluation.evaluate import evaluation_of
+from isoeval.evaluation.pipeline import run_evaluation
 from isoeval.metrics.definitions import is_built_in_name, resolve_metrics
+from isoeval.ranks.finding import find_group
+from isoeval.ranks.group import TIMEOUT
+from isoeval.runs.sinks import SpillingSink
 from isoeval.sizes import whole_number
 from isoeval.tensors.closeness import Tolerance, parse_tolerance
 from isoeval.tensors.leaves import copy_tensors
 from isoeval.text import quoted
+
+# Of each model's outputs. The rest goes to a temporary folder.
+IN_MEMORY_BYTES = 1024**3
 
 _EVALUATION_OPTIONS = (
     "metrics",
@@ -113,9 +120,9 @@ def compare(
     with ExitStack() as stack:
         for role, own_data in zip(models, copies, strict=True):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="isoeval-")))
-            sides[role] = Side(
-                title_of(given[role], role), evaluate(given[role], own_data, out=folder, group=False, **options)
-            )
+            job = evaluation_of(given[role], own_data, alone := find_group(False, TIMEOUT), **options)
+            run = run_evaluation(dataclasses.replace(job, sink=SpillingSink(alone, folder, IN_MEMORY_BYTES)))
+            sides[role] = Side(title_of(given[role], role), run)
         only = None if limit is None else sides[(models or ["reference"])[0]].run.index[:limit]
         result = judge(
             sides["reference"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from isoeval.paths import PathLike, as_path
 from isoeval.plugins.backend import Backend
 from isoeval.protocols import Writer
 from isoeval.ranks.finding import find_group
-from isoeval.ranks.group import TIMEOUT
+from isoeval.ranks.group import TIMEOUT, Group
 from isoeval.runs.manifest import check_free
 from isoeval.runs.run import Run
 from isoeval.runs.shard_files import checked_format
@@ -101,14 +102,17 @@ def evaluate(
         if writer is not None and not callable(getattr(writer, "write", None)):
             raise DataError(f"writer= takes a Writer, not a {type(writer).__qualname__}. For a folder, use out=.")
         checked_format(format)
-        chosen = resolve_metrics(metrics)
-        if outputs is False and not chosen:
-            raise DataError(
-                "With outputs=False and no metric, nothing would come of the run. Give metrics= or --metric."
-            )
-        loaded = loaded_of(load_model(model, backend=backend, device=device))
-        options = DataOptions.of(
-            loaded.callee,
+        job = evaluation_of(
+            model,
+            data,
+            ranks,
+            metrics=metrics,
+            outputs=outputs,
+            postprocess=postprocess,
+            backend=backend,
+            device=device,
+            progress=progress,
+            overlap=overlap,
             inputs=inputs,
             labels=labels,
             keep=keep,
@@ -118,22 +122,38 @@ def evaluate(
             preprocess=preprocess,
             classes=classes,
             allow_gaps=allow_gaps,
-            needs_labels=bool(chosen),
         )
-    job = Evaluation(
+    return run_evaluation(dataclasses.replace(job, folder=folder, shard_format=format, writer=writer, resume=resume))
+
+
+def evaluation_of(
+    model: Any,
+    data: Any,
+    ranks: Group,
+    *,
+    metrics: Metrics = (),
+    outputs: Choice | bool | None = None,
+    postprocess: Callable[[Any, Any], Any] | None = None,
+    backend: str | Backend | None = None,
+    device: object = None,
+    progress: bool | None = None,
+    overlap: bool | None = None,
+    **data_options: Any,
+) -> Evaluation:
+    """Load a model, and check those of ``evaluate``'s arguments that do not say where the rows go."""
+    chosen = resolve_metrics(metrics)
+    if outputs is False and not chosen:
+        raise DataError("With outputs=False and no metric, nothing would come of the run. Give metrics= or --metric.")
+    loaded = loaded_of(load_model(model, backend=backend, device=device))
+    return Evaluation(
         model=loaded,
         data=data,
-        options=options,
+        options=DataOptions.of(loaded.callee, needs_labels=bool(chosen), **data_options),
         ranks=ranks,
         metrics=chosen,
         outputs=chosen_outputs(outputs),
         stores_outputs=outputs is not False,
         postprocess=postprocess,
-        folder=folder,
-        shard_format=format,
-        writer=writer,
-        resume=resume,
         progress=progress,
         overlap=overlap,
     )
-    return run_evaluation(job)

@@ -48,7 +48,10 @@ from isoeval.tensors.on_device import is_accelerator
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The checked arguments of ``evaluate``. ``outputs`` goes from the names to store to the model's outputs."""
+    """The checked arguments of ``evaluate``. ``outputs`` goes from the names to store to the model's outputs.
+
+    Without a ``folder``, the rows go to ``sink`` if there is one, and else stay in memory.
+    """
 
     model: LoadedModel
     data: Any
@@ -58,12 +61,13 @@ class Evaluation:
     outputs: Mapping[str, str | int] | None
     stores_outputs: bool
     postprocess: stages.Postprocess | None
-    folder: Path | None
-    shard_format: str
-    writer: Writer | None
-    resume: bool
     progress: bool | None
     overlap: bool | None
+    folder: Path | None = None
+    shard_format: str = "npz"
+    writer: Writer | None = None
+    resume: bool = False
+    sink: Sink | None = None
 
 
 def run_evaluation(job: Evaluation) -> Run:
@@ -165,7 +169,7 @@ def _skipped(resumed: ResumeState | None) -> int:
 
 
 def _open_store(job: Evaluation, provenance: dict[str, Any], resumed: ResumeState | None) -> RunWriter:
-    sink: Sink = MemorySink(job.ranks)
+    sink: Sink = job.sink or MemorySink(job.ranks)
     if job.folder is not None:
         earlier = None if resumed is None else resumed.manifest
         sink = FolderSink(job.folder, provenance, job.ranks, shard_format=job.shard_format, earlier=earlier)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from isoeval.comparison.sides import title_of
-from isoeval.data.adapters import open_source
+from isoeval.data.adapters import made_data, open_source
 from isoeval.data.classes import Classes
 from isoeval.data.options import DataOptions, Preprocess
 from isoeval.data.roles import Key, Keys
@@ -18,6 +20,7 @@ from isoeval.errors import DataError, ModelError
 from isoeval.evaluation.sharding import take_first
 from isoeval.locating.results import Location
 from isoeval.locating.search import Search
+from isoeval.locating.values import OutOfRoom
 from isoeval.models.live import LiveCallee
 from isoeval.models.loading import load_model
 from isoeval.models.model import Model, loaded_of
@@ -28,6 +31,8 @@ from isoeval.tensors.closeness import Tolerance, parse_tolerance
 
 BATCH_SIZE = 8
 SAMPLES = 256
+# If a batch's tensors take more than this on the host, the batches are made smaller.
+HOST_BYTES = 4 * 1024**3
 
 
 def locate(
@@ -60,7 +65,7 @@ def locate(
             ``*`` is any one part of a path, and None leaves a layer out.
         samples: The most samples to run, or the positions of those to run, such as the worst of a comparison.
         tolerance: The relative L2 error that a layer may have, if that is more than its dtype's default.
-        batch_size: 8 by default, since every layer's input and output are held for one batch.
+        batch_size: Every layer's input and output are held for one batch. By default 8, or fewer past 4 GiB.
         inputs: As for ``evaluate``.
         labels: As for ``evaluate``.
         keep: Columns that are no inputs.
@@ -96,13 +101,20 @@ def locate(
         allow_gaps=True,
     )
     size = BATCH_SIZE if batch_size is None else whole_number(batch_size, "batch_size")
+    data, samples = made_data(data), list(samples) if isinstance(samples, Iterable) else samples
     count, layers = 0, []
-    for step in _steps(data, options, samples, size):
-        if not count and reference.signature is not None:
-            check_arguments(step, reference.signature)
-        count, layers = count + len(step.indices), search.run(step)
-        if not all(layer.passed for layer in layers):
+    while not count:
+        with suppress(OutOfRoom):
+            for step, can_shrink in _steps(data, options, samples, size):
+                if not count and reference.signature is not None:
+                    check_arguments(step, reference.signature)
+                is_bound = can_shrink and batch_size is None and not count and len(step.indices) > 1
+                layers = search.run(step, HOST_BYTES if is_bound else math.inf)
+                count += len(step.indices)
+                if not all(layer.passed for layer in layers):
+                    break
             break
+        size = max(size // 4, 1)
     if search.pairs is None:
         raise DataError("The data is empty: it has no samples. Check its source; an iterator can be used only once.")
     return Location(
@@ -126,8 +138,11 @@ def _callee_of(model: Model, role: str) -> LiveCallee:
     return callee
 
 
-def _steps(data: Any, options: DataOptions, samples: Any, batch_size: int) -> Iterator[Step]:
-    """Return the first half of the evaluation's pipeline, for the first ``samples`` or for those at some positions."""
+def _steps(data: Any, options: DataOptions, samples: Any, batch_size: int) -> Iterator[tuple[Step, bool]]:
+    """Return the first half of the evaluation's pipeline, for the first ``samples`` or for those at some positions.
+
+    Each step comes with whether a smaller ``batch_size`` would make it smaller.
+    """
     picks = to_index(list(samples)).tolist() if isinstance(samples, Iterable) else None
     limit = None if picks is not None else min(whole_number(samples, "samples"), options.limit or sys.maxsize)
     source = open_source(data, dataclasses.replace(options, limit=limit, default_batch_size=batch_size))
@@ -141,7 +156,8 @@ def _steps(data: Any, options: DataOptions, samples: Any, batch_size: int) -> It
         batches = source.load(EvenBatches(to_index(picks, source.length).tolist(), 1))
     head, batches = peek(batch for batch in batches if not is_empty(batch))
     steps = settle_schema(next(iter(head), None), source, options).split(batches)
-    return take_first(steps, limit) if isinstance(source, Stream) else steps
+    steps = take_first(steps, limit) if isinstance(source, Stream) else steps
+    return ((step, batch_size > 1 and not isinstance(source, Stream)) for step in steps)
 
 
 def positions_of(indices: Sequence[int], model: Any, data: Any, **arguments: Any) -> list[int]:

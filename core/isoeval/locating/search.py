@@ -47,9 +47,9 @@ class Search:
         rounded = any(c.device != "cpu" and "tf32" in str(c.backend.modules.numeric_state()) for c in self._callees)
         self._min_tolerance = max(min_tolerance, DEFAULT_TOLERANCES["float16"] / 5 * rounded)
 
-    def run(self, step: Step) -> list[LayerComparison]:
+    def run(self, step: Step, host_bytes: float) -> list[LayerComparison]:
         """Look at one more batch, and return what is known of each pair by now."""
-        recorder, order = Recorder(values=True), Recorder(values=False)
+        recorder, order = Recorder(True, host_bytes), Recorder(values=False)
         expected, result = self._run(0, recorder, step), _RAISED
         with suppress(Exception):  # The replay finds where.
             result = self._run(1, order, step)

@@ -54,11 +54,18 @@ def arrays_in(tree: Any) -> Iterator[tuple[int, Held]]:
                 yield place, array
 
 
-class Copier:
-    """Copies tensors, since a later layer may work in place. They stay on a device up to a third of its free memory."""
+class OutOfRoom(BaseException):
+    """One batch's tensors are too many to hold. It is no ``Exception``, so that no model catches it."""
 
-    def __init__(self) -> None:
-        self._room: dict[str, float] = {}
+
+class Copier:
+    """Copies tensors, since a later layer may work in place. They stay on a device up to a third of its free memory.
+
+    Past ``host_bytes`` on the host it raises ``OutOfRoom``.
+    """
+
+    def __init__(self, host_bytes: float = math.inf) -> None:
+        self._room: dict[str | None, float] = {None: host_bytes}
 
     def copies_of(self, tree: Any) -> dict[str, Held]:
         """Return a tree's tensors by their paths, as they are now."""
@@ -69,9 +76,12 @@ class Copier:
             if array.device not in self._room:
                 self._room[array.device] = (array.backend.transfers.free_memory(array.device) or 0) / 3
             self._room[array.device] -= array.nbytes
-            if self._room[array.device] < 0:
-                return np.array(array)
-        return array.copy()
+            if self._room[array.device] >= 0:
+                return array.copy()
+        self._room[None] -= array.nbytes
+        if self._room[None] < 0:
+            raise OutOfRoom
+        return np.array(array, order="C")
 
 
 def _with_paths(tree: Any) -> list[tuple[str, int, Held]]:

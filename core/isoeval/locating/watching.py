@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -47,11 +48,11 @@ def run_around(callee: LiveCallee, layers: Mapping[str, Layer], around: Around, 
 class Recorder:
     """Notes the order in which layers are called and, if asked to, their inputs and outputs."""
 
-    def __init__(self, values: bool) -> None:
+    def __init__(self, values: bool, host_bytes: float = math.inf) -> None:
         self.order: list[str] = []
         self.calls: dict[str, list[Call]] = defaultdict(list)
         self._values = values
-        self._copier = Copier()
+        self._copier = Copier(host_bytes)
 
     def __call__(self, path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         self.order.append(path)

@@ -19,7 +19,7 @@ from isoeval.runs.files import sync_folder, writing
 from isoeval.runs.manifest import Manifest
 from isoeval.runs.reader import load_run
 from isoeval.runs.records import append_commit, read_commits, record_name
-from isoeval.runs.run import Run
+from isoeval.runs.run import Run, sections_of
 from isoeval.runs.shard_files import ShardFiles
 from isoeval.runs.shards import MemoryShard, Shard
 from isoeval.tensors.blocks import Block, join_blocks
@@ -81,6 +81,31 @@ class MemorySink:
 
     def discard_if_empty(self) -> None:
         """Memory leaves no trace."""
+
+
+class SpillingSink(MemorySink):
+    """Keeps the shards of one process's temporary run in memory, and those past a limit in a folder."""
+
+    def __init__(self, group: Group, scratch: Path, max_bytes: int) -> None:
+        super().__init__(group)
+        self._scratch = scratch
+        self._room = max_bytes
+        self._files: FolderSink | None = None
+
+    def commit(self, sections: Mapping[str, Sequence[Block]], together: bool) -> None:
+        self._room -= sum(block.nbytes for blocks in sections.values() for block in blocks)
+        if self._room >= 0:
+            super().commit(sections, together)
+            return
+        self._files = self._files or FolderSink(self._scratch, {}, self.group, sync=False)
+        self._files.commit(sections, together)
+
+    def read_back(self) -> Run:
+        parts = [super().read_back(), *([self._files.read_back()] if self._files else [])]
+        shards: dict[str, list[Shard]] = {}
+        for section in [section for run in parts for section in sections_of(run).values()]:
+            shards.setdefault(section.name, []).extend(section.shards)
+        return Run(shards, complete=False)
 
 
 class FolderSink:

@@ -7,7 +7,9 @@ import torch
 from isoeval_torch.caching import TorchCaching
 from isoeval_torch.loaders import TorchLoaders
 from isoeval_torch.modules import TorchModules
+from isoeval_torch.reductions import TorchReductions
 from isoeval_torch.tensors import TorchTensors
+from isoeval_torch.transfers import TorchTransfers
 
 
 class DropsTheNegativeBit(TorchTensors):
@@ -100,3 +102,38 @@ class OverlooksTracers(TorchCaching):
 class TakesRowsSorted(TorchCaching):
     def take_rows(self, tensor, rows):
         return tensor[sorted(rows, reverse=True)]
+
+
+class UploadsLater(TorchTransfers):
+    def upload(self, tensor, device, dtype):
+        return lambda: TorchTransfers().upload(tensor, device, dtype)()
+
+
+class NeverCasts(TorchTransfers):
+    def upload(self, tensor, device, dtype):
+        return super().upload(tensor, device, str(tensor.dtype).removeprefix("torch."))
+
+
+class CountsMilliseconds(TorchTransfers):
+    def seconds_between(self, first, second):
+        return 1000 * super().seconds_between(first, second)
+
+
+class RanksNaN(TorchReductions):
+    def best_classes(self, scores, axis):
+        return scores.argmax(axis)
+
+
+class RoundsLikelihoods(TorchReductions):
+    def log_likelihoods(self, scores, axis, labels):
+        return super().log_likelihoods(scores, axis, labels).to(scores.dtype).double()
+
+
+class HashesInFloat32(TorchReductions):
+    def hash_rows(self, tensor, rows, key):
+        return super().hash_rows(tensor, rows, key).float().long()
+
+
+class DropsNaN(TorchReductions):
+    def differences(self, reference, candidate):
+        return super().differences(reference.nan_to_num(), candidate)
