@@ -59,11 +59,13 @@ def walk(path: str, module: Any) -> Iterator[tuple[str, Any]]:
 def describe_layer(path: str, module: Any, alias: str) -> list[Layer]:
     kind = next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), "other")
     weights = {}
-    for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+    held = [*module._parameters.items(), *module._buffers.items()]
+    for name, tensor in _cells_weights(module) if isinstance(module, nn.layer.rnn.RNNBase) else held:
         if tensor is None or name in module._non_persistable_buffer_names_set:
             continue
         # nn.Linear keeps [in, out]; compat.nn.Linear keeps [out, in] as torch does.
         transposed = isinstance(module, nn.Linear) and name.startswith("weight") and tensor.ndim == 2
+        transposed |= kind == "recurrent" and name.startswith("weight_hr")
         shape = tuple(tensor.shape)[:: -1 if transposed else 1]
         if (kind, name) == ("bilinear", "bias"):  # Kept as one row.
             shape = shape[1:]
@@ -73,6 +75,16 @@ def describe_layer(path: str, module: Any, alias: str) -> list[Layer]:
     operation, settings = type(module).__name__.lower(), _settings_of(module, kind)
     layer = Layer(path, kind, weights, module, operation, settings, alias if alias != path else None)
     return with_projections(layer) if kind == "attention" else [layer]
+
+
+def _cells_weights(module: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a recurrent layer's weights by torch's names. Its own such names are wrong with a projection."""
+    for number, layer in enumerate(module):
+        for suffix, cell in zip(
+            ("", "_reverse"), (c for c in layer.sublayers() if isinstance(c, nn.RNNCellBase)), strict=False
+        ):
+            for name, tensor in cell._parameters.items():
+                yield f"{name.replace('weight_ho', 'weight_hr')}_l{number}{suffix}", tensor
 
 
 def _settings_of(module: Any, kind: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -81,13 +82,17 @@ class PaddleModules:
         return state
 
     def layers(self, module: Any) -> list[Layer]:
-        layers, aliases = [], {"": ""}
+        layers, aliases, cells = [], {"": ""}, set[int]()
         for path, inner in walk("", self.unwrap(module)):
             for name in inner._sub_layers:
                 renamed = name == "cross_attn" and isinstance(inner, paddle.nn.TransformerDecoderLayer)
                 alias = f"{aliases[path]}.{'multihead_attn' if renamed else name}"
                 aliases[f"{path}.{name}".lstrip(".")] = alias.lstrip(".")
-            layers += describe_layer(path, inner, aliases[path])
+            own = describe_layer(path, inner, aliases[path])
+            if isinstance(inner, paddle.nn.layer.rnn.RNNBase):
+                cells.update(map(id, inner.sublayers()))
+            # The recurrent layer around a cell has told its weights.
+            layers += [dataclasses.replace(own[0], weights={})] if id(inner) in cells else own
         return layers
 
     def layer_by_layer(self) -> AbstractContextManager[None]:

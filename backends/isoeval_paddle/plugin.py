@@ -22,6 +22,7 @@ def isoeval_backend() -> BackendSpec:
             "metrics": "isoeval_paddle.metrics:PaddleMetrics",
             "transfers": "isoeval_paddle.transfers:PaddleTransfers",
             "reductions": "isoeval_paddle.reductions:PaddleReductions",
+            "precision": "isoeval_paddle.precision:PaddlePrecision",
         },
         launchers=(
             Launcher(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, with_projections
 from isoeval_torch.framework import torch
+from isoeval_torch.precision import as_stored
 from isoeval_torch.tensors import TorchTensors, is_lazy
 
 nn = torch.nn
@@ -66,13 +68,29 @@ def walk(path: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Mod
 
 
 def describe_layer(path: str, module: torch.nn.Module) -> list[Layer]:
-    kind = next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), "other")
+    is_script = isinstance(module, torch.jit.ScriptModule)
+    name = getattr(module, "original_name", "") if is_script else type(module).__name__
+    cls = getattr(nn, name.removeprefix("NonDynamicallyQuantizable"), type(module)) if is_script else type(module)
+    kind = next(
+        (kind for kind, classes in _KINDS.items() if isinstance(cls, type) and issubclass(cls, classes)), "other"
+    )
     # num_batches_tracked counts training steps: no output depends on it, and other frameworks lack it.
     unsaved = {*getattr(module, "_non_persistent_buffers_set", ()), "num_batches_tracked"}
     held = [*module._parameters.items(), *module._buffers.items()]
-    weights = {name: _weight(name, tensor) for name, tensor in held if tensor is not None and name not in unsaved}
-    layer = Layer(path, kind, weights, module, type(module).__name__.lower(), _settings_of(module, kind))
+    weights = {key: _weight(key, tensor) for key, tensor in held if tensor is not None and key not in unsaved}
+    if name == "Conv1D" and len(getattr(weights.get("weight"), "shape", ())) == 2:  # Transformers' linear layer.
+        weights["weight"] = dataclasses.replace(weights["weight"], transposed=True)
+    quantised = hasattr(module, "_packed_params") if is_script else _is_quantised(module)
+    settings = {} if is_script or quantised else _settings_of(module, kind)
+    layer = Layer(path, kind, weights, module, name.lower(), settings, quantised=quantised)
     return with_projections(layer) if kind == "attention" else [layer]
+
+
+def _is_quantised(module: torch.nn.Module) -> bool:
+    is_packing = any(
+        cls.__module__.startswith("torch.ao.") and ".quantized." in cls.__module__ for cls in type(module).__mro__
+    )
+    return is_packing and any(hasattr(module, name) for name in ("_packed_params", "_all_weight_values", "scale"))
 
 
 def _settings_of(module: torch.nn.Module, kind: str) -> dict[str, Any]:
@@ -93,9 +111,13 @@ def _settings_of(module: torch.nn.Module, kind: str) -> dict[str, Any]:
 
 
 def _weight(name: str, tensor: torch.Tensor) -> Weight:
+    def read() -> Array:
+        with as_stored():
+            return _tensors.to_host(tensor)
+
     def write(array: Array) -> None:
-        with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+        with as_stored(), torch.inference_mode() if tensor.is_inference() else torch.no_grad():
             tensor.copy_(_tensors.from_host(array))
 
     shapeless = is_lazy(tensor) or tensor.is_nested
-    return Weight(name, tensor, () if shapeless else tuple(tensor.shape), lambda: _tensors.to_host(tensor), write)
+    return Weight(name, tensor, () if shapeless else tuple(tensor.shape), read, write)

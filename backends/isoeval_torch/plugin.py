@@ -22,6 +22,7 @@ def isoeval_backend() -> BackendSpec:
             "metrics": "isoeval_torch.metrics:TorchMetrics",
             "transfers": "isoeval_torch.transfers:TorchTransfers",
             "reductions": "isoeval_torch.reductions:TorchReductions",
+            "precision": "isoeval_torch.precision:TorchPrecision",
         },
         launchers=(Launcher("torchrun", rank="RANK", size="WORLD_SIZE", local_rank="LOCAL_RANK"),),
         engine_priority=30,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -15,6 +15,11 @@ def printable(text: object) -> str:
 def quoted(names: Iterable[object]) -> str:
     """Return all the names, quoted, with commas between them."""
     return ", ".join(repr(name) for name in names) or "none"
+
+
+def some_quoted(names: Collection[object]) -> str:
+    """Return the first few names, quoted, and how many more there are."""
+    return first_few(map(repr, names), len(names), 8)
 
 
 def first_few(items: Iterable[object], total: int, shown: int = 5) -> str:
@@ -31,6 +36,11 @@ def counted(count: int, noun: str) -> str:
 def summary_of(error: BaseException) -> str:
     """Return an exception as its type and message."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def first_line(error: BaseException) -> str:
+    """Return the start of an exception's summary, for a report."""
+    return summary_of(error).strip().splitlines()[0][:200]
 
 
 def metric_text(value: object) -> str:

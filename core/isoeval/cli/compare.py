@@ -20,8 +20,11 @@ from isoeval.cli.options import (
     Keep,
     Labels,
     Limit,
+    Mask,
     Metrics,
+    NoFloat32,
     NoLabels,
+    NoMask,
     NoOverlap,
     Outputs,
     Preprocess,
@@ -43,7 +46,7 @@ def compare(
     data: Annotated[str | None, option("--data", "DATA", DATA_HELP)] = None,
     tolerance: Annotated[
         list[str] | None,
-        option("--tolerance", "T", "1e-3, bfloat16 or atol=1e-5,rtol=1e-3; or FIELD:T, which is repeatable."),
+        option("--tolerance", "T", "1e-3, bfloat16, cosine=0.99 or atol=1e-5,rtol=1e-3; or FIELD:T, repeatable."),
     ] = None,
     field: Annotated[
         list[str] | None,
@@ -72,6 +75,9 @@ def compare(
     html: Html = None,
     json: Json = False,
     no_overlap: NoOverlap = False,
+    mask: Mask = None,
+    no_mask: NoMask = False,
+    no_check_float32: NoFloat32 = False,
     debug: Debug = False,
 ) -> None:
     """Say whether two runs or models agree."""
@@ -89,6 +95,8 @@ def compare(
             equal_nan=equal_nan,
             check_inputs=not no_check_inputs,
             max_drop=parse_drops(max_drop or []),
+            mask=False if no_mask else mask,
+            check_float32=not no_check_float32,
             metrics=metric or (),
             batch_size=batch_size,
             device=device,

@@ -23,6 +23,9 @@ DATA_HELP = (
 SIDE_HELP = "A run folder, an .npz or .npy file, or with --data a model file or file.py:name."
 
 Json = Annotated[bool, switch("--json", "Print the result as JSON.")]
+Mask = Annotated[str | None, option("--mask", "NAME", "The input that is 0 at padding: attention_mask by default.")]
+NoMask = Annotated[bool, switch("--no-mask", "Compare the padding too.")]
+NoFloat32 = Annotated[bool, switch("--no-check-float32", "Do not run low-precision modules in float32 too.")]
 NoOverlap = Annotated[bool, typer.Option("--no-overlap", help="Load the data on the thread that runs the model.")]
 Debug = Annotated[bool, switch("--debug", "Show the whole traceback of an error.")]
 Quiet = Annotated[bool, switch("--quiet", "Show no progress.")]

@@ -38,7 +38,8 @@ def _tolerance(text: str) -> Limit:
         return Tolerance(**{key.strip(): float(value) for key, value in (part.split("=") for part in text.split(","))})
     except (TypeError, ValueError):
         raise DataError(
-            f"--tolerance {text!r} is not a tolerance. Give one such as 1e-3, bfloat16 or atol=1e-5,rtol=1e-3."
+            f"--tolerance {text!r} is not a tolerance. "
+            "Give one such as 1e-3, bfloat16, cosine=0.99 or atol=1e-5,rtol=1e-3."
         ) from None
 
 

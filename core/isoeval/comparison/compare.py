@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from isoeval.comparison.gates import checked_limits
+from isoeval.comparison.live import LiveSide, judge_modules, with_randomness_noted
 from isoeval.comparison.pairing import FieldChoice
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import Side, is_model_source, open_side, title_of
-from isoeval.comparison.verdict import judge
+from isoeval.comparison.verdict import Criteria, judge
+from isoeval.data.padding import mask_name
 from isoeval.errors import DataError
 from isoeval.evaluation.evaluate import evaluation_of
 from isoeval.evaluation.pipeline import run_evaluation
@@ -59,6 +61,8 @@ def compare(
     equal_nan: bool = False,
     check_inputs: bool = True,
     max_drop: Mapping[str, float] | None = None,
+    mask: str | bool | None = None,
+    check_float32: bool = True,
     **options: Any,
 ) -> Comparison:
     """Say whether two implementations agree, by sample index and element by element.
@@ -68,13 +72,17 @@ def compare(
         candidate: Likewise.
         data: What to evaluate a model source on.
         tolerance: The largest scaled error, a dtype's name, a ``Tolerance``, or a dict of these by field.
-            By default it comes from the coarser dtype of each pair of fields.
+            By default it follows the precision of the two sides.
         fields: The only fields to compare; or a dict from the reference's fields to the candidate's, with
             None to leave one out, while the rest pair as usual.
         equal_nan: Whether NaN in the same place on both sides passes.
         check_inputs: Whether runs over different inputs fail.
         max_drop: A gate on quality: how far each of some metrics may drop, or for a loss rise. The verdict then rests
             on those, and on the same samples and labels, and not on equal outputs.
+        mask: The input that has 1 at real positions and 0 at padding, which is then left out. By default
+            ``attention_mask`` where it fits, and with False none.
+        check_float32: Whether two modules, of which one computes in less than float32, are also compared in float32
+            on a few samples. That finds the faults that rounding hides.
         **options: For evaluating a model source: ``metrics``, ``batch_size``, ``inputs``, ``labels``,
             ``keep``, ``outputs``, ``postprocess``, ``device``, ``allow_gaps``, ``progress``, ``preprocess``,
             ``classes``, ``limit``, ``batch_axis`` and ``overlap``. ``limit`` also cuts a side that is stored.
@@ -113,28 +121,33 @@ def compare(
         metrics.update({name: next(iter(resolve_metrics(name).values())) for name in named})
     if not models and (data is not None or (metrics and not drops)):
         raise DataError("Neither side is a model, so nothing is evaluated. Leave the data and the metrics out.")
-    copies = [data] * len(models)
-    if isinstance(data, Iterator) and len(models) > 1:
-        # It can be read only once, so the second model gets its batches: copies, since it may refill a buffer.
-        copies = list(itertools.tee(map(copy_tensors, data)))
+    mask_name(mask)
+    fields = fields if fields is None or isinstance(fields, (str, Mapping)) else list(fields)
+    is_once = isinstance(data, Iterator) and len(models) == 1
+    readings = _readings(data) if isinstance(data, Iterator) and not is_once else itertools.repeat(data)
     with ExitStack() as stack:
-        for role, own_data in zip(models, copies, strict=True):
+        live, alone = {}, find_group(False, TIMEOUT)
+        for role in models:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="isoeval-")))
-            job = evaluation_of(given[role], own_data, alone := find_group(False, TIMEOUT), **options)
+            job = evaluation_of(given[role], next(readings), alone, **options)
+            job = dataclasses.replace(job, mask=mask if isinstance(mask, str) else None)
             run = run_evaluation(dataclasses.replace(job, sink=SpillingSink(alone, folder, IN_MEMORY_BYTES)))
             sides[role] = Side(title_of(given[role], role), run)
+            live[role] = LiveSide(sides[role], job, readings.__next__)
         only = None if limit is None else sides[(models or ["reference"])[0]].run.index[:limit]
-        result = judge(
-            sides["reference"],
-            sides["candidate"],
-            limits,
-            fields,
-            equal_nan,
-            check_inputs,
-            len(models) == 2,
-            only,
-            drops,
-            metrics,
-        )
+        criteria = Criteria(limits, fields, equal_nan, check_inputs, mask, drops, metrics, only, len(models) == 2)
+        if len(models) == 2 and check_float32 and not drops:
+            result = judge_modules(list(live.values()), criteria)
+        else:
+            result = judge(sides["reference"], sides["candidate"], criteria)
+        result = with_randomness_noted(result, {} if is_once else live, criteria)
     speed = {role: sides[role].run.provenance["speed"] for role in given if "speed" in sides[role].run.provenance}
     return dataclasses.replace(result, speed=speed)
+
+
+def _readings(data: Iterator[Any]) -> Iterator[Iterator[Any]]:
+    """Yield an iterator from its start, again and again. Its batches are copied, since it may refill a buffer."""
+    rest: Iterator[Any] = map(copy_tensors, data)
+    while True:
+        rest, own = itertools.tee(rest)
+        yield own

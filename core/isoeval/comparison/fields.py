@@ -4,38 +4,49 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Decimal, localcontext
+from typing import Any
 
 import numpy as np
 
 from isoeval.comparison.hints import hints_for
+from isoeval.comparison.masks import Mask, real_part
 from isoeval.comparison.results import FieldComparison
 from isoeval.comparison.sides import Side
-from isoeval.comparison.statistics import Differences
-from isoeval.host import Array, is_float
+from isoeval.host import Array, is_float, is_inexact
+from isoeval.models.precision import recorded_precision
 from isoeval.runs.run import sections_of
 from isoeval.tensors.closeness import Tolerance
 from isoeval.tensors.columns import TEXT_DTYPES, Field, Rows, is_dense
+from isoeval.tensors.differences import Differences
+from isoeval.tensors.scales import Scale
 from isoeval.text import counted
 
 _WINDOW_BYTES = 8 * 1024**2
 _WORST_SHOWN = 10
 _FIRST_ROWS = 3
 _HINT_ROWS = 64
+_PROFILED_ROWS, _STRETCHES = 128, 4
+_TOKEN_DTYPES = ("int16", "int32", "int64", "uint16", "uint32", "uint64")
 
 
 @dataclass(frozen=True)
 class FieldReader:
-    """One side's field. With ``flat``, rows of one value lose their axis, as labels may."""
+    """One side's field. With ``flat``, rows of one value lose their axis, as labels may.
+
+    ``mask`` has the side's mask, with the axis of the rows that it fits.
+    """
 
     side: Side
     name: str
     flat: bool
+    mask: tuple[Mask, int] | None = None
 
     @property
     def field(self) -> Field:
-        return self.side.run.fields[self.side.fields[self.name]]
+        return self.side.kind(self.name)
 
     @property
     def rows_at_once(self) -> int:
@@ -49,7 +60,16 @@ class FieldReader:
         """Return some of the side's samples, perhaps as a view."""
         section, name = sections_of(self.side.run).locate(self.side.fields[self.name])
         rows = section.peek(name, index)
+        if self.mask is not None:
+            mask, axis = self.mask
+            return [real_part(row, real, axis) for row, real in zip(rows, mask.read(index), strict=True)]
         return rows[:, 0] if self.flat and isinstance(rows, np.ndarray) and rows.shape[1:] == (1,) else rows
+
+    def spread(self, index: Array) -> Iterator[Any]:
+        """Yield the rows of a few stretches from all over the samples."""
+        length = max(min(self.rows_at_once, _PROFILED_ROWS) // _STRETCHES, 1)
+        for start in range(0, len(index), max(-(-len(index) // _STRETCHES), length)):
+            yield from self.read(index[start : start + length])
 
 
 def compare_field(
@@ -57,9 +77,10 @@ def compare_field(
     candidate: FieldReader,
     index: Array,
     tolerance: float | Tolerance,
+    precision: str,
     equal_nan: bool,
 ) -> FieldComparison:
-    """Compare two fields on the samples that both sides have."""
+    """Compare two fields on the samples that both sides have. ``precision`` is the coarsest that went into them."""
     kinds = reference.field, candidate.field
     result = FieldComparison(reference.name, candidate.name, *kinds, tolerance, failing=0)
     is_text = any(kind.dtype in TEXT_DTYPES for kind in kinds)
@@ -67,43 +88,44 @@ def compare_field(
         first = tuple(index[:_WORST_SHOWN].tolist())
         return dataclasses.replace(result, failing=len(index), worst=first, worst_errors=(math.inf,) * len(first))
 
-    is_scores = not reference.flat and all(
-        is_float(k.dtype) and len(k.shape) == 1 and (k.shape[0] or 0) > 1 for k in kinds
-    )
-    found = Differences(len(index), tolerance if isinstance(tolerance, Tolerance) else None, equal_nan, is_scores)
+    are_floats, is_plain = all(is_inexact(kind.dtype) for kind in kinds), isinstance(tolerance, Tolerance)
+    are_lists = not reference.flat and all(len(kind.shape) == 1 and kind.shape != (1,) for kind in kinds)
+    are_tokens = are_lists and not tolerance and all(kind.dtype in _TOKEN_DTYPES for kind in kinds)
+    are_scores = are_lists and reference.mask is None and all(is_float(k.dtype) and k.shape[0] for k in kinds)
+    rule: Scale | Tolerance | None = tolerance if isinstance(tolerance, Tolerance) else None
+    if are_floats and not is_plain and tolerance:
+        rule = Scale(reference.spread(index), precision)
+    found, steps = Differences(len(index), rule, equal_nan, are_scores), dict[int, int]()
     step = min(reference.rows_at_once, candidate.rows_at_once)
-    cuts = np.searchsorted(index, np.union1d(reference.shard_starts, candidate.shard_starts))
-    for part in np.split(index, cuts):
+    for part in np.split(index, np.searchsorted(index, np.union1d(reference.shard_starts, candidate.shard_starts))):
         for start in range(0, len(part), step):
-            found.update(reference.read(part[start : start + step]), candidate.read(part[start : start + step]))
+            rows = [side.read(part[start : start + step]) for side in (reference, candidate)]
+            if reference.flat:
+                rows = _in_one_dtype(rows, kinds)
+            found.update(*rows)
+            steps.update(_first_steps(part[start : start + step], *rows) if are_tokens else ())
     errors, scaled = found.errors()
     limit = 1.0 if isinstance(tolerance, Tolerance) else tolerance
     failing = np.flatnonzero(errors > limit)
     places = failing[np.argsort(-errors[failing], kind="stable")[:_HINT_ROWS]]
     worst, flips = index[places], found.flips(limit)
 
-    problems, hints = [], []
-    if found.first_other_shape is not None:
-        sample = index[found.first_other_shape : found.first_other_shape + 1]
-        one, other = (np.shape(side.read(sample)[0]) for side in (reference, candidate))
-        problems.append(
-            f"shapes differ in {counted(found.other_shapes, 'sample')}: sample {sample[0]} has shape {one} vs {other}"
-        )
+    hints = []
     if len(worst) and not is_text:
         shown = np.union1d(worst[: max(step, _FIRST_ROWS)], index[:_FIRST_ROWS])
-        error = math.inf if isinstance(tolerance, Tolerance) else scaled
-        hints = hints_for(
-            list(reference.read(shown)), list(candidate.read(shown)), error, not all(map(is_dense, kinds))
-        )
+        rows = [[side.read(shown[n : n + 1])[0] for n in range(len(shown))] for side in (reference, candidate)]
+        ragged = not are_tokens and not all(map(is_dense, kinds))
+        hints = hints_for(rows[0], rows[1], math.inf if is_plain else scaled, ragged)
     if found.nan[2] and not equal_nan:
         hints.append("if NaN in the same places is meant, pass equal_nan=True or --equal-nan")
+    is_exact = are_tokens or reference.flat
     return dataclasses.replace(
         result,
         failing=len(failing),
         worst=tuple(worst[:_WORST_SHOWN].tolist()),
         worst_errors=tuple(errors[places[:_WORST_SHOWN]].tolist()),
-        passing_tolerance=None if found.has_mismatch else _passing(tolerance, errors, found.max_abs),
-        cosine=found.cosine,
+        passing_tolerance=None if found.mismatched.any() or is_exact else _passing(tolerance, errors, found),
+        cosine=found.cosine if is_plain or (not is_exact and any(is_inexact(k.dtype) for k in kinds)) else None,
         flips=None if flips is None else flips[0],
         near_ties=None if flips is None else flips[1],
         histogram=_histogram(errors, limit),
@@ -111,17 +133,55 @@ def compare_field(
         scaled_error=scaled,
         nan=tuple(found.nan.tolist()),
         inf=tuple(found.inf.tolist()),
-        problems=tuple(problems),
+        problems=tuple(_problems(found, reference, candidate, index)),
         hints=tuple(hints),
+        first_steps=steps,
+        values=len(index) if is_text else found.elements,
     )
 
 
-def _passing(tolerance: float | Tolerance, errors: Array, max_abs: float) -> float | Tolerance | None:
+def _problems(found: Differences, reference: FieldReader, candidate: FieldReader, index: Array) -> Iterator[str]:
+    if found.first_other_shape is not None:
+        sample = index[found.first_other_shape : found.first_other_shape + 1]
+        one, other = (np.shape(side.read(sample)[0]) for side in (reference, candidate))
+        samples = counted(found.other_shapes, "sample")
+        yield f"shapes differ in {samples}: sample {sample[0]} has shape {one} vs {other}"
+    for place, (role, reader) in enumerate((("reference", reference), ("candidate", candidate))):
+        is_half = "float16" in (reader.field.dtype, recorded_precision(reader.side.run.provenance))
+        if is_half and found.inf[place] > found.inf[2]:
+            yield f"the {role} overflows: float16 ends at 65,504"
+        elif is_half and found.nan[place] > found.nan[2]:
+            yield f"the {role}'s NaN may come of an overflow within: float16 ends at 65,504"
+
+
+def _in_one_dtype(rows: list[Rows], kinds: tuple[Field, Field]) -> list[Rows]:
+    """The same labels may have been read as float64 on one side and as float32 on the other."""
+    if {kind.dtype for kind in kinds} != {"float32", "float64"}:
+        return rows
+    return [r.astype(np.float32) if isinstance(r, np.ndarray) else [row.astype(np.float32) for row in r] for r in rows]
+
+
+def _first_steps(index: Array, reference: Rows, candidate: Rows) -> Iterator[tuple[int, int]]:
+    """Yield each sample whose sequences differ, with the first place at which they do or one of them ends."""
+    if isinstance(reference, np.ndarray) and isinstance(candidate, np.ndarray) and reference.shape == candidate.shape:
+        if (rows := (differ := reference != candidate).any(axis=1)).any():
+            yield from zip(index[rows].tolist(), differ[rows].argmax(axis=1).tolist(), strict=True)
+        return
+    for sample, one, other in zip(index.tolist(), reference, candidate, strict=True):
+        common = min(len(one), len(other))
+        places = np.flatnonzero(one[:common] != other[:common])
+        if len(places) or len(one) != len(other):
+            yield sample, int(places[0]) if len(places) else common
+
+
+def _passing(tolerance: float | Tolerance, errors: Array, found: Differences) -> float | Tolerance | None:
     """Return the least tolerance of two digits that would pass, if any would."""
-    worst = float(errors.max())
+    worst, largest = float(errors.max()), found.max_abs
     if not isinstance(tolerance, Tolerance):
         return _rounded_up(worst) if math.isfinite(worst) else None
-    return Tolerance(atol=_rounded_up(max_abs), rtol=tolerance.rtol) if max_abs and math.isfinite(max_abs) else None
+    if tolerance.cosine is not None or not 0 < largest < math.inf:
+        return None
+    return Tolerance(atol=_rounded_up(largest), rtol=tolerance.rtol)
 
 
 def _rounded_up(value: float) -> float:

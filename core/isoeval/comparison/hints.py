@@ -9,47 +9,56 @@ from typing import Any
 import numpy as np
 
 from isoeval.host import Array, as_numbers, dtype_name, host_dtype, is_float
-from isoeval.tensors.closeness import DEFAULT_TOLERANCES, MASK_CEILING
+from isoeval.tensors.closeness import MASK_CEILING, PRECISIONS
+from isoeval.tensors.differences import scaled_error
 from isoeval.text import first_few
 
 Pairs = list[tuple[Array, Array]]
 
-_MOST_ELEMENTS = 4 * 1024**2
+_MOST_ELEMENTS = 256 * 1024
+_MOST_DETECTIONS = 512
 _CLOSE = 1e-3
 
 
-def hints_for(reference: Sequence[Any], candidate: Sequence[Any], scaled_error: float, ragged: bool) -> list[str]:
-    """Return what could explain why these rows of numbers differ."""
+def hints_for(reference: Sequence[Any], candidate: Sequence[Any], error: float, ragged: bool) -> list[str]:
+    """Return what could explain why these rows of numbers differ. It looks at a bounded part of them."""
     pairs = [(np.asarray(one), np.asarray(other)) for one, other in zip(reference, candidate, strict=True)]
+    pairs = [(one, other) for one, other in pairs if one.size or other.size]
+    if not pairs:
+        return []
+    pairs = pairs[: max(_MOST_ELEMENTS // max(one.size + 1 for one, _ in pairs), 4)]
     with np.errstate(all="ignore"):
         if transposed := list(_transposition(pairs)):
             return transposed
         if any(one.shape != other.shape for one, other in pairs):
             return list(_padding(pairs, ragged))
+        if reordered := list(_detections(pairs)):
+            return reordered
         pairs = [(_start_of(one), _start_of(other)) for one, other in pairs]
         numbers = [(as_numbers(one), as_numbers(other)) for one, other in pairs]
         simple = (hint for explain in (_normalisation, _permutation, _arithmetic) for hint in explain(numbers))
-        return list(_precision(pairs, scaled_error)) or list(itertools.islice(simple, 1))
+        return list(_precision(pairs, error)) or list(itertools.islice(simple, 1))
 
 
 def _start_of(row: Array) -> Array:
-    """Return enough of a large row to show a pattern, with its last axes whole."""
-    return row[: max(_MOST_ELEMENTS * len(row) // row.size, 1)] if row.ndim > 1 and row.size > _MOST_ELEMENTS else row
+    """Return enough of a large row to show a pattern, with its last axes whole if they are not too long."""
+    for axis in range(row.ndim):
+        if row.size > _MOST_ELEMENTS:
+            row = row[(*[slice(None)] * axis, slice(max(_MOST_ELEMENTS * row.shape[axis] // row.size, 1)))]
+    return row
 
 
 def is_close(one: Array, other: Array, limit: float = _CLOSE) -> bool:
-    """Say whether two arrays of numbers agree to a share of the first one's largest."""
-    if one.shape != other.shape:
-        return False
-    if np.array_equal(one, other):
-        return True
+    """Say whether two arrays have a scaled error within a limit."""
+    first = (slice(2),) * one.ndim
+    if one.shape != other.shape or np.array_equal(one, other):
+        return one.shape == other.shape
+    # Most arrays that differ do so at once, and no scale is above the largest value.
     with np.errstate(all="ignore"):
-        a = one.astype(np.result_type(one, other, np.float32), copy=False)
-        masks = (a.real <= MASK_CEILING) & (other.real <= MASK_CEILING) & (np.abs(a - other) <= limit * np.abs(a))
-        kept = ~(masks | (np.isnan(a) & np.isnan(other)) | ((a == other) & ~(np.abs(a) < -MASK_CEILING)))
-        return bool(
-            np.abs(a - other).max(where=kept, initial=0) <= limit * np.abs(a).max(where=kept, initial=0) < np.inf
-        )
+        a, b = (as_numbers(side[first]).astype(np.complex128) for side in (one, other))
+        if np.abs(a - b).max() > limit * float(np.abs(as_numbers(one)).max()):
+            return False
+    return scaled_error(one[None], other[None], equal_nan=True) <= limit
 
 
 def constant_factor(one: Array, other: Array, limit: float = _CLOSE) -> float | None:
@@ -67,9 +76,31 @@ def _transposition(pairs: Pairs) -> Iterator[str]:
     axes = pairs[0][0].ndim
     alike = axes <= 5 and all(array.ndim == axes for pair in pairs for array in pair)
     for order in list(itertools.permutations(range(axes)))[1:] if alike else ():
-        if all(is_close(as_numbers(one), as_numbers(other).transpose(order)) for one, other in pairs):
+        moved = [(one, other.transpose(order)) for one, other in pairs]
+        if all(a.shape == b.shape and is_close(_start_of(a), _start_of(b)) for a, b in moved):
             yield f"the candidate matches if its axes are transposed to {(0, *(axis + 1 for axis in order))}"
             return
+
+
+def _detections(pairs: Pairs) -> Iterator[str]:
+    if any(one.ndim != 2 or one.shape[1] > 256 or "c" in (one.dtype.kind, other.dtype.kind) for one, other in pairs):
+        return
+    moved = False
+    for one, other in pairs[:8]:
+        a, b = (
+            as_numbers(side).astype(np.float64) for side in (one[:_MOST_DETECTIONS], other[: 32 * _MOST_DETECTIONS])
+        )
+        units = np.abs(a).max(axis=0) + 1e-30
+        order = np.array([np.abs((b - row) / units).max(axis=1).argmin() for row in a])
+        is_whole = len(a) < len(one) or is_close(np.sort(a, axis=0), np.sort(b, axis=0))
+        if not (is_whole and is_close(a, b[order])):
+            return
+        moved |= not is_close(a, b[: len(a)])
+    if moved:
+        yield (
+            "each sample has the same rows in another order, as detections may: sort them on both sides, "
+            "for example by score in postprocess="
+        )
 
 
 def _normalisation(pairs: Pairs) -> Iterator[str]:
@@ -127,18 +158,18 @@ def _padding(pairs: list[tuple[Array, Array]], ragged: bool) -> Iterator[str]:
 
 def _overlap_agrees(one: Array, other: Array) -> bool:
     common = tuple(slice(min(lengths)) for lengths in zip(one.shape, other.shape, strict=True))
-    a, b = as_numbers(one[common]), as_numbers(other[common])
+    a, b = as_numbers(_start_of(one[common])), as_numbers(_start_of(other[common]))
     # Over half of it, since what a model gives for the padding itself may differ.
     return bool(a.size and np.isclose(a, b, rtol=1e-3, atol=1e-5).mean() >= 0.5)
 
 
-def _precision(pairs: list[tuple[Array, Array]], scaled_error: float) -> Iterator[str]:
+def _precision(pairs: list[tuple[Array, Array]], error: float) -> Iterator[str]:
     for side, role in ((1, "candidate"), (0, "reference")):
         values = np.concatenate([pair[side].reshape(-1) for pair in pairs])
         other = np.concatenate([pair[1 - side].reshape(-1) for pair in pairs])
         for dtype in ("bfloat16", "float16", "float32"):
             if (
-                0 < scaled_error <= DEFAULT_TOLERANCES[dtype]
+                0 < error <= PRECISIONS[dtype].tolerance
                 and _was_cast_up(values, dtype)
                 and not _was_cast_up(other, dtype)
             ):

@@ -24,6 +24,9 @@ def origins_of(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, tu
     if all(isinstance(part, list) for part in pairs.get("kernels", [None])):  # Only those that one side lacks.
         a, b = pairs["kernels"]
         pairs["kernels"] = [name for name in a if name not in b], [name for name in b if name not in a]
+    ours, theirs = (_part(p, "weight_digests") for p in (one, other))
+    if ours and ours.get("values") == theirs.get("values") and ours.get("names") != theirs.get("names"):
+        del pairs["weights"]  # The same weights under other names.
     return {key: (a, b) for key, (a, b) in pairs.items() if a != b and a is not None and b is not None}
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from isoeval.comparison.sides import Side
 from isoeval.errors import DataError
+from isoeval.host import is_inexact
 from isoeval.tensors.indices import LABEL_KEYS
 from isoeval.text import quoted
 from isoeval.trees import is_unnamed
@@ -15,22 +17,27 @@ FieldChoice = str | Iterable[str] | Mapping[str, str | None]
 
 
 class Pairing(NamedTuple):
-    """The pairs, and the fields that only the reference or only the candidate has."""
+    """The pairs, and the fields that only the reference or only the candidate has, or that the user has left out.
+
+    ``by_shape`` has those of the reference's fields that were paired by their shapes and order alone.
+    """
 
     pairs: dict[str, str]
     only_reference: list[str]
     only_candidate: list[str]
+    left_out: list[str]
+    by_shape: list[str]
 
 
 def pair_fields(reference: Side, candidate: Side, choice: FieldChoice | None) -> Pairing:
-    """Pair fields by the user's choice, then by name; lone or unnamed ones by position."""
-    left, right = list(reference.fields), list(candidate.fields)
+    """Pair fields by the user's choice, then by name; lone or unnamed ones by position, and others by shape."""
+    left, right = dict.fromkeys(reference.fields), dict.fromkeys(candidate.fields)
     pairs: dict[str, str] = {}
+    left_out = []
 
     def pair(one: str, other: str) -> None:
         pairs[one] = other
-        left.remove(one)
-        right.remove(other)
+        del left[one], right[other]
 
     for name, other in choice.items() if isinstance(choice, Mapping) else ():
         if other is not None:
@@ -46,7 +53,8 @@ def pair_fields(reference: Side, candidate: Side, choice: FieldChoice | None) ->
                 f"Neither side has a field {name!r} to leave out. They have: {quoted(sorted({*left, *right}))}."
             )
         for fields, found in dropped:
-            fields.remove(found)
+            del fields[found]
+            left_out.append(found)
     for name in [name for name in left if name in right]:
         pair(name, name)
     for one, other in _by_short_name(reference, left, candidate, right):
@@ -62,43 +70,61 @@ def pair_fields(reference: Side, candidate: Side, choice: FieldChoice | None) ->
     if len(results[0]) == len(results[1]) and (unnamed or (alone and len(results[0]) == 1)):
         for one, other in zip(*results, strict=True):
             pair(one, other)
+    by_shape = _by_shape(reference, left, candidate, right)
+    for one, other in by_shape.items():
+        pair(one, other)
     labels = [
         [f for f in fields if side.section(f) == "labels"] for side, fields in ((reference, left), (candidate, right))
     ]
     if len(labels[0]) == len(labels[1]) == 1:
         pair(labels[0][0], labels[1][0])
-    found_all = Pairing(pairs, left, right)
+    found_all = Pairing(pairs, list(left), list(right), list(dict.fromkeys(left_out)), list(by_shape))
     if choice is None or isinstance(choice, Mapping):
         return found_all
     return _only(found_all, reference, candidate, [choice] if isinstance(choice, str) else list(choice))
 
 
-def find(side: Side, fields: Iterable[str], name: str) -> list[str]:
+def find(side: Side, fields: Collection[str], name: str) -> list[str]:
     """Return the fields that a user's name means: the one of that full name, else all of that short name."""
-    fields = list(fields)
     return [name] if name in fields else [field for field in fields if side.short_name(field) == name]
 
 
-def _require(side: Side, fields: list[str], name: str, role: str) -> str:
+def _require(side: Side, fields: Collection[str], name: str, role: str) -> str:
     found = find(side, fields, name)
     if len(found) != 1:
         raise DataError(f"fields= names {name!r}, which is not one field of the {role}. It has: {quoted(fields)}.")
     return found[0]
 
 
-def _by_short_name(reference: Side, left: list[str], candidate: Side, right: list[str]) -> list[tuple[str, str]]:
+def _by_short_name(
+    reference: Side, left: Collection[str], candidate: Side, right: Collection[str]
+) -> list[tuple[str, str]]:
     """Pair the names of plain arrays with the fields of a run, which have a section too."""
     if reference.plain == candidate.plain:
         return []
-    names, run, fields = (left, candidate, list(right)) if reference.plain else (right, reference, list(left))
-    pairs = []
-    for name in names:
-        found = sorted(find(run, fields, name), key=run.holds_data)
-        labels = [field for field in fields if run.section(field) == "labels"]
-        if found := found or (labels if name in LABEL_KEYS and len(labels) == 1 else []):
-            fields.remove(found[0])
-            pairs.append((name, found[0]) if reference.plain else (found[0], name))
-    return pairs
+    names, run, fields = (left, candidate, right) if reference.plain else (right, reference, left)
+    by_name = {run.short_name(field): field for field in reversed(sorted(fields, key=run.holds_data))}  # noqa: C413
+    found = {by_name[name]: name for name in names if name in by_name}
+    labels = [field for field in fields if run.section(field) == "labels" and field not in found]
+    keys = [name for name in names if name in LABEL_KEYS and name not in by_name]
+    if keys and len(labels) == 1:
+        found[labels[0]] = keys[0]
+    return [(name, field) if reference.plain else (field, name) for field, name in found.items()]
+
+
+def _by_shape(reference: Side, left: Collection[str], candidate: Side, right: Collection[str]) -> dict[str, str]:
+    """Pair the outputs that are left if each has a shape of its own, or if their several shapes are in one order."""
+
+    def shapes(side: Side, fields: Iterable[str]) -> dict[str, Hashable]:
+        kinds = {name: side.kind(name) for name in fields if not side.holds_data(name)}
+        return {name: (kind.shape, is_inexact(kind.dtype)) for name, kind in kinds.items()}
+
+    ours, theirs = shapes(reference, left), shapes(candidate, right)
+    if list(ours.values()) == list(theirs.values()) and len(set(ours.values())) > 1:
+        return dict(zip(ours, theirs, strict=True))
+    counts = [Counter(shapes(side, side.fields).values()) for side in (reference, candidate)]
+    partners = {shape: name for name, shape in theirs.items() if counts[0][shape] == counts[1][shape] == 1}
+    return {name: partners[shape] for name, shape in ours.items() if shape in partners}
 
 
 def _only(pairing: Pairing, reference: Side, candidate: Side, names: list[str]) -> Pairing:
@@ -114,4 +140,6 @@ def _only(pairing: Pairing, reference: Side, candidate: Side, names: list[str]) 
         {one: other for one, other in pairing.pairs.items() if one in left or other in right},
         [field for field in pairing.only_reference if field in left],
         [field for field in pairing.only_candidate if field in right],
+        [field for field in reference.fields if field not in left and pairing.pairs.get(field) not in right],
+        [field for field in pairing.by_shape if field in left or pairing.pairs[field] in right],
     )

@@ -20,16 +20,19 @@ class FieldComparison:
         worst: The indices of the worst ten of them, worst first.
         worst_errors: Their errors; infinite where shapes, text, NaN or infinities differ.
         passing_tolerance: The least tolerance that would pass, if any would.
-        cosine: The cosine similarity of all finite values, without masks.
+        cosine: The cosine similarity of all finite values, without masks; under ``Tolerance(cosine=)``, the lowest
+            of a sample. None for integers.
         flips: For a row of scores, the number of samples whose best class differs.
         near_ties: How many of those an error within the tolerance could flip.
         histogram: For ranges of the error, each one's upper end and its number of samples.
         max_abs_error: The largest difference between finite numbers.
-        scaled_error: That difference over the field's scale; under a ``Tolerance``, its share of what is allowed.
+        scaled_error: The largest difference over its scale; under a ``Tolerance``, its share of what is allowed.
         nan: The NaN in the reference, in the candidate, and in the same place in both.
         inf: Likewise for infinities.
         problems: Differences that are not a matter of degree, such as another shape.
         hints: Simple causes that fit.
+        first_steps: For sequences of integers, such as generated tokens, the first place that differs, by sample.
+        values: The number of values that were compared.
     """
 
     name: str
@@ -51,6 +54,8 @@ class FieldComparison:
     inf: tuple[int, ...] = (0, 0, 0)
     problems: tuple[str, ...] = ()
     hints: tuple[str, ...] = ()
+    first_steps: dict[int, int] = field(default_factory=dict, hash=False)
+    values: int = 0
 
     @property
     def passed(self) -> bool:
@@ -116,6 +121,9 @@ class Comparison:
         next_step: The command that would find the layer at fault, if the runs say enough for one.
         gates: Each metric of ``max_drop``. The verdict then rests on these, and ``fields`` has only the data.
         speed: The speed that the ``"reference"`` and the ``"candidate"`` have recorded, if they have.
+        precisions: The precision of the ``"reference"`` and of the ``"candidate"``, if either is below float32.
+        float32: The comparison of a few samples in float32, which says whether two such modules are the same function.
+        rounding_errors: How far each of them is, on those samples, from itself in float32.
     """
 
     reference: str
@@ -130,12 +138,15 @@ class Comparison:
     next_step: str | None = None
     gates: dict[str, MetricComparison] = field(default_factory=dict)
     speed: dict[str, Any] = field(default_factory=dict, compare=False)
+    precisions: dict[str, str] = field(default_factory=dict)
+    float32: Comparison | None = None
+    rounding_errors: dict[str, float] = field(default_factory=dict)
 
     @property
     def passed(self) -> bool:
         """Whether something was compared, and everything agrees."""
         verdicts = [part.passed for parts in (self.fields, self.gates) for part in parts.values()]
-        return bool(verdicts) and not self.problems and all(verdicts)
+        return bool(verdicts) and not self.problems and all(verdicts) and (self.float32 is None or self.float32.passed)
 
     def to_html(self) -> str:
         """Return the report as one self-contained page. It needs the extra ``report``."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from isoeval.data.array_files import is_array_file, load_arrays
 from isoeval.errors import DataError
+from isoeval.host import Array
 from isoeval.models.files import as_bytes, is_model_path
 from isoeval.models.loading import module_within
 from isoeval.models.model import Model
@@ -20,6 +22,9 @@ from isoeval.runs.run import Run, sections_of
 from isoeval.runs.shards import MemoryShard
 from isoeval.tensors.batches import to_columns, to_index
 from isoeval.tensors.blocks import Block
+from isoeval.tensors.closeness import default_tolerance
+from isoeval.tensors.columns import Field, Rows
+from isoeval.tensors.differences import Differences
 from isoeval.tensors.leaves import tensor_backend
 from isoeval.trees import UNNAMED, flatten, items_of, kind_of
 
@@ -37,7 +42,7 @@ class Side:
     run: Run
     plain: bool = False
 
-    @property
+    @cached_property
     def fields(self) -> dict[str, str]:
         """The run's name of each field, by the name that the user knows."""
         return {name.removeprefix(f"{_PLAIN}/") if self.plain else name: name for name in self.run.fields}
@@ -51,9 +56,15 @@ class Side:
 
     def holds_data(self, field: str) -> bool:
         """Say whether a field is part of the data. In a run with nothing else, none is, unless evaluate made it."""
-        return self.section(field) in DATA_SECTIONS and (
-            "input_stage" in self.run.provenance or any(self.section(f) not in DATA_SECTIONS for f in self.fields)
-        )
+        return self.section(field) in DATA_SECTIONS and self._has_results
+
+    @cached_property
+    def _has_results(self) -> bool:
+        return "input_stage" in self.run.provenance or any(self.section(f) not in DATA_SECTIONS for f in self.fields)
+
+    def kind(self, field: str) -> Field:
+        """Return a field's dtype and shape."""
+        return self.run.fields[self.fields[field]]
 
 
 def is_model_source(side: Any) -> bool:
@@ -90,7 +101,21 @@ def open_side(side: Any, role: str) -> Side:
     run = Run({_PLAIN: [MemoryShard(block)]} if rows else {})
     for section in sections_of(run).values():
         section.check_repeats()
+        for name, kind in section.fields.items():
+            for repeated, first, later in section.repeats(name):
+                if len(others := repeated[_differ(kind, first, later)]):
+                    raise DataError(
+                        f"The {role}'s 'index' has {others[0]} twice, with different rows of {name!r}. 'index' must "
+                        "number the samples: give an output of that name another."
+                    )
     return Side(title, run, plain=True)
+
+
+def _differ(kind: Field, first: Rows, later: Rows) -> Array:
+    """A sampler's padding repeats a sample in another batch, where its outputs may be rounded otherwise."""
+    found = Differences(len(first), None, equal_nan=True)
+    found.update(first, later)
+    return found.errors()[0] > default_tolerance(kind.dtype)
 
 
 def _named(side: Any, role: str, prefix: str = "") -> dict[str, Any]:

@@ -63,6 +63,15 @@ def digest_sample(inputs: Iterable[Any]) -> Array:
     return digest_batch([[leaf] for leaf in _sample_leaves(inputs)], 1)
 
 
+def digest_pieces(values: Array, lengths: Array) -> Array:
+    """Return the digests of samples of different lengths, which stand one after another in an array."""
+    canonical, seed = _canonical(values)
+    sizes = lengths * (values.size // max(len(values), 1))
+    data, ends = raw_bytes(canonical).data, (np.cumsum(sizes) * canonical.itemsize).tolist()
+    hashes = [xxh3_64_intdigest(data[start:end], seed) for start, end in itertools.pairwise([0, *ends])]
+    return np.stack([np.array(hashes, np.uint64).view(np.int64), sizes.astype(np.int64)], axis=1)
+
+
 def differ(first: Array, second: Array) -> Array:
     """Say, for each sample, whether two digests are of the same size and still differ."""
     return np.asarray((first[:, 1] == second[:, 1]) & (first[:, 0] != second[:, 0]))

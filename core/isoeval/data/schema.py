@@ -41,6 +41,7 @@ class Step(NamedTuple):
         indices: Each row's sample index.
         sections: The columns to store that do not depend on the model, by section.
         wanted: The rows to store, if not all.
+        inputs: Each input with its samples first, after all the names that it goes by.
     """
 
     data: Any
@@ -50,6 +51,7 @@ class Step(NamedTuple):
     kwargs: Kwargs
     sections: Columns
     wanted: Array | None = None
+    inputs: Sequence[tuple[tuple[str, ...], Any]] = ()
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,12 @@ class Schema:
             dtype = options.model.table_input(dtype_name(inputs[0].dtype)).dtype
             inputs = {0: inputs[0].astype(host_dtype(dtype))}
         sections = {**self._data_sections(parts, indices, batch.stacked), OWN_SECTION: own}
-        return Step(data, positions, indices, *_arguments(inputs, by_keyword, options.model.inputs), sections)
+        args, kwargs = _arguments(inputs, by_keyword, options.model.inputs)
+        named = [
+            ((key, str((options.roles.inputs or {}).get(key, key))) if kwargs else options.names_of(key, place), value)
+            for place, (key, value) in enumerate(samples_first.items())
+        ]
+        return Step(data, positions, indices, args, kwargs, sections, None, named)
 
     def rows_of(self, parts: Parts) -> int:
         """Return the number of samples in a batch whose source does not say."""

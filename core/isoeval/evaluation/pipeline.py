@@ -18,6 +18,8 @@ import numpy as np
 from isoeval.data import digests
 from isoeval.data.adapters import Source, made_data, open_source
 from isoeval.data.options import DataOptions
+from isoeval.data.padding import DEFAULT_MASK, with_masks
+from isoeval.data.schema import Step
 from isoeval.data.sources import Stream
 from isoeval.errors import DataError, IsoevalWarning
 from isoeval.evaluation import overlap, stages
@@ -50,7 +52,8 @@ from isoeval.tensors.on_device import is_accelerator
 class Evaluation:
     """The checked arguments of ``evaluate``. ``outputs`` goes from the names to store to the model's outputs.
 
-    Without a ``folder``, the rows go to ``sink`` if there is one, and else stay in memory.
+    Without a ``folder``, the rows go to ``sink`` if there is one, and else stay in memory. ``mask`` names the
+    input to store as the mask of padding, in place of ``attention_mask``.
     """
 
     model: LoadedModel
@@ -68,6 +71,7 @@ class Evaluation:
     writer: Writer | None = None
     resume: bool = False
     sink: Sink | None = None
+    mask: str | None = None
 
 
 def run_evaluation(job: Evaluation) -> Run:
@@ -82,6 +86,7 @@ def run_evaluation(job: Evaluation) -> Run:
             loading.after_first_read()
             provenance = provenance_of(model, job.data, source, shard, job.outputs, job.metrics, job.folder is not None)
             provenance["ranks"], provenance["schema"]["stores_outputs"] = ranks.size, job.stores_outputs
+            provenance["schema"]["mask"] = job.mask or DEFAULT_MASK
             check_ranks_agree(ranks, job.folder, provenance)
             resumed = find_resume_state(job.folder, ranks) if job.folder is not None and job.resume else None
             if resumed is not None:
@@ -142,7 +147,14 @@ def _batches(
     steps = shard.schema.split(shard.batches if resumed is None else resumed.remaining_batches(shard, source))
     if isinstance(source, Stream):
         steps = take_first(steps, job.options.limit)
-    return stages.to_device(steps if resumed is None else resumed.skip_done(steps), job.model)
+    steps = steps if resumed is None else resumed.skip_done(steps)
+    return stages.to_device(noting_masks(steps, job, resumed), job.model)
+
+
+def noting_masks(steps: Iterator[Step], job: Evaluation, resumed: ResumeState | None) -> Iterator[Step]:
+    """The stage that adds what ``compare`` needs to leave out padding."""
+    stored = sections_of(resumed.run)[OWN_SECTION].fields if resumed is not None and len(resumed.done) else None
+    return with_masks(steps, job.mask or DEFAULT_MASK, job.mask is not None, stored)
 
 
 def _rows(

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.data import digests
+from isoeval.data import digests, padding
 from isoeval.data.schema import Columns, Step
 from isoeval.data.sources import Batch, Indexed, Stream
 from isoeval.errors import DataError, IsoevalWarning, RunError
@@ -207,6 +207,9 @@ class ResumeState:
     def _check_fields(self, sections: Columns, stored: list[str]) -> None:
         old = {f"{s}/{name}": field for s in stored for name, field in self._sections[s].fields.items()}
         new = {f"{s}/{name}": column.field for s, columns in sections.items() for name, column in columns.items()}
+        for name in padding.FIELDS:  # They follow from the inputs, and are added to just the runs that have them.
+            old.pop(f"{OWN_SECTION}/{name}", None)
+            new.pop(f"{OWN_SECTION}/{name}", None)
         if old and old.keys() != new.keys():
             shown = [quoted(name for name in fields if not name.startswith(OWN_SECTION)) for fields in (old, new)]
             if shown[0] == shown[1]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -14,13 +15,13 @@ import numpy as np
 from isoeval.comparison.hints import constant_factor, is_close
 from isoeval.errors import UnsupportedError
 from isoeval.host import Array, as_numbers, dtype_name
-from isoeval.locating.held import gap_on_device, held
 from isoeval.locating.pairs import LayerTree
 from isoeval.plugin_api import Layer
-from isoeval.tensors.closeness import default_tolerance
+from isoeval.recording.held import gap_on_device, held
+from isoeval.tensors.closeness import default_tolerance, is_rounding_of
 from isoeval.tensors.fingerprint import fingerprint
 from isoeval.tensors.on_device import reducing_backend
-from isoeval.weights.names import is_within
+from isoeval.weights.names import is_within, outer_paths
 
 _AXES = {(1, 0, 2, 3): "in and out", (0, 1, 3, 2): "height and width", (1, 0, 2): "in and out"}
 
@@ -62,25 +63,30 @@ class Inspector:
 
     def source_of(self, path: str, partner: str) -> str | None:
         """Return another module of the reference that has just the weights of one of the candidate."""
-        digest = self._digest(1, partner)
-        if digest is None or digest == self._digest(0, path):
+        digest = self._digests[1].get(partner)
+        if digest is None or digest == self._digests[0].get(path):
             return None
-        matches = [p for p in self._sides[0].layers if self._digest(0, p) == digest]
+        matches = self._owners.get(digest, [])
         # Many layers that were never trained have the same weights.
         return matches[-1] if matches and all(is_within(matches[-1], p) for p in matches[:-1]) else None
 
-    def _digest(self, side: int, path: str) -> tuple[str, ...] | None:
-        return tuple(sorted(d for p, d in self._digests[side].items() if p == path or is_within(p, path))) or None
+    @cached_property
+    def _owners(self) -> dict[int, list[str]]:
+        found = defaultdict(list)
+        for path in self._sides[0].layers:
+            found[self._digests[0].get(path, 0)].append(path)
+        return found
 
     @cached_property
-    def _digests(self) -> list[dict[str, str]]:
-        found: list[dict[str, str]] = [{}, {}]
+    def _digests(self) -> list[dict[str, int]]:
+        """For each module with weights, the sum of the fingerprints of the layers within it."""
+        found: list[dict[str, int]] = [{}, {}]
         for side, digests in zip(self._sides, found, strict=True):
             for path, layer in side.layers.items():
                 with suppress(UnsupportedError):
-                    digests.update(
-                        {path: fingerprint({r: w.read() for r, w in layer.weights.items()})} if layer.weights else {}
-                    )
+                    own = {role: weight.read() for role, weight in layer.weights.items()}
+                    digest = int(fingerprint(own), 16) if own else 0
+                    digests.update({p: digests.get(p, 0) + digest for p in (path, *outer_paths(path)) if digest})
         return found
 
 
@@ -102,10 +108,14 @@ def _weight_causes(one: Layer, other: Layer) -> Iterator[str]:
         if _are_equal_on_device(one, other, role):
             continue
         a, b = one.weights[role].read(), other.weights[role].read()
+        if is_rounding_of(a, b):
+            continue
         limit = default_tolerance(dtype_name(a.dtype), dtype_name(b.dtype)) / 5
         a, b = as_numbers(a), as_numbers(b)
         # A layer of the user's own may keep a weight in any layout.
-        if not (a.shape == b.shape and is_close(a, b, limit)) and (one.kind != "other" or a.shape == b.shape):
+        if not is_close(a, b, min(limit, default_tolerance("float32") / 5)) and (
+            one.kind != "other" or a.shape == b.shape
+        ):
             yield f"{role} {_how_it_differs(a, b, limit)}"
 
 
@@ -119,7 +129,7 @@ def _are_equal_on_device(one: Layer, other: Layer, role: str) -> bool:
 
 
 def _how_it_differs(a: Array, b: Array, limit: float) -> str:
-    for axes in itertools.permutations(range(b.ndim)) if b.ndim <= 5 else ():
+    for axes in itertools.islice(itertools.permutations(range(b.ndim)), 1, None if b.ndim <= 5 else 1):
         if is_close(a, b.transpose(axes), limit):
             return "matches if transposed" + (f" in its axes {_AXES.get(axes, axes)}" if b.ndim > 2 else "")
     if a.shape != b.shape:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from isoeval.errors import DataError
+from isoeval.models.intercepting import distinct_layers
+from isoeval.models.weights import dotted
 from isoeval.plugin_api import Layer
 from isoeval.text import first_few
-from isoeval.weights.names import NameMap, is_within
+from isoeval.weights.names import Entry, NameMap, Names, outer_paths
 
 
 class LayerTree:
     """A model's layers by path. One that is shared goes by its first path."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
-        firsts = {id(layer if layer.module is None else layer.module): layer for layer in reversed(layers)}
-        self.layers = {layer.path: layer for layer in layers if layer is firsts.get(id(layer.module), layer)}
+        self.layers = distinct_layers(layers)
+        self.names = [name for own in layers for name in (own.path, *(dotted(own.path, role) for role in own.weights))]
         self.children: dict[str, list[str]] = defaultdict(list)
         for layer in layers:
             if layer.path:
@@ -42,18 +44,21 @@ class LayerTree:
 class Pairs(dict[str, str]):
     """The candidate's path for each of the reference's that has one."""
 
-    def __init__(
-        self, one: LayerTree, other: LayerTree, own: Mapping[str, str | None], orders: Sequence[Sequence[str]]
-    ) -> None:
+    def __init__(self, one: LayerTree, other: LayerTree, own: Names, orders: Sequence[Sequence[str]]) -> None:
         """``orders`` has each model's paths in the order in which they ran."""
         super().__init__({"": ""})
         self._sides = one, other
         self._taken = {""}
         self._orders = [side.in_order(order) for side, order in zip(self._sides, orders, strict=True)]
         self._names = NameMap(own, "pairs")
-        self._left_out = {p for side in self._sides for p in side.layers if self._names.rename(p) is None}
+        entries = {path: self._names.resolve(path) for path in one.names}
+        self._targets = {path: e.targets[0] for path, e in entries.items() if _is_plain(e)}
+        # A layer that is packed or laid out otherwise has no partner that could be given its input.
+        packed = {name for entry in entries.values() if not _is_plain(entry) for name in entry.targets}
+        dropped = {path for path in other.layers if not self._names.resolve(path).targets}
+        self._left_out = one.layers.keys() - self._targets.keys(), packed | dropped
         for path in one.layers:
-            if (target := self._names.rename(path)) not in (None, path) and self._names.states(path):
+            if (target := self._targets.get(path)) not in (None, path) and self._names.states(path):
                 if target not in other.layers:
                     raise DataError(f"pairs= names {target!r}, which the candidate lacks. It has: {_listed(other)}.")
                 self._add(path, str(target))
@@ -68,7 +73,7 @@ class Pairs(dict[str, str]):
     def unpaired(self, side: int) -> list[str]:
         """Return the layers of one side that have no partner, and were not left out."""
         done = self._taken if side else self.keys()
-        return [path for path in self._orders[side] if path not in done and path not in self._left_out]
+        return [path for path in self._orders[side] if path not in done and path not in self._left_out[side]]
 
     def _add(self, path: str, partner: str) -> None:
         self[path] = partner
@@ -80,8 +85,8 @@ class Pairs(dict[str, str]):
         for path in sorted(self.unpaired(0), key=len):
             parent, _, name = path.rpartition(".")
             beside = f"{self[parent]}.{name}".lstrip(".") if parent in self else None
-            for target in (self._names.rename(path), beside, one.layers[path].alias, aliases.get(path)):
-                free = target in other.layers and target not in self._taken and target not in self._left_out
+            for target in (self._targets.get(path), beside, one.layers[path].alias, aliases.get(path)):
+                free = target in other.layers and target not in self._taken and target not in self._left_out[1]
                 if free and fit(path, str(target)):
                     self._add(path, str(target))
                     break
@@ -123,11 +128,19 @@ class Pairs(dict[str, str]):
         groups: dict[frozenset[str], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
         inner = [pair for pair in self.items() if pair[0] and self._sides[0].key(pair[0]) is not None]
         for side in range(2):
+            within = defaultdict(list)
+            for pair in inner:
+                for outer in outer_paths(pair[side]):
+                    within[outer].append(pair[0])
             for path in sorted(self.unpaired(side), key=len):
-                groups[frozenset(pair[0] for pair in inner if is_within(pair[side], path))][side].append(path)
+                groups[frozenset(within[path])][side].append(path)
         for members, (paths, partners) in groups.items():
             for path, partner in zip(paths, partners, strict=False) if members else ():
                 self._add(path, partner)
+
+
+def _is_plain(entry: Entry) -> bool:
+    return len(entry.sources) == len(entry.targets) == 1 and entry.function is None
 
 
 def _listed(tree: LayerTree) -> str:

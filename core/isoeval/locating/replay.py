@@ -17,11 +17,13 @@ import numpy as np
 
 from isoeval.comparison.hints import hints_for
 from isoeval.host import Array
-from isoeval.locating.held import Held, OnDevice, gap_on_device
-from isoeval.locating.values import FAR, Axes, Match, arrays_in, match, replaced
-from isoeval.locating.watching import Call, Forward
 from isoeval.models.callees import Args, Kwargs
-from isoeval.text import summary_of
+from isoeval.models.intercepting import Forward
+from isoeval.recording.errors import FAR
+from isoeval.recording.held import Held, OnDevice, gap_on_device
+from isoeval.recording.values import Axes, Match, Rule, arrays_in, match, replaced
+from isoeval.recording.watching import Call
+from isoeval.text import first_line
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Replay:
         paths: The reference's path for each of the candidate's that has one.
         leaves: Those of the reference's paths that hold no further pair.
         outputs_agree: Whether the two models, left alone, give the same outputs.
-        min_tolerance: The smallest tolerance.
+        rule: How tensors are compared.
     """
 
     def __init__(
@@ -63,14 +65,14 @@ class Replay:
         paths: Mapping[str, str],
         leaves: set[str],
         outputs_agree: bool,
-        min_tolerance: float,
+        rule: Rule,
     ) -> None:
         self.outcomes: dict[str, Outcome] = {}
         self._calls = calls
         self._paths = paths
         self._leaves = leaves
         self._outputs_agree = outputs_agree
-        self._min_tolerance = min_tolerance
+        self._rule = rule
         self._counts: Counter[str] = Counter()
         self._frames: list[_Frame] = []
         self._clock = itertools.count()
@@ -115,7 +117,7 @@ class Replay:
         self._counts[path] += 1
         tried = []
         for call in (*calls[number:], *reversed(calls[:number]))[:8]:
-            tried.append((call, match(call.inputs, arguments, self._min_tolerance)))
+            tried.append((call, match(call.inputs, arguments, self._rule)))
             if all(found.error <= FAR for found in tried[-1][1]):
                 return tried[-1]
         return tried[0]
@@ -131,14 +133,16 @@ class Replay:
         except Exception as cause:
             if sure:
                 self._measure(path, math.inf, 0.0)
-                self._blame(path, f"it raises {summary_of(cause).strip().splitlines()[0][:200]}")
+                self._blame(path, f"it raises {first_line(cause)}")
             template = next((args[0] for _ in arrays_in(args[:1]) if len(call.outputs) == 1), None)
             if template is None and sure and path:
                 raise Stopped from None
-            return None if template is None else replaced(template, match(call.outputs, template, 0)[:1], plain=True)
+            return (
+                None if template is None else replaced(template, match(call.outputs, template, Rule())[:1], plain=True)
+            )
         finally:
             self._frames.pop()
-        outputs = match(call.outputs, result, self._min_tolerance, any_layout=bool(path), usual=axes)
+        outputs = match(call.outputs, result, self._rule, any_layout=bool(path), usual=axes)
         if not outputs:
             return result
         worst = max(outputs, key=lambda found: (found.error > found.tolerance, found.error))
@@ -194,7 +198,7 @@ class Replay:
             self._muted = False
 
     def _is_right(self, call: Call, result: Any) -> bool:
-        outputs = match(call.outputs, result, self._min_tolerance)
+        outputs = match(call.outputs, result, self._rule)
         return bool(outputs) and all(found.error <= 5 * found.tolerance for found in outputs)
 
     def _explain(self, worst: Match, result: Any, frame: _Frame) -> list[str]:

@@ -47,6 +47,8 @@ class Location:
         only_reference: The reference's layers that have no partner.
         only_candidate: Likewise.
         output_error: The scaled error of the two models' own outputs. Infinite if the candidate fails.
+        float32_error: That error in float32, if a model computes in less. The layers' errors are then of that run.
+        notes: How the two were compared, and what was left out.
     """
 
     reference: str
@@ -56,6 +58,8 @@ class Location:
     only_reference: tuple[str, ...]
     only_candidate: tuple[str, ...]
     output_error: float
+    float32_error: float | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def findings(self) -> tuple[LayerComparison, ...]:

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from isoeval.errors import IsoevalError, IsoevalWarning
-from isoeval.host import CARRIERS, dtype_name
+from isoeval.host import dtype_name
 from isoeval.models.callees import Args, Kwargs
 from isoeval.plugin_api import Compiled, TensorInfo
-from isoeval.tensors.closeness import MASK_MAGNITUDE, default_tolerance
+from isoeval.tensors.closeness import default_tolerance
+from isoeval.tensors.differences import scaled_error
 from isoeval.tensors.leaves import copy_tensors, host_array, tensor_backend
 from isoeval.text import summary_of
 from isoeval.trees import flatten, leaf_paths
@@ -211,14 +210,7 @@ def _disagreement(eager: Any, compiled: Any) -> str | None:
 
 
 def _close(a: Any, b: Any) -> bool:
-    name = dtype_name(a.dtype)
-    if not (tolerance := default_tolerance(name)):
-        return bool(np.array_equal(a, b))
-    if name in CARRIERS:
-        a, b = (array.astype("complex64" if "complex" in name else "float32") for array in (a, b))
-    masks = (a == b) & (np.abs(a) >= MASK_MAGNITUDE)
-    scale = float(np.abs(a).max(where=np.isfinite(a) & ~masks, initial=0))
-    return bool(np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True))
+    return scaled_error(a, b, equal_nan=True) <= default_tolerance(dtype_name(a.dtype))
 
 
 def _brief(error: BaseException) -> str:

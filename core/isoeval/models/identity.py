@@ -11,7 +11,7 @@ from isoeval.dependencies.snapshot import snapshot_of
 from isoeval.dependencies.state import state_of
 from isoeval.errors import IsoevalWarning
 from isoeval.models.files import Source, fingerprint_of
-from isoeval.models.weights import weights_fingerprint, weights_of
+from isoeval.models.weights import fingerprints_of, weights_of
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import backend_of
 from isoeval.tensors.fingerprint import fingerprint
@@ -28,18 +28,21 @@ def live_identity(
 ) -> dict[str, Any]:
     """Return what a run's provenance says of a function, or of a module or its method.
 
-    That is ``weights``, and for resuming also ``captured`` (all other tensors), ``settings``, and ``unchecked`` if
-    anything could not be read.
+    That is ``weights`` and ``weight_digests``, and for resuming also ``captured`` (all other tensors), ``settings``,
+    and ``unchecked`` if anything could not be read.
     """
-    weights = None if module is None else weights_fingerprint(backend, module)
+    weights = None if module is None else fingerprints_of(backend, module)
+    identity: dict[str, Any] = {"weights": None}
+    if weights is not None:
+        identity = {"weights": weights.named, "weight_digests": {"values": weights.values, "names": weights.names}}
     if not for_resuming:
-        return {"weights": weights}
+        return identity
     hashed = {} if weights is None else {id(w.tensor): w for w in weights_of(backend, module).values()}
     state = state_of(function, module)
     tensors, unchecked = [tensor for tensor in state.tensors if id(tensor) not in hashed], state.unchecked
     if _total_bytes(tensors) > _MOST_CAPTURED_BYTES:
         tensors, unchecked = [], [*unchecked, "its tensors are too large"]
-    identity = {"weights": weights, "captured": _CAPTURED_PREFIX + fingerprint(tensors), "settings": state.settings}
+    identity.update(captured=_CAPTURED_PREFIX + fingerprint(tensors), settings=state.settings)
     return {**identity, "unchecked": unchecked[:3]} if unchecked else identity
 
 
@@ -63,7 +66,9 @@ def check_same_model(
     """Return what has changed between two provenances, or None. Warn of what could not be checked."""
     unchecked = [*stored.get("unchecked", ()), *now.get("unchecked", ())]
     before, after = stored.get("weights"), now.get("weights")
-    if before != after and not _has_first_release_tensors(stored, function):
+    # The first release's fingerprint of a quantised model has only the weights that are not packed.
+    is_partial = after is None and function is not None and "captured" in stored and stored["captured"] is None
+    if before != after and not is_partial and not _has_first_release_tensors(stored, function):
         return f"the model's weights have changed, from the fingerprint {before} to {after}"
     if (before := stored.get("file")) != (after := now.get("file")):
         if before is None or before != now.get("file_without_links"):
@@ -75,6 +80,8 @@ def check_same_model(
     if function is not None and not str(before).startswith(_CAPTURED_PREFIX):
         after, unreadable = _first_release_captured(function)
         unchecked = [unreadable] if unreadable else []
+        if is_partial and stored.get("weights") and not unreadable:
+            return "the model's weights have changed: it has none that can be read"
     if before != after:
         return f"the weights or other tensors that the model uses have changed, from {before} to {after}"
     if "settings" in stored and "settings" in now:

@@ -140,6 +140,7 @@ class LiveCallee:
     def provenance(self, for_resuming: bool) -> dict[str, Any]:
         return {
             "numeric_state": self.backend.modules.numeric_state() if "modules" in self.backend.capabilities else {},
+            "weight_dtypes": [] if self.module is None else sorted(float_dtypes(self.backend, self.module)),
             **live_identity(self.function, self.module, self.backend, for_resuming=for_resuming),
         }
 

@@ -6,13 +6,15 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from isoeval.errors import UnsupportedError
 from isoeval.host import Array, is_float
 from isoeval.plugin_api import Weight
 from isoeval.plugins.backend import Backend
-from isoeval.tensors.fingerprint import feed_leaf, new_hasher
+from isoeval.tensors.fingerprint import feed_leaf, fingerprint, new_hasher
 from isoeval.tensors.on_device import is_accelerator
 
 _READERS = 4
@@ -45,19 +47,32 @@ def float_dtypes(backend: Backend, module: Any) -> set[str]:
     return {dtype for dtype in dtypes if is_float(dtype)}
 
 
-def weights_fingerprint(backend: Backend, module: Any) -> str | None:
-    """Return a digest of the weights that a faithful port shares, or None if one of them cannot be read."""
-    hasher = new_hasher("xxh3")
-    weights = sorted(weights_of(backend, module).items())
+class Fingerprints(NamedTuple):
+    """Digests of a module's weights: with their names, of the values alone, and of the names alone."""
+
+    named: str
+    values: str
+    names: str
+
+
+def fingerprints_of(backend: Backend, module: Any) -> Fingerprints | None:
+    """Return digests of the weights that a faithful port shares, or None if one of them cannot be read."""
+    layers = backend.modules.layers(module)
+    found = {dotted(layer.alias or layer.path, role): w for layer in layers for role, w in layer.weights.items()}
+    names, whole, each = sorted(found), new_hasher("xxh3"), set()
+    if any(layer.quantised for layer in layers):
+        return None
     try:
-        for _, weight in weights:  # Fail before any is read, since they are then hashed in another way.
+        for weight in found.values():  # Fail before any is read, since they are then hashed in another way.
             backend.tensors.describe(weight.tensor)
-        for (name, _), array in zip(weights, _values_of(backend, [weight for _, weight in weights]), strict=True):
-            feed_leaf(name, hasher.update)
-            feed_leaf(array, hasher.update)
+        for name, array in zip(names, _values_of(backend, [found[name] for name in names]), strict=True):
+            values = np.asarray(array.T if found[name].transposed else array, order="C")
+            feed_leaf(name, whole.update)
+            feed_leaf(values, whole.update)
+            each.add(fingerprint(values))
     except UnsupportedError:
         return None
-    return str(hasher.hexdigest())
+    return Fingerprints(str(whole.hexdigest()), fingerprint(sorted(each)), fingerprint(names))
 
 
 def _values_of(backend: Backend, weights: list[Weight]) -> Iterator[Array]:

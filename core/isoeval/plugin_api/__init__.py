@@ -25,6 +25,7 @@ from isoeval.plugin_api.layers import Layer, Weight, canonical_settings, parts_o
 from isoeval.plugin_api.loaders import LoaderParts, Loaders, StreamParts
 from isoeval.plugin_api.metrics import MetricCopy, Metrics
 from isoeval.plugin_api.modules import Compiled, Modules
+from isoeval.plugin_api.precision import Precision
 from isoeval.plugin_api.runners import Runner, RunnerOptions, Runners, TensorSpec, checked_options
 from isoeval.plugin_api.spec import BackendSpec, Launcher
 from isoeval.plugin_api.tensors import Devices, TensorInfo, Tensors
@@ -57,6 +58,7 @@ __all__ = [
     "Metrics",
     "ModelError",
     "Modules",
+    "Precision",
     "RankError",
     "RanksLostError",
     "Reductions",

@@ -23,6 +23,7 @@ class Weight:
         read: Returns its values in the canonical layout; perhaps a view of the tensor.
         write: Sets its values, in place, from an array of its dtype in the canonical layout.
         part: Which of several weights that are packed in the tensor it is, if it is one.
+        transposed: Whether it is known to be the ``[in, out]`` matrix of a layer of the kind ``other``.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Weight:
     read: Callable[[], Array]
     write: Callable[[Array], None]
     part: int | None = None
+    transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Layer:
         operation: Its class's name as torch would spell it, in lower case, such as ``maxpool2d``.
         settings: What its result depends on, by the names that ``canonical_settings`` lists.
         alias: The path that it has in other frameworks' layers of the same design, if that is another.
+        quantised: Whether it holds weights in a packed form, which ``weights`` lacks.
     """
 
     path: str
@@ -56,6 +59,7 @@ class Layer:
     operation: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)
     alias: str | None = None
+    quantised: bool = False
 
 
 def canonical_settings(**settings: Any) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from isoeval.plugin_api import (
     Loaders,
     Metrics,
     Modules,
+    Precision,
     Reductions,
     Runners,
     Tensors,
@@ -36,6 +37,7 @@ CAPABILITIES: dict[str, type] = {
     "metrics": Metrics,
     "transfers": Transfers,
     "reductions": Reductions,
+    "precision": Precision,
 }
 
 
@@ -115,6 +117,11 @@ class Backend:
     def reductions(self) -> Reductions:
         """What it computes on a device, so that little comes back."""
         return cast(Reductions, self._capability("reductions"))
+
+    @cached_property
+    def precision(self) -> Precision:
+        """Its modules, computed in float32."""
+        return cast(Precision, self._capability("precision"))
 
     def device_of(self, tensor: Any) -> str:
         """Return the device that holds one of its tensors."""

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from isoeval.tensors.closeness import Tolerance
+from isoeval.tensors.closeness import Tolerance, checks_elements
 from isoeval.tensors.columns import TEXT_DTYPES
-from isoeval.text import aligned, counted, metric_text, printable, speed_text
+from isoeval.text import aligned, counted, first_few, metric_text, printable, speed_text
 
 if TYPE_CHECKING:
     from isoeval.comparison.results import Comparison, FieldComparison, MetricComparison
@@ -25,14 +25,18 @@ def report(result: Comparison, with_speed: bool = False) -> str:
     scope = f"{counted(result.samples, 'sample')}, {INPUTS[result.inputs]}"
     lines = [
         f"{verdict}  {result.reference} vs {result.candidate}, {scope}",
-        *(f"Cause: {problem}" for problem in result.problems),
+        *(f"Cause: {cause}" for cause in causes_of(result)),
     ]
     rows = []
     for found in result.gates.values():
         rows += [(found.name if place == 0 else "", line) for place, line in enumerate(gate_lines(found))]
     for field in result.fields.values():
         name = field.name if field.name == field.candidate_name else f"{field.name} = {field.candidate_name}"
-        rows += [(name if place == 0 else "", line) for place, line in enumerate(field_lines(field))]
+        lines_of = list(field_lines(field))
+        if result.float32 is not None and not result.float32.passed and field.passed and field.tolerance:
+            lines_of = [f"{lines_of[0].partition('  ')[0]}  error {field.scaled_error:.1e}, which rounding could cause"]
+        rows += [(name if place == 0 else "", line) for place, line in enumerate(lines_of)]
+    rows += precision_rows(result)
     rows += [
         (name, f"{metric_text(one)} -> {metric_text(other)}")
         for name, (one, other) in result.metrics.items()
@@ -47,10 +51,45 @@ def report(result: Comparison, with_speed: bool = False) -> str:
         rows.append(("origin", "; ".join(said)))
     lines += [*aligned(rows), *(f"Note: {note}" for note in result.notes)]
     if result.passed:
-        lines.append("The candidate is within the limits." if result.gates else "The two agree.")
+        lines.append("The candidate is within the limits." if result.gates else _agreement(result))
     elif result.next_step:
         lines.append(f"Next: {result.next_step}")
     return "\n".join(map(printable, lines))
+
+
+def causes_of(result: Comparison) -> list[str]:
+    """Return what fails a comparison, apart from the values of its fields."""
+    if result.float32 is None or result.passed or result.problems:
+        return list(result.problems)
+    if result.float32.passed:
+        return ["the two are the same function, but the outputs as run are further apart than rounding explains"]
+    return ["the two are not the same function: they differ in float32, where rounding hides nothing"]
+
+
+def precision_rows(result: Comparison) -> list[tuple[str, str]]:
+    """Return whether two modules are the same function in float32, and what their own precision costs."""
+    if (exact := result.float32) is None:
+        return []
+    verdict = "the same function" if exact.passed else "another function"
+    lines = [f"{verdict}, on {counted(exact.samples, 'sample')}", *exact.problems]
+    for name, field in exact.fields.items():
+        if field.tolerance or not field.passed:
+            first, *rest = field_lines(field)
+            lines += [f"{name}  {first.partition('  ')[2]}", *(line for line in rest if line.startswith("hint"))]
+    costs = [
+        f"the {role}'s {result.precisions[role]} is {error:.1e} from its float32"
+        for role, error in result.rounding_errors.items()
+    ]
+    return [*(("" if n else "in float32", line) for n, line in enumerate(lines)), ("rounding", "; ".join(costs))]
+
+
+def _agreement(result: Comparison) -> str:
+    changed = [
+        name for name, (a, b) in result.metrics.items() if None not in (a, b) and metric_text(a) != metric_text(b)
+    ]
+    if not changed:
+        return "The two agree."
+    return f"What was compared is within the tolerance, but {', '.join(changed)} changed. To limit that, give max_drop."
 
 
 def verdict_of(result: Any) -> str:
@@ -91,10 +130,13 @@ def field_lines(field: FieldComparison) -> Iterator[str]:
         else ""
     )
     yield f"{dtypes}  {_measure(field)}{where}"
+    if steps := field.first_steps:
+        first = sorted(steps, key=steps.__getitem__)
+        yield f"first differs at {first_few((f'step {steps[n]} in sample {n}' for n in first), len(first), 6)}"
     yield from field.problems
-    if not field.passed and field.max_abs_error:
+    if not field.passed and field.max_abs_error and not steps and _is_by_degree(field):
         figures = [f"largest difference {field.max_abs_error:.1e}"]
-        figures += [] if field.cosine is None else [f"cosine {field.cosine:.6f}"]
+        figures += [] if field.cosine is None or _least_cosine(field) else [f"cosine {field.cosine:.6f}"]
         figures += [] if field.passing_tolerance is None else [f"tolerance {field.passing_tolerance} would pass"]
         yield ", ".join(figures)
     if field.flips or (field.flips == 0 and not field.passed and not field.problems):
@@ -110,12 +152,25 @@ def field_lines(field: FieldComparison) -> Iterator[str]:
     yield from (f"hint: {hint}" for hint in field.hints)
 
 
+def _is_by_degree(field: FieldComparison) -> bool:
+    """Say whether the finite values alone would fail a field."""
+    return field.scaled_error > (1 if isinstance(field.tolerance, Tolerance) else field.tolerance)
+
+
+def _least_cosine(field: FieldComparison) -> float | None:
+    return field.tolerance.cosine if isinstance(field.tolerance, Tolerance) else None
+
+
 def _measure(field: FieldComparison) -> str:
-    if not field.max_abs_error or field.reference_field.dtype in TEXT_DTYPES:
+    if field.reference_field.dtype in TEXT_DTYPES or field.first_steps or (field.passed and not field.max_abs_error):
         return "equal" if field.passed else "differs"
+    if not field.passed and not _is_by_degree(field):
+        has_numbers = any(field.nan) or any(field.inf)
+        return "has NaN or infinities that do not match" if has_numbers else "differs"
     if isinstance(field.tolerance, Tolerance):
-        return f"max difference {field.max_abs_error:.1e}, {'within' if field.passed else 'against'} {field.tolerance}"
+        figures = [f"max difference {field.max_abs_error:.1e}"] if checks_elements(field.tolerance) else []
+        figures += [f"lowest cosine {field.cosine:.6f}"] if _least_cosine(field) else []
+        return f"{', '.join(figures)}, {'within' if field.passed else 'against'} {field.tolerance}"
     if not field.tolerance:
         return f"differs by up to {field.max_abs_error:g}"
-    sign = ">" if field.scaled_error > field.tolerance else "<="
-    return f"error {field.scaled_error:.1e} {sign} {field.tolerance:.1e}"
+    return f"error {field.scaled_error:.1e} {'<=' if field.passed else '>'} {field.tolerance:.1e}"

@@ -28,8 +28,10 @@ def report(result: Location) -> str:
     for role, paths in (("reference", result.only_reference), ("candidate", result.only_candidate)):
         if paths:
             lines.append(f"Not paired in the {role}: {first_few(paths, len(paths), 4)}")
+    lines += [f"Note: {note}" for note in result.notes]
+    exact = "" if result.float32_error is None else f", and {result.float32_error:.1e} in float32"
     ending = " No layer differs." if result.passed else ""
-    lines.append(f"The models' own outputs have the error {result.output_error:.1e}.{ending}")
+    lines.append(f"The models' own outputs have the error {result.output_error:.1e}{exact}.{ending}")
     return "\n".join(map(printable, lines))
 
 

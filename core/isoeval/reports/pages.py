@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from isoeval.errors import UnsupportedError
-from isoeval.reports.comparison import INPUTS, field_lines, gate_lines, origin_text, verdict_of
+from isoeval.reports.comparison import (
+    INPUTS,
+    causes_of,
+    field_lines,
+    gate_lines,
+    origin_text,
+    precision_rows,
+    verdict_of,
+)
 from isoeval.reports.location import measure_of
 from isoeval.tensors.closeness import Tolerance
 from isoeval.text import counted, metric_text, printable
@@ -29,7 +37,9 @@ def templates() -> Any:
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_shown, trim_blocks=True)
     environment.globals.update(counted=counted, metric_text=metric_text, origin_text=origin_text)
-    environment.globals.update(verdict_of=verdict_of, gate_lines=gate_lines)
+    environment.globals.update(
+        verdict_of=verdict_of, gate_lines=gate_lines, causes_of=causes_of, precision_rows=precision_rows
+    )
     return environment
 
 

@@ -18,6 +18,7 @@ _NOT_SHOWN = (
     "input_stage",
     "samples",
     "captured",
+    "weight_digests",
     "settings",
     "unchecked",
     "file_without_links",
@@ -80,7 +81,12 @@ def comparison_json(result: Comparison) -> dict[str, Any]:
         name: {"passed": gate.passed, "difference": gate.difference, "beyond_chance": gate.beyond_chance, **vars(gate)}
         for name, gate in result.gates.items()
     }
-    return {"version": JSON_VERSION, "passed": result.passed, **vars(result), "fields": fields, "gates": gates}
+    parts = {
+        "fields": fields,
+        "gates": gates,
+        "float32": None if result.float32 is None else comparison_json(result.float32),
+    }
+    return {"version": JSON_VERSION, "passed": result.passed, **vars(result), **parts}
 
 
 def location_json(result: Location) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from isoeval.errors import DataError
 
@@ -16,46 +16,85 @@ def is_within(path: str, outer: str) -> bool:
     return path != outer and (not outer or path.startswith(f"{outer}."))
 
 
+def outer_paths(path: str) -> Iterator[str]:
+    """Yield the paths of the modules around something, the nearest first."""
+    while path:
+        yield (path := path.rpartition(".")[0])
+
+
+class Entry(NamedTuple):
+    """Names in the first model, with those in the second and the function between them. No target leaves them out."""
+
+    sources: tuple[str, ...]
+    targets: tuple[str, ...]
+    function: Callable[..., Any] | None = None
+
+
 class NameMap:
-    """Renames a path and all beneath it. The longest key counts, and ``*`` is any one part. None leaves it out."""
+    """Renames a path and all beneath it. The longest key counts, and ``*`` is any one part."""
 
     def __init__(self, names: Names | None, option: str) -> None:
-        self._function = names if callable(names) else None
+        self._function, self._option = names if callable(names) else None, option
         given = {} if names is None or callable(names) else names
-        if not isinstance(given, Mapping) or not all(
-            isinstance(key, str) and all(isinstance(v, str) for v in _several(value)) for key, value in given.items()
-        ):
-            raise DataError(f"{option}= takes a dict from names in the first model to names in the second.")
-        keys = sorted(given, key=lambda key: (-len(key.split(".")), key.count("*"), -len(key)))
-        self._rules = [(key, _pattern(key), given[key]) for key in keys]
-        self._used: set[str] = set()
+        if not isinstance(given, Mapping):
+            raise self._misuse(names)
+        entries = [self._entry(key, value) for key, value in given.items()]
+        self.entries = {key: entry for entry in entries for key in entry.sources}
+        self._patterns = [(key, _pattern(key)) for key in sorted(self.entries, key=_rank) if "*" in key]
+        self.used: set[str] = set()
 
-    def rename(self, path: str) -> Any:
-        """Return a path's name in the other model, or several, or None."""
+    def resolve(self, path: str) -> Entry:
+        """Return the entry for one path, with all its names spelt out."""
         if self._function is not None:
-            return self._function(path)
-        for key, pattern, value in self._rules:
-            if match := pattern.match(path):
-                self._used.add(key)
-                renamed = [_filled(target, match.groups(), path[match.end() :]) for target in _several(value)]
-                return None if value is None else renamed[0] if isinstance(value, str) else tuple(renamed)
-        return path
+            return self._entry(path, self._function(path))
+        if (found := self._match(path)) is None:
+            return Entry((path,), (path,))
+        key, parts, rest = found
+        self.used.add(key)
+        sources, targets, function = self.entries[key]
+        sources, targets = (tuple(_filled(name, parts, rest) for name in side) for side in (sources, targets))
+        return Entry(sources, targets, function)
 
     def states(self, path: str) -> bool:
         """Say whether a key names this very path."""
-        return any(pattern.fullmatch(path) for _, pattern, _ in self._rules)
+        return (found := self._match(path)) is not None and not found[2]
 
     def unused(self) -> list[str]:
         """Return the keys that no path has matched so far."""
-        return [key for key, _, _ in self._rules if key not in self._used]
+        return [key for key in self.entries if key not in self.used]
+
+    def _match(self, path: str) -> tuple[str, tuple[str, ...], str] | None:
+        plain = next((key for key in (path, *outer_paths(path)) if key in self.entries), None)
+        for key, pattern in self._patterns:
+            if (plain is None or _rank(key) < _rank(plain)) and (match := pattern.match(path)):
+                return key, match.groups(), path[match.end() :]
+        return None if plain is None else (plain, (), path[len(plain) :].lstrip("."))
+
+    def _entry(self, key: Any, value: Any) -> Entry:
+        targets, function = _several(value), None
+        if len(targets) > 1 and callable(targets[-1]):
+            targets, function = tuple(name for part in targets[:-1] for name in _several(part)), targets[-1]
+        if not (sources := _several(key)) or not all(isinstance(name, str) for name in (*sources, *targets)):
+            raise self._misuse({key: value})
+        return Entry(sources, targets, function)
+
+    def _misuse(self, value: object) -> DataError:
+        return DataError(
+            f"{self._option}= takes a dict from names in the first model to names in the second, not {value!r:.100}. "
+            'A function goes behind its target, as in {"head": ("fc", numpy.transpose)}.'
+        )
 
 
 def _several(value: Any) -> tuple[Any, ...]:
     return () if value is None else tuple(value) if isinstance(value, (tuple, list)) else (value,)
 
 
+def _rank(key: str) -> tuple[int, int, int]:
+    return -len(key.split(".")) if key else 0, key.count("*"), -len(key)
+
+
 def _pattern(key: str) -> re.Pattern[str]:
-    return re.compile(re.escape(key).replace(r"\*", r"([^.]+)") + (r"(?:\.|$)" if key else ""))
+    return re.compile(re.escape(key).replace(r"\*", r"([^.]+)") + r"(?:\.|$)")
 
 
 def _filled(target: str, parts: tuple[Any, ...], rest: str) -> str:

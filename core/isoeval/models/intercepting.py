@@ -1,22 +1,18 @@
-"""Running a model with a function around each of its layers."""
+"""Running a model with a function around each of its layers, and leaving the model as it was."""
 
 from __future__ import annotations
 
-import math
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from isoeval.dependencies.stand_ins import without_interception
 from isoeval.errors import UnsupportedError
 from isoeval.host import Array
-from isoeval.locating.held import Held
-from isoeval.locating.values import Copier
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.live import LiveCallee
 from isoeval.plugin_api import Layer, Weight
@@ -25,44 +21,50 @@ Forward = Callable[..., Any]
 Around = Callable[[str, Forward, Args, Kwargs], Any]
 
 
-class Call(NamedTuple):
-    """One call of a layer of the reference."""
+def distinct_layers(layers: Iterable[Layer]) -> dict[str, Layer]:
+    """Return layers by their paths. One that is shared goes by its first."""
+    firsts: dict[int, Layer] = {}
+    for layer in layers:
+        firsts.setdefault(id(layer if layer.module is None else layer.module), layer)
+    return {layer.path: layer for layer in firsts.values()}
 
-    inputs: dict[str, Held]
-    outputs: dict[str, Held]
 
-
-def run_around(callee: LiveCallee, layers: Mapping[str, Layer], around: Around, args: Args, kwargs: Kwargs) -> Any:
+def run_around(
+    callee: LiveCallee, layers: Iterable[Layer], around: Around, args: Args, kwargs: Kwargs, keep_weights: bool = True
+) -> Any:
     """Run a model, with ``around(path, forward, args, kwargs)`` in place of the model's and each layer's call."""
-    with ExitStack() as stack:
-        stack.enter_context(callee.session())
-        stack.enter_context(_weights_kept(layers.values()))
-        stack.enter_context(callee.backend.modules.layer_by_layer())
-        for path, layer in layers.items():
-            if layer.module is not None:
-                # The model's own call may be of another method than forward.
-                stack.enter_context(_replacing_forward(layer.module, partial(around, path) if path else None))
+    layers = list(layers)
+    with callee.session(), _weights_kept(layers if keep_weights else ()), intercepting(callee, layers, around):
         return around("", callee.function, *callee.prepare(args, kwargs, True))
 
 
-class Recorder:
-    """Notes the order in which layers are called and, if asked to, their inputs and outputs."""
+@contextmanager
+def intercepting(callee: LiveCallee, layers: Iterable[Layer], around: Around | None) -> Iterator[None]:
+    """Put a function, if any, around the call of each layer within a model. No cache answers meanwhile."""
+    with ExitStack() as stack:
+        stack.enter_context(callee.backend.modules.layer_by_layer())
+        for layer in layers:
+            if layer.module is not None:
+                # The model's own call may be of another method than forward.
+                own = partial(around, layer.path) if around is not None and layer.path else None
+                stack.enter_context(_replacing_forward(layer.module, own))
+        yield
 
-    def __init__(self, values: bool, host_bytes: float = math.inf) -> None:
-        self.order: list[str] = []
-        self.calls: dict[str, list[Call]] = defaultdict(list)
-        self._values = values
-        self._copier = Copier(host_bytes)
 
-    def __call__(self, path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        self.order.append(path)
-        if not self._values:
-            return forward(*args, **kwargs)
-        call = Call(self._copier.copies_of((args, kwargs)), {})
-        self.calls[path].append(call)
-        result = forward(*args, **kwargs)
-        call.outputs.update(self._copier.copies_of(result))
-        return result
+@contextmanager
+def attributes_kept(layers: Iterable[Layer]) -> Iterator[None]:
+    """Undo what layers note in their attributes, such as a table of positions in the dtype of their input."""
+    owners = [vars(layer.module) for layer in layers if layer.module is not None]
+    held = [value for own in owners for value in own.values() if isinstance(value, (dict, list))]
+    kept: list[tuple[Any, Any]] = [(own, dict(own) if isinstance(own, dict) else list(own)) for own in (*owners, *held)]
+    try:
+        yield
+    finally:
+        for own, before in kept:
+            values = (own.values(), before.values()) if isinstance(own, dict) else (own, before)
+            if len(own) != len(before) or any(now is not then for now, then in zip(*values, strict=True)):
+                own.clear()
+                (own.update if isinstance(own, dict) else own.extend)(before)
 
 
 @contextmanager

@@ -1,13 +1,13 @@
-"""A layer's tensor as ``locate`` holds it: on its device if it can be measured there, and else on the host."""
+"""A layer's tensor as it is held: on its device if it can be measured there, and else on the host."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from isoeval.host import Array, host_dtype, is_float
+from isoeval.host import Array, dtype_name, host_dtype, is_float
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.leaves import host_array
 from isoeval.tensors.on_device import beside, reducing_backend
@@ -60,11 +60,34 @@ def held(value: Any) -> Held | None:
 
 
 def some_of(value: Held) -> Array:
-    """Return a few thousand elements from all over a tensor."""
+    """Return a few thousand elements from all over a tensor, with its last axis whole."""
+    lines = max(_SAMPLED // max(value.shape[-1:] or (1,)), 16)
+    each = lines ** (1 / max(sum(length > 1 for length in value.shape[:-1]), 1))
+    return np.asarray(value[tuple(slice(None, None, max(int(length / each), 1)) for length in value.shape[:-1])])
+
+
+def real_positions(value: Held, mask: Array | None) -> Held:
+    """Return a layer's tensor without its padding, if some of its axes fit a mask shaped ``(samples, positions)``."""
+    if mask is None:
+        return value
+    shape, index = value.shape, cast(tuple[Any, ...], np.nonzero(mask))
+    if shape == mask.shape and is_float(dtype_name(value.dtype)) and not mask.any(axis=0).all():
+        return value  # These may be pooled features.
+    if shape[: mask.ndim] != mask.shape:
+        if shape[:2] == mask.shape[::-1]:
+            index = index[::-1]
+        elif (shape[:1] + shape[2 : mask.ndim + 1]) == mask.shape:  # The heads or channels come first.
+            index = (index[0], slice(None), *index[1:])
+        elif shape[:1] == (mask.size,):
+            index = (np.flatnonzero(mask),)
+        else:
+            return value
     if not isinstance(value, OnDevice):
-        return value.flat[:: max(value.size // _SAMPLED, 1)]
-    each = _SAMPLED ** (1 / max(sum(length > 1 for length in value.shape), 1))
-    return value[tuple(slice(None, None, max(int(length / each), 1)) for length in value.shape)].ravel()
+        return np.asarray(value[index])
+    index = tuple(
+        part if isinstance(part, slice) else beside(value.backend, value.tensor, part.copy()) for part in index
+    )
+    return OnDevice(value.backend, value.tensor[index])
 
 
 def gap_on_device(reference: Held | None, candidate: Held | None) -> Gap | None:

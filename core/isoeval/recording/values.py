@@ -12,16 +12,21 @@ import numpy as np
 
 from isoeval.errors import IsoevalError
 from isoeval.host import Array, as_numbers, dtype_name, host_dtype
-from isoeval.locating.held import Held, OnDevice, gap_on_device, held, some_of
+from isoeval.recording.errors import FAR, relative_error
+from isoeval.recording.held import Held, OnDevice, held, some_of
 from isoeval.tensors.closeness import MASK_CEILING, default_tolerance
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
 from isoeval.trees import flatten, leaf_paths, rebuild
 
-# Beyond this error, two tensors are not the same quantity slightly off, but different things.
-FAR = 0.05
-
 Axes = tuple[int, ...] | None
+
+
+class Rule(NamedTuple):
+    """The least tolerance of a layer, and the real positions of the batch if it has padding."""
+
+    min_tolerance: float = 0.0
+    mask: Array | None = None
 
 
 class Match(NamedTuple):
@@ -91,7 +96,7 @@ def _with_paths(tree: Any) -> list[tuple[str, int, Held]]:
 
 
 def match(
-    expected: Mapping[str, Held], tree: Any, min_tolerance: float, any_layout: bool = True, usual: Axes = None
+    expected: Mapping[str, Held], tree: Any, rule: Rule, any_layout: bool = True, usual: Axes = None
 ) -> list[Match]:
     """Pair a tree's tensors with the reference's, by their keys or else in order.
 
@@ -109,11 +114,11 @@ def match(
         if (number := next(fitting, None)) is None:
             continue
         plain = left.pop(number)
-        tolerance = max(default_tolerance(dtype_name(plain.dtype), dtype_name(array.dtype)) / 5, min_tolerance)
-        best, error, order = plain, relative_error(plain, array), None
+        tolerance = max(default_tolerance(dtype_name(plain.dtype), dtype_name(array.dtype)) / 5, rule.min_tolerance)
+        best, error, order = plain, relative_error(plain, array, rule.mask, tolerance), None
         for other, axes in _layouts(plain, array.shape) if any_layout and error > FAR else ():
             # Of layouts that all miss, the first that has the shape serves to go on with.
-            found, is_usual = relative_error(other, array), usual is not None and axes == usual
+            found, is_usual = relative_error(other, array, rule.mask), usual is not None and axes == usual
             if found < min(error, FAR) or best.shape != array.shape or (is_usual and error > FAR):
                 best, error, order = other, found, axes
         matches.append(Match(place, best, plain, error, tolerance, array.shape, order))
@@ -137,43 +142,19 @@ def _in_place_of(leaf: Any, value: Held) -> Any:
     return convert_leaf(np.array(np.asarray(value), dtype=host_dtype(dtype), order="C"), backend, device)
 
 
-def relative_error(reference: Held, candidate: Held) -> float:
-    """Return the L2 norm of the difference over that of the reference, leaving out what both mask."""
-    if reference.shape != candidate.shape:
-        return math.inf
-    if (gap := gap_on_device(reference, candidate)) and gap.lowest > MASK_CEILING and gap.reference_squares:
-        return math.sqrt(gap.difference_squares / gap.reference_squares)
-    a, b = as_numbers(np.asarray(reference)), as_numbers(np.asarray(candidate))
-    if a.dtype.kind in "biu" and b.dtype.kind in "biu":
-        return 0.0 if np.array_equal(a, b) else math.inf
-    with np.errstate(all="ignore"):
-        a = a.astype(np.result_type(a, b, np.float32), copy=False)
-        error, scale = _squares(a - b), _squares(a)
-        if not math.isfinite(error + scale) or a.real.min() <= MASK_CEILING:
-            masked = (
-                (a.real <= MASK_CEILING)
-                & (b.real <= MASK_CEILING)
-                & (np.abs(a[a.real > MASK_CEILING]).max(initial=0) < -MASK_CEILING / 16)
-            )
-            kept = ~(masked | (~np.isfinite(a) & ((a == b) | (np.isnan(a) & np.isnan(b)))))
-            wide = a[kept].astype(np.result_type(a, np.float64))
-            error, scale = _squares(wide - b[kept]), _squares(wide)
-    if not error:
-        return 0.0
-    return math.sqrt(error / scale) if scale and math.isfinite(error + scale) else math.inf
-
-
-def _squares(array: Array) -> float:
-    return float(np.square(np.abs(array) if array.dtype.kind == "c" else array).sum())
-
-
 def _is_mask(array: Held) -> bool:
     some = as_numbers(some_of(array)).real
     return bool(((some == 0) | (some == 1) | (some <= MASK_CEILING)).all())
 
 
 def _layouts(array: Held, shape: tuple[int, ...]) -> Iterator[tuple[Array, Axes]]:
-    """Yield an array in other layouts of a shape: channels last, the sequence first, or axes joined."""
+    """Yield an array in other layouts of a shape: channels last, the sequence first, axes joined, or tiled."""
+    if array.ndim > 1 and array.shape[-1:] == shape[-1:] and array.size != math.prod(shape):
+        whole = np.asarray(array)
+        with suppress(ValueError):
+            yield np.broadcast_to(whole, shape), None
+        if whole[0].size == math.prod(shape) and (whole == whole[0]).all():
+            yield whole[0].reshape(shape), None
     if array.size == math.prod(shape):
         if array.shape != shape:
             yield np.asarray(array).reshape(shape), None

@@ -1,0 +1,54 @@
+"""A Paddle layer computed in float32, by handing it other tensors when it asks for its own."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from isoeval_paddle.framework import paddle
+from isoeval_paddle.layers import walk
+
+_HALVES = ("float16", "bfloat16")
+
+
+class PaddlePrecision:
+    def tensors_of(self, module: Any) -> list[Any]:
+        return [*module.parameters(), *module.buffers()]
+
+    def cast(self, tensor: Any, dtype: str) -> Any:
+        return tensor.detach().astype(dtype)
+
+    @contextmanager
+    def in_float32(self, module: Any, stand_in: Callable[[Any], Any]) -> Iterator[None]:
+        core = paddle.base.core
+        with ExitStack() as stack:
+            stack.enter_context(paddle.amp.auto_cast(enable=False))
+            if (default := paddle.get_default_dtype()) in _HALVES:
+                stack.callback(paddle.set_default_dtype, default)
+                paddle.set_default_dtype("float32")
+            for library in ("cublas", "cudnn") if paddle.is_compiled_with_cuda() else ():
+                switch = getattr(core, f"set_{library}_switch")
+                stack.callback(switch, getattr(core, f"get_{library}_switch")())
+                switch(False)
+            for own in {id(layer): vars(layer) for _, layer in walk("", module)}.values():
+                changed = {name: _StandIns(own[name], stand_in) for name in ("_parameters", "_buffers")}
+                # The fused kernel of a recurrent layer has its own list of the weights.
+                for name, value in {**changed, "_dtype": "float32", "could_use_cudnn": False}.items():
+                    if name in own:
+                        stack.callback(own.__setitem__, name, own[name])
+                        own[name] = value
+            yield
+
+
+class _StandIns(OrderedDict[str, Any]):
+    """A layer's tensors. Reading one as an attribute gives its stand-in."""
+
+    def __init__(self, tensors: Any, stand_in: Callable[[Any], Any]) -> None:
+        super().__init__(tensors)
+        self._stand_in = stand_in
+
+    def __getitem__(self, name: str) -> Any:
+        tensor = super().__getitem__(name)
+        return None if tensor is None else self._stand_in(tensor)

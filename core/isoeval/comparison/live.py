@@ -1,0 +1,183 @@
+"""What more can be learnt when a side is a model, by running it again on a few samples."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from isoeval.comparison.limits import Stated
+from isoeval.comparison.results import Comparison
+from isoeval.comparison.sides import Side
+from isoeval.comparison.verdict import ROLES, Criteria, judge
+from isoeval.errors import IsoevalWarning
+from isoeval.evaluation.picking import Rerun, first_steps, steps_with
+from isoeval.evaluation.pipeline import Evaluation
+from isoeval.models.callees import Callee
+from isoeval.models.live import LiveCallee
+from isoeval.models.precision import FULL, in_float32, observed_precision, recorded_precision, with_rounding
+from isoeval.runs.run import sections_of
+from isoeval.tensors.closeness import PRECISIONS, coarsest, is_low
+from isoeval.text import first_line
+
+# How many samples are run in float32, unless their outputs take more than so many bytes.
+FEW_SAMPLES = 32
+_FEW_BYTES = 64 * 1024**2
+_WORST_SAMPLES = 4
+# Two right computations each have the reference's rounding error, and a few samples do not show its largest.
+NOISE_FACTOR = 3
+
+
+@dataclass(frozen=True)
+class LiveSide:
+    """A side with the evaluation that made it. ``data`` gives the data from its start."""
+
+    side: Side
+    job: Evaluation
+    data: Callable[[], Any]
+
+    @property
+    def callee(self) -> Callee:
+        return self.job.model.callee
+
+    def rerun(self, samples: int | Collection[int]) -> Rerun:
+        """Return its first so many samples, or those of some indices."""
+        data, options = self.data(), self.job.options
+        picked = first_steps(data, options, samples) if isinstance(samples, int) else steps_with(data, options, samples)
+        return Rerun(self.job, picked, sections_of(self.side.run)["outputs"].fields)
+
+    def as_side(self, rerun: Rerun, callee: Callee) -> Side:
+        run = rerun.run(callee)
+        run.provenance = {key: self.side.run.provenance[key] for key in ("input_stage", "schema")}
+        return Side(self.side.title, run)
+
+
+def judge_modules(sides: Sequence[LiveSide], criteria: Criteria) -> Comparison:
+    """Judge two models. If they are modules, and one computes below float32, tell their logic from their rounding."""
+    reference, candidate = sides[0].side, sides[1].side
+    callees = [live.callee for live in sides if isinstance(live.callee, LiveCallee) and live.callee.module is not None]
+    if len(callees) < 2 or not all("outputs" in sections_of(live.side.run) for live in sides):
+        return judge(reference, candidate, criteria)
+    precisions = [_recorded(live.side) for live in sides]
+    if not any(map(is_low, precisions)):
+        if (plain := judge(reference, candidate, criteria)).passed or plain.problems:
+            return plain
+        with _quietly(), suppress(Exception):
+            steps = [live.rerun(2).steps[0] for live in sides]
+            precisions = [observed_precision(c, step.args, step.kwargs) for c, step in zip(callees, steps, strict=True)]
+        if not any(map(is_low, precisions)):
+            return plain
+    try:
+        with _quietly():
+            check = _Float32Check(sides, callees, precisions, criteria)
+            check.add(_few(reference))
+    except Exception as cause:
+        plain = judge(reference, candidate, criteria)
+        return dataclasses.replace(
+            plain, notes=(*plain.notes, f"the two could not be run in float32: {first_line(cause)}")
+        )
+    result = check.verdict()
+    # Some samples are far more sensitive to rounding than the first ones, and some faults show only on a few.
+    worst = [sample for found in result.fields.values() for sample in found.worst[:_WORST_SAMPLES]][:_WORST_SAMPLES]
+    if worst and check.float32 and len(reference.run) > check.float32.samples:
+        with _quietly(), suppress(Exception):
+            check.add(set(worst))
+        return check.verdict()
+    return result
+
+
+class _Float32Check:
+    """Runs two modules in float32, and measures what the reference's rounding does to each of its outputs."""
+
+    def __init__(
+        self, sides: Sequence[LiveSide], callees: list[LiveCallee], precisions: list[str], criteria: Criteria
+    ) -> None:
+        self.float32: Comparison | None = None
+        self._sides, self._criteria = sides, criteria
+        self._precisions, self._precision = precisions, coarsest(*precisions)
+        self._widened, self._rounded = in_float32(callees), with_rounding(callees, self._precision)
+        self._noise: dict[str, float] = {}
+        self._costs: dict[str, float] = {}
+
+    def add(self, samples: int | Collection[int]) -> None:
+        """Look at the first so many samples, or at those of some indices."""
+        reruns = [live.rerun(samples) for live in self._sides]
+        exact = list(map(LiveSide.as_side, self._sides, reruns, self._widened))
+        own = dataclasses.replace(self._criteria, only=None, check_inputs=False, precision=FULL)
+        found = judge(exact[0], exact[1], dataclasses.replace(own, tolerance=_accepted(own.tolerance)))
+        self.float32 = self.float32 if self.float32 and found else found
+        for place, (live, rerun) in enumerate(zip(self._sides, reruns, strict=True)):
+            if is_low(self._precisions[place]):
+                errors = self._errors(exact[place], live.as_side(rerun, live.callee))
+                self._costs[ROLES[place]] = max([self._costs.get(ROLES[place], 0.0), *errors.values()])
+                self._note_noise({} if place else errors)
+        # If the reference is the finer side, the rounding of the weights is a cost too.
+        live, rerun = self._sides[0], reruns[0]
+        start = exact[0] if self._precisions[0] == self._precision else live.as_side(rerun, live.callee)
+        self._note_noise(self._errors(start, live.as_side(rerun, self._rounded)))
+
+    def verdict(self) -> Comparison:
+        """Return the comparison as run, within the limits that were measured."""
+        least = PRECISIONS[self._precision].rounding
+        measured = {name: max(NOISE_FACTOR * noise, least) for name, noise in self._noise.items()}
+        criteria = dataclasses.replace(self._criteria, precision=self._precision, measured=measured)
+        result = judge(self._sides[0].side, self._sides[1].side, criteria)
+        precisions = dict(zip(ROLES, self._precisions, strict=True))
+        return dataclasses.replace(result, precisions=precisions, float32=self.float32, rounding_errors=self._costs)
+
+    def _errors(self, one: Side, other: Side) -> dict[str, float]:
+        """Return the error of each output of floats between two runs of one model."""
+        criteria = Criteria(None, None, True, False, self._criteria.mask, precision=self._precision)
+        fields = judge(one, other, criteria).fields.items()
+        return {name: max([f.scaled_error, *f.worst_errors]) for name, f in fields if f.tolerance}
+
+    def _note_noise(self, errors: Mapping[str, float]) -> None:
+        for name, error in errors.items():
+            if math.isfinite(error):
+                self._noise[name] = max(self._noise.get(name, 0.0), error)
+
+
+def with_randomness_noted(result: Comparison, sides: Mapping[str, LiveSide], criteria: Criteria) -> Comparison:
+    """Say so in a failing result if a model gives other outputs each time."""
+    if result.problems or result.gates or all(found.passed for found in result.fields.values()):
+        return result
+    notes = []
+    for role, live in sides.items():
+        with _quietly(), suppress(Exception):  # The verdict must reach the user whatever happens here.
+            rerun, own = live.rerun(min(_few(live.side), 8)), Criteria(None, None, True, False, criteria.mask)
+            if not judge(live.as_side(rerun, live.callee), live.as_side(rerun, live.callee), own):
+                notes.append(
+                    f"the {role} differs from itself on the same samples. It is random, as with dropout that stays on "
+                    "or with sampling, or it keeps state: turn that off first"
+                )
+    return dataclasses.replace(result, notes=(*notes, *result.notes))
+
+
+def _recorded(side: Side) -> str:
+    dtypes = (kind.dtype for kind in sections_of(side.run)["outputs"].fields.values())
+    return coarsest(recorded_precision(side.run.provenance), *dtypes)
+
+
+def _few(side: Side) -> int:
+    sections = sections_of(side.run)
+    outputs = [f"outputs/{name}" for name in sections["outputs"].fields]
+    return min(max(sections.rows_per_window(outputs, _FEW_BYTES), 2), FEW_SAMPLES, len(side.run))
+
+
+def _accepted(tolerance: Stated | Mapping[str, Stated] | None) -> Stated | Mapping[str, Stated] | None:
+    """A number or a rule says what the user accepts. The name of a precision only says how a side was run."""
+    if isinstance(tolerance, Mapping):
+        return {name: limit for name, limit in tolerance.items() if not isinstance(limit, str)}
+    return None if isinstance(tolerance, str) else tolerance
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The evaluation has given its warnings already."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", IsoevalWarning)
+        yield

@@ -1,0 +1,169 @@
+"""The precision in which a model computes, and the same model in float32 or with another precision's rounding."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from isoeval.errors import IsoevalError, UnsupportedError
+from isoeval.host import is_float
+from isoeval.models.callees import Args, Casts, Kwargs
+from isoeval.models.intercepting import Forward, attributes_kept, distinct_layers, intercepting, run_around
+from isoeval.models.live import LiveCallee
+from isoeval.models.weights import float_dtypes, weights_of
+from isoeval.plugins.backend import Backend
+from isoeval.tensors.closeness import PRECISIONS, coarsest, is_low, is_rounding_of
+from isoeval.tensors.convert import convert_leaf
+from isoeval.tensors.leaves import tensor_backend
+from isoeval.trees import flatten, map_leaves
+
+FULL = "float32"
+_SPELLINGS = {"bf16": "bfloat16", "high": "tf32", "medium": "tf32"}
+
+
+def recorded_precision(provenance: Mapping[str, Any]) -> str:
+    """Return the coarsest precision that a run records of its weights, autocast and TF32, or else ``"float32"``."""
+
+    def part(source: Mapping[str, Any], key: str, kind: type) -> Any:
+        return source[key] if isinstance(source.get(key), kind) else kind()  # A writer's provenance is the user's own.
+
+    state, device = part(provenance, "numeric_state", dict), part(provenance, "device", str).partition(":")[0]
+    found = [*part(provenance, "weight_dtypes", list), *part(provenance, "casts", dict).values()]
+    for key, dtype in part(state, "autocast", dict).items():
+        found += [dtype] if key == device or (key not in ("cpu", "cuda") and device != "cpu") else []
+    settings = part(state, "float32_precision", list)
+    if device == "cuda":
+        found += [*settings[:3], *["tf32"] * any(part(state, "tf32", list))]
+    elif device == "cpu":
+        found += settings[3:]
+    return coarsest(FULL, *(_SPELLINGS.get(name, name) for name in map(str, found)))
+
+
+def stated_precision(callee: LiveCallee) -> str:
+    """Return the precision that a run of a module would record."""
+    state, dtypes = callee.backend.modules.numeric_state(), list(float_dtypes(callee.backend, callee.module))
+    return recorded_precision({"numeric_state": state, "device": callee.device, "weight_dtypes": dtypes})
+
+
+def observed_precision(callee: LiveCallee, args: Args, kwargs: Kwargs) -> str:
+    """Return the coarsest dtype that a module's layers give, which shows an autocast within its own code."""
+    found = {FULL}
+
+    def watch(path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        result = forward(*args, **kwargs)
+        with suppress(IsoevalError):
+            found.update(_dtype_of(leaf) for leaf in flatten(result)[0])
+        return result
+
+    run_around(callee, distinct_layers(callee.backend.modules.layers(callee.module)).values(), watch, args, kwargs)
+    return coarsest(*found)
+
+
+def in_float32(callees: Sequence[LiveCallee]) -> list[LiveCallee]:
+    """Return modules that compute in float32, with all weights rounded as the coarsest of them are stored."""
+    for callee in callees:
+        if "precision" not in callee.backend.capabilities:
+            raise UnsupportedError(f"The {callee.backend.name} backend lacks the capability 'precision'.")
+    stand_ins = _StandIns(callees)
+    return [_InFloat32(callee, stand_ins.of, None) for callee in callees]
+
+
+def with_rounding(callees: Sequence[LiveCallee], precision: str) -> LiveCallee:
+    """Return the first module with its weights, its inputs and each layer's outputs rounded to a precision.
+
+    That is about what computing in that precision costs it, and needs no kernel for it.
+    """
+    dtype = "float16" if precision == "tf32" else precision  # The two have the same digits.
+    return _InFloat32(callees[0], _StandIns(callees, dtype).of, dtype)
+
+
+class _StandIns:
+    """Tensors in float32 or better, such that two that differ only by their rounding become equal."""
+
+    def __init__(self, callees: Sequence[LiveCallee], *dtypes: str) -> None:
+        self._saved = {id(w.tensor) for c in callees for w in weights_of(c.backend, c.module).values()}
+        self._halves: dict[tuple[int, ...], list[Any]] = defaultdict(list)
+        # A table that is not saved often stays in float32 beside narrow weights, and may be no buffer in the port.
+        low: dict[bool, set[str]] = {True: set(dtypes), False: set()}
+        for callee in callees:
+            for tensor in callee.backend.precision.tensors_of(callee.module):
+                if is_low(dtype := _dtype_of(tensor)):
+                    low[id(tensor) in self._saved].add(dtype)
+                if dtype == "bfloat16":
+                    self._halves[callee.backend.tensors.describe(tensor).shape].append(tensor)
+        self._dtypes = {saved: sorted(found, key=PRECISIONS.__getitem__) for saved, found in low.items()}
+        self._twins: dict[int, Any] = {}
+
+    def of(self, tensor: Any) -> Any:
+        backend, dtype = tensor_backend(tensor), _dtype_of(tensor)
+        if backend is None or not is_float(dtype):
+            return tensor
+        dtypes = self._dtypes[id(tensor) in self._saved]
+        if dtype == "float16" and (twin := self._twin(backend, tensor)) is not None:
+            tensor = convert_leaf(twin, backend, backend.device_of(tensor))
+        return _rounded(backend, tensor, *dtypes)
+
+    def _twin(self, backend: Backend, tensor: Any) -> Any:
+        """Return the same weight in bfloat16, since rounding it twice, through float16, gives other values."""
+        if id(tensor) not in self._twins and (others := self._halves.get(backend.tensors.describe(tensor).shape)):
+            own = backend.tensors.to_host(tensor)
+            arrays = ((other, owner.tensors.to_host(other)) for other in others if (owner := tensor_backend(other)))
+            self._twins[id(tensor)] = next((other for other, array in arrays if is_rounding_of(own, array)), None)
+        return self._twins.get(id(tensor))
+
+
+class _SilentCasts(Casts):
+    def note(self, dtype: str, wanted: str, whose: str) -> None:
+        """These casts are not the user's."""
+
+
+class _InFloat32(LiveCallee):
+    """It shares the module, which is as it was after each call."""
+
+    def __init__(self, callee: LiveCallee, stand_in: Callable[[Any], Any], rounding: str | None) -> None:
+        vars(self).update(vars(callee))
+        self.casts, self.function = _SilentCasts(), partial(self._call, callee.function)
+        self._layers = list(distinct_layers(self.backend.modules.layers(self.module)).values())
+        self._stand_in, self._rounding = stand_in, rounding
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        with super().session():
+            self._floats = {FULL if is_low(dtype) else dtype for dtype in self._floats}
+            yield
+
+    def _call(self, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        around = None if self._rounding is None else self._round
+        with (
+            attributes_kept(self._layers),
+            intercepting(self, self._layers, around),
+            self.backend.precision.in_float32(self.module, self._stand_in),
+        ):
+            if around is None:
+                return function(*args, **kwargs)
+            return around("", function, *map_leaves(self._rounded, (args, kwargs)))
+
+    def _round(self, path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        return map_leaves(self._rounded, forward(*args, **kwargs))
+
+    def _rounded(self, leaf: Any) -> Any:
+        is_own = tensor_backend(leaf) is self.backend and is_float(_dtype_of(leaf))
+        return _rounded(self.backend, leaf, str(self._rounding)) if is_own else leaf
+
+
+def _rounded(backend: Backend, tensor: Any, *dtypes: str) -> Any:
+    """Return a tensor's values rounded to some dtypes in turn, as float32 unless it is float64."""
+    own = _dtype_of(tensor)
+    for dtype in (*dtypes, FULL if is_low(own) else own):
+        tensor = tensor if _dtype_of(tensor) == dtype else backend.precision.cast(tensor, dtype)
+    return tensor
+
+
+def _dtype_of(value: Any) -> str:
+    backend = tensor_backend(value)
+    with suppress(UnsupportedError):
+        return "" if backend is None else backend.tensors.describe(value).dtype
+    return ""

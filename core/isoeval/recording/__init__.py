@@ -1,0 +1,1 @@
+"""Running a model and noting what goes into and comes out of its layers."""

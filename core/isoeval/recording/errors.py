@@ -1,0 +1,100 @@
+"""The error of a layer's tensor, and that of a model's output, at the real positions and on the device if it can be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from isoeval.errors import IsoevalError
+from isoeval.host import Array, dtype_name, is_inexact
+from isoeval.recording.held import Held, gap_on_device, held, real_positions, some_of
+from isoeval.tensors.closeness import MASK_CEILING
+from isoeval.tensors.differences import blocks_of, scale_of, scaled_error
+from isoeval.trees import named_leaves
+
+# Beyond this error, two tensors are not the same quantity slightly off, but different things.
+FAR = 0.05
+
+
+def relative_error(reference: Held, candidate: Held, mask: Array | None = None, enough: float = 0.0) -> float:
+    """Return the L2 norm of the difference over that of the reference, with each element over ``compare``'s scale.
+
+    For ordinary values that is the plain relative error. What both sides mask is left out. On a device the plain error
+    is returned if the other one cannot be above ``enough``.
+    """
+    if reference.shape != candidate.shape:
+        return math.inf
+    reference, candidate = real_positions(reference, mask), real_positions(candidate, mask)
+    if not any(is_inexact(dtype_name(side.dtype)) for side in (reference, candidate)):
+        return 0.0 if np.array_equal(reference, candidate) else math.inf
+    if (gap := gap_on_device(reference, candidate)) and gap.lowest > MASK_CEILING and gap.reference_squares:
+        plain, some = math.sqrt(gap.difference_squares / gap.reference_squares), some_of(reference)
+        if not plain or plain > FAR or not (scale := scale_of(some, some, dtype_name(candidate.dtype))):
+            return plain
+        size = float(np.minimum(np.abs(some.astype(np.float64)), scale.smallest).mean())
+        if math.sqrt(gap.difference_squares / reference.size) <= enough * size:
+            return plain
+    one, other = np.atleast_1d(np.asarray(reference), np.asarray(candidate))
+    if np.array_equal(one, other):
+        return 0.0
+    scale, error, size = scale_of(one, other), 0.0, 0.0
+    with np.errstate(all="ignore"):
+        for _, a, b in blocks_of(one, other, -1 if scale is None else scale.axis):
+            a = a.astype(np.result_type(a, b, np.float32), copy=False)
+            differences, magnitudes = np.abs(a - b), np.abs(a)
+            if not math.isfinite(differences.max()) or a.real.min() <= MASK_CEILING:
+                same = (a == b) | (np.isnan(a) & np.isnan(b))
+                masked = ((a.real <= MASK_CEILING) & (b.real <= MASK_CEILING) & _has_gap(a)) | (same & ~np.isfinite(a))
+                a, differences, magnitudes = (np.where(masked, 0, side) for side in (a, differences, magnitudes))
+            scales = math.inf if scale is None else scale.of(a.reshape(-1, a.shape[2]), float(magnitudes.max()))
+            if isinstance(scales, np.ndarray):
+                differences, magnitudes = (side.reshape(scales.shape) / scales for side in (differences, magnitudes))
+                magnitudes, scales = np.minimum(magnitudes, 1), 1.0
+            unit = scales if math.isfinite(scales) else 1.0
+            error, size = error + _squares(differences) / unit / unit, size + _squares(magnitudes) / unit / unit
+    if not error:
+        return 0.0
+    return math.sqrt(error / size) if size and math.isfinite(error + size) else math.inf
+
+
+def output_error(reference: Held, candidate: Held, mask: Array | None, precision: str) -> float:
+    """Return the error that ``compare`` would."""
+    if reference.shape != candidate.shape:
+        return math.inf
+    reference, candidate = real_positions(reference, mask), real_positions(candidate, mask)
+    if (gap := gap_on_device(reference, candidate)) and gap.scale:
+        scale = scale_of(some := some_of(reference), some, dtype_name(candidate.dtype), precision)
+        if not gap.largest or (scale is not None and gap.scale <= scale.smallest):
+            return gap.largest / gap.scale
+    return scaled_error(np.asarray(reference), np.asarray(candidate), precision)
+
+
+def outputs_of(result: Any) -> dict[str, Held]:
+    """Return a model's tensors by name."""
+    found = {}
+    for name, leaf in named_leaves(result).items():
+        with suppress(IsoevalError):
+            if (array := held(leaf)) is not None:
+                found[name] = array if array.ndim else np.atleast_1d(array)
+    return found
+
+
+def paired_outputs(ours: Mapping[str, Held], theirs: Mapping[str, Held]) -> dict[str, tuple[Held, Held]]:
+    """Return two models' outputs by the first one's names: those of one name, or else all in order."""
+    if shared := [name for name in ours if name in theirs]:
+        return {name: (ours[name], theirs[name]) for name in shared}
+    return {name: (ours[name], other) for name, other in zip(ours, theirs.values(), strict=False)}
+
+
+def _has_gap(values: Array) -> bool:
+    """Say whether the values beside the lowest ones are so much smaller that those must be masks."""
+    return bool(np.abs(values).max(where=values.real > MASK_CEILING, initial=0) < -MASK_CEILING / 16)
+
+
+def _squares(array: Array) -> float:
+    total = float(np.vdot(array, array))
+    return total if 1e-30 < total < math.inf else float(np.square(array.astype(np.float64)).sum())

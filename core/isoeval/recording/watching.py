@@ -1,0 +1,51 @@
+"""Noting the calls of a model's layers."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+from isoeval.data.schema import Step
+from isoeval.models.callees import Args, Kwargs
+from isoeval.models.intercepting import Forward
+from isoeval.models.live import LiveCallee
+from isoeval.recording.held import Held
+from isoeval.recording.values import Copier
+
+
+class Call(NamedTuple):
+    """One call of a layer."""
+
+    inputs: dict[str, Held]
+    outputs: dict[str, Held]
+
+
+class Recorder:
+    """Notes the order in which layers are called, and the inputs and outputs of some, or with None of all."""
+
+    def __init__(self, paths: Container[str] | None, host_bytes: float = math.inf) -> None:
+        self.order: list[str] = []
+        self.calls: dict[str, list[Call]] = defaultdict(list)
+        self._paths = paths
+        self._copier = Copier(host_bytes)
+
+    def __call__(self, path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        self.order.append(path)
+        if self._paths is not None and path not in self._paths:
+            return forward(*args, **kwargs)
+        call = Call(self._copier.copies_of((args, kwargs)), {})
+        self.calls[path].append(call)
+        result = forward(*args, **kwargs)
+        call.outputs.update(self._copier.copies_of(result))
+        return result
+
+
+def arguments_for(callee: LiveCallee, reference: LiveCallee, step: Step) -> tuple[Args, Kwargs]:
+    """Return a batch of the reference for a port. If that calls its parameters otherwise, they go in order."""
+    names, kwargs = [spec.name for spec in callee.inputs], step.kwargs
+    if callee.inputs == reference.inputs or set(kwargs) <= set(names) or len(names) < len(kwargs):
+        return step.args, kwargs
+    order = {spec.name: place for place, spec in enumerate(reference.inputs)}
+    return tuple(kwargs[key] for key in sorted(kwargs, key=lambda key: order.get(key, 0))), {}
