@@ -69,6 +69,8 @@ $(VENV)/.demo: pyproject.toml requirements/demo.txt requirements/pins.txt
 
 $(VENV)/.test: $(VENV)/.demo requirements/test.txt examples/jax_backend/pyproject.toml
 	$(INSTALL) -r requirements/test.txt -e examples/jax_backend
+	@# It would bring an older transformers, and tools for training that the tests do not use.
+	$(INSTALL) --no-deps paddleformers
 	@touch $@
 
 $(VENV)/.bench: $(VENV)/.test requirements/bench.txt

@@ -20,6 +20,7 @@ NAMES = (
     "tables",
     "scoring",
     "comparing",
+    "scaling",
     "starting",
 )
 

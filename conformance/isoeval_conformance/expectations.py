@@ -66,9 +66,9 @@ def expect_bits(value: Any, expected: Array) -> None:
         )
 
 
-def expect_close(value: Array, expected: Array) -> None:
-    """Fail unless two arrays agree as far as two float32 computations do, TF32 on a GPU included."""
-    if value.shape != expected.shape or not np.allclose(value, expected, rtol=0, atol=2e-3 * np.abs(expected).max()):
+def expect_close(value: Array, expected: Array, share: float = 2e-3) -> None:
+    """Fail unless two arrays agree within a share of the largest value. The default allows for TF32 on a GPU."""
+    if value.shape != expected.shape or not np.allclose(value, expected, rtol=0, atol=share * np.abs(expected).max()):
         raise Violation(shown(value), f"close to {shown(expected)}")
 
 

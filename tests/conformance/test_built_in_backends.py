@@ -4,7 +4,7 @@ from isoeval_conformance import check_backend
 from tests.support import BACKENDS
 
 EXPECTED_GAPS = {
-    "numpy": ("MODULE", "LOADER", "METRIC", "GUARD", "RUN", "CROSS-003", "TRANSFER", "REDUCE"),
+    "numpy": ("MODULE", "LOADER", "METRIC", "GUARD", "RUN", "CROSS-003", "TRANSFER", "REDUCE", "PRECISION"),
     "torch": (),
     "paddle": ("TENSOR-001[float8", "TENSOR-001[complex32"),
 }

@@ -47,6 +47,8 @@ FAULTS = {
     "torch:reductions:RoundsLikelihoods": ["REDUCE-002"],
     "torch:reductions:HashesInFloat32": ["REDUCE-003"],
     "torch:reductions:DropsNaN": ["REDUCE-004"],
+    "torch:precision:TruncatesCasts": ["PRECISION-001"],
+    "torch:precision:OnlyCalls": ["PRECISION-002", "PRECISION-003"],
     "onnx:runners:ReusesItsOutputs": ["RUN-003"],
     "onnx:runners:IgnoresOptions": ["RUN-009", "RUN-010"],
     "onnx:runners:IsItsOwnClone": ["RUN-008"],

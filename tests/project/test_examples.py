@@ -130,3 +130,10 @@ def test_the_documented_command_gates_an_int8_export(tmp_path):
     done = cli(*command.replace("\\\n", "").split(), cwd=tmp_path)
     assert (done.returncode, done.stdout.split()[:1]) == (0, ["PASS"]), done.stdout + done.stderr
     assert cli(*command.replace("\\\n", "").split()[:-2], cwd=tmp_path).returncode == 1
+
+
+@pytest.mark.pretrained
+def test_the_llm_port_passes_three_checks_and_a_wrong_cache_position_fails():
+    output = demo("llm")
+    assert re.findall("SAME|DIFFERENT", output) == ["SAME", "SAME", "SAME", "DIFFERENT"]
+    assert re.search(r"first differs at step \d", output)

@@ -11,6 +11,7 @@ _MODULES = (
     "devices",
     "accelerators",
     "modules",
+    "precision",
     "loaders",
     "metrics",
     "cross",

@@ -113,9 +113,9 @@ def compare_field(
     hints = []
     if len(worst) and not is_text:
         shown = np.union1d(worst[: max(step, _FIRST_ROWS)], index[:_FIRST_ROWS])
-        rows = [[side.read(shown[n : n + 1])[0] for n in range(len(shown))] for side in (reference, candidate)]
+        lists = [[side.read(shown[n : n + 1])[0] for n in range(len(shown))] for side in (reference, candidate)]
         ragged = not are_tokens and not all(map(is_dense, kinds))
-        hints = hints_for(rows[0], rows[1], math.inf if is_plain else scaled, ragged)
+        hints = hints_for(lists[0], lists[1], math.inf if is_plain else scaled, ragged)
     if found.nan[2] and not equal_nan:
         hints.append("if NaN in the same places is meant, pass equal_nan=True or --equal-nan")
     is_exact = are_tokens or reference.flat

@@ -30,6 +30,8 @@ _FEW_BYTES = 64 * 1024**2
 _WORST_SAMPLES = 4
 # Two right computations each have the reference's rounding error, and a few samples do not show its largest.
 NOISE_FACTOR = 3
+# Rounding each layer's output shows about half the cost of a precision, in which layers also round within.
+SIMULATED_FACTOR = 2
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,10 @@ class _Float32Check:
                 self._note_noise({} if place else errors)
         # If the reference is the finer side, the rounding of the weights is a cost too.
         live, rerun = self._sides[0], reruns[0]
-        start = exact[0] if self._precisions[0] == self._precision else live.as_side(rerun, live.callee)
-        self._note_noise(self._errors(start, live.as_side(rerun, self._rounded)))
+        is_coarsest = self._precisions[0] == self._precision
+        start = exact[0] if is_coarsest else live.as_side(rerun, live.callee)
+        errors, factor = self._errors(start, live.as_side(rerun, self._rounded)), 1 if is_coarsest else SIMULATED_FACTOR
+        self._note_noise({name: factor * error for name, error in errors.items()})
 
     def verdict(self) -> Comparison:
         """Return the comparison as run, within the limits that were measured."""

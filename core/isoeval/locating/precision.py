@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
-from isoeval.comparison.live import FEW_SAMPLES, NOISE_FACTOR
+from isoeval.comparison.live import FEW_SAMPLES, NOISE_FACTOR, SIMULATED_FACTOR
 from isoeval.comparison.verdict import ROLES, blind_spot
 from isoeval.data.schema import Step
 from isoeval.host import Array, dtype_name, is_inexact
@@ -110,11 +110,12 @@ class Locator:
         """Take the limits that ``compare`` would, from the reference's own distance to float32."""
         exact = self._outputs(self._widened[0], step)
         rounded = self._outputs(with_rounding(self._callees, self._precision), step)
-        start = exact if self._precisions[0] == self._precision else reference
-        for one, other in ((exact, reference), (start, rounded)):
+        is_coarsest = self._precisions[0] == self._precision
+        simulated = (exact, rounded, 1) if is_coarsest else (reference, rounded, SIMULATED_FACTOR)
+        for one, other, factor in ((exact, reference, 1), simulated):
             for name, error in self._errors(one, other, mask).items():
                 if math.isfinite(error) and is_inexact(dtype_name(one[name].dtype)):
-                    self._limits[name] = max(self._limits.get(name, 0), NOISE_FACTOR * error)
+                    self._limits[name] = max(self._limits.get(name, 0), NOISE_FACTOR * factor * error)
 
     def _overflow(self, step: Step) -> list[LayerComparison]:
         for side, (callee, widened) in enumerate(zip(self._callees, self._widened, strict=True)):

@@ -136,7 +136,7 @@ class Differences:
         np.fmax(self._errors[:, samples], (errors, shares), out=self._errors[:, samples])
         if self._scores:
             self._count_flips(given[0][:, 0], given[1][:, 0], np.broadcast_to(scales, a.shape)[:, 0], is_finite)
-        if lowest <= MASK_CEILING < a.real.max():
+        if lowest <= MASK_CEILING < a.real.max() < -MASK_CEILING / 16:
             masks = (a.real <= MASK_CEILING) & ((a + signed).real <= MASK_CEILING)
             a, signed = np.where(masks, 0, a), np.where(masks, 0, signed)
         sums = _sums_of(a, signed)

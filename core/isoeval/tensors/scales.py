@@ -89,7 +89,8 @@ class _Group:
         self._slack = _LOGITS if low > 0 and high <= 1 else 1
         middle, spread = float(values[(len(values) - 1) // 2]), float(values[-1] - values[0])
         self._has_centre = np.count_nonzero(np.diff(values)) > 1 and spread > 1e-6 * abs(middle)
-        self._centre = middle if self._has_centre else 0.0
+        distance = float(np.quantile(np.abs(values.astype(np.float64) - middle), 0.9, method="higher"))
+        self._centre = middle if self._has_centre and distance < abs(middle) / 2 else 0.0
         self.base = max(_typical(self._pooled_deviations(parts)), floor)
         # Whole numbers, such as classes, in a dtype that could have held fractions of them.
         if beside_others and spread and _are_whole(values):
@@ -146,7 +147,7 @@ def _typical(deviations: Array) -> float:
     found = np.sort(deviations[deviations > 0])
     if not len(found):
         return math.inf
-    found = found[found <= _OUTLIER * float(found[(len(found) - 1) // 4])]
+    found = found[found / _OUTLIER <= found[(len(found) - 1) // 4]]
     return min(_HEADROOM * float(found[math.ceil(0.9 * (len(found) - 1))]), 2 * float(found[-1]))
 
 

@@ -7,6 +7,7 @@ import torch
 from isoeval_torch.caching import TorchCaching
 from isoeval_torch.loaders import TorchLoaders
 from isoeval_torch.modules import TorchModules
+from isoeval_torch.precision import TorchPrecision
 from isoeval_torch.reductions import TorchReductions
 from isoeval_torch.tensors import TorchTensors
 from isoeval_torch.transfers import TorchTransfers
@@ -137,3 +138,15 @@ class HashesInFloat32(TorchReductions):
 class DropsNaN(TorchReductions):
     def differences(self, reference, candidate):
         return super().differences(reference.nan_to_num(), candidate)
+
+
+class TruncatesCasts(TorchPrecision):
+    def cast(self, tensor, dtype):
+        return super().cast(
+            (tensor.view(torch.int32) & -65536).view(torch.float32) if tensor.itemsize == 4 else tensor, dtype
+        )
+
+
+class OnlyCalls(TorchPrecision):
+    def in_float32(self, module, stand_in):
+        return torch.no_grad()

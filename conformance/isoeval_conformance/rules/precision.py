@@ -1,0 +1,67 @@
+"""Rules for computing a module in float32."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from isoeval.plugin_api import host_dtype
+from isoeval_conformance.expectations import expect_close, expect_equal, shown
+from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
+from isoeval_conformance.rule import rule
+from isoeval_conformance.rules.modules import expect_outputs, new_model, weights_in
+from isoeval_conformance.subject import Subject
+
+NEEDS = ("precision", "modules", "tensors")
+
+
+@rule("PRECISION-001", *NEEDS)
+def casts_round_to_nearest(subject: Subject) -> None:
+    """cast rounds float32 to 16 bits as NumPy does, and widens them exactly."""
+    array = np.random.default_rng(0).standard_normal((16, 16), "float32")
+    for dtype in [dtype for dtype in ("float16", "bfloat16") if dtype in subject.dtypes]:
+        subject.given(f"cast({shown(array)}, {dtype!r}), and back")
+        narrow = subject.backend.precision.cast(subject.tensor(array), dtype)
+        subject.expect_tensor(narrow, array.astype(host_dtype(dtype)))
+        wide = subject.backend.precision.cast(narrow, "float32")
+        subject.expect_tensor(wide, array.astype(host_dtype(dtype)).astype("float32"))
+
+
+@rule("PRECISION-002", *NEEDS)
+def stand_ins_are_used(subject: Subject) -> None:
+    """Within in_float32 a model uses the stand-in of each tensor, and afterwards, also after an error, its own."""
+    model, precision, x = new_model(subject), subject.backend.precision, model_inputs()
+    before = set(vars(model)), subject.backend.modules.numeric_state()
+    listed = set(map(id, precision.tensors_of(model)))
+    subject.given("the weights of the kit's model that tensors_of lacks")
+    expect_equal([name for name, weight in weights_in(subject, model).items() if id(weight.tensor) not in listed], [])
+    doubled = {id(tensor): subject.tensor(subject.kit.values(tensor) * 2) for tensor in precision.tensors_of(model)}
+    subject.given("in_float32 of the kit's model, with stand-ins of twice its tensors")
+    given = subject.tensor(x)
+    widened = precision.in_float32(model, lambda tensor: doubled[id(tensor)])
+    with subject.backend.modules.inference(model), suppress(InterruptedError), widened:
+        result, read = model(given), np.array(weights_in(subject, model)["fc.weight"].read())
+        raise InterruptedError
+    expect_close(subject.kit.values(result), model_outputs({n: 2 * a for n, a in model_weights().items()}, x))
+    subject.given("fc.weight, read within in_float32")
+    expect_close(read, model_weights()["fc.weight"])
+    subject.given("the kit's model after in_float32")
+    expect_outputs(subject, model, model_weights())
+    expect_equal((set(vars(model)), subject.backend.modules.numeric_state()), before)
+
+
+@rule("PRECISION-003", *NEEDS)
+def settings_do_not_lower_it(subject: Subject) -> None:
+    """No numeric setting, such as autocast, lowers the precision within in_float32, and each is restored."""
+    model, x, modules = new_model(subject), model_inputs(), subject.backend.modules
+    expected, given = model_outputs(model_weights(), x), subject.tensor(x)
+    for setting, switched in subject.kit.numeric_switches().items():
+        subject.given(f"in_float32 of the kit's model, with {setting} changed")
+        with switched(), modules.inference(model):
+            before: Any = modules.numeric_state()
+            with subject.backend.precision.in_float32(model, lambda tensor: tensor):
+                result = model(given)
+            expect_equal(modules.numeric_state(), before)
+        expect_close(subject.kit.values(result), expected, 1e-5)
