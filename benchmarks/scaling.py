@@ -40,5 +40,5 @@ def figures() -> Iterator[Figure]:
             memory_of_hints(mib << 18),
             mib,
             "MiB",
-            at_most=6,
+            at_most=3,
         )

@@ -28,7 +28,7 @@ def greedy(net: torch.nn.Module, cached: bool, drift: int = 0) -> isoeval.Model:
                 input_ids[:, new],
                 attention_mask,
                 position_ids=positions[:, new] + (drift if step else 0),
-                past_key_values=cache,
+                cache=cache,
                 use_cache=cached,
             ).logits[:, -1]
             scores.append(logits)

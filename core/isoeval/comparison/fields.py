@@ -28,6 +28,8 @@ _WINDOW_BYTES = 8 * 1024**2
 _WORST_SHOWN = 10
 _FIRST_ROWS = 3
 _HINT_ROWS = 64
+# A longer row is a signal or the like, and is compared piece by piece.
+_MOST_CLASSES = 2**20
 _PROFILED_ROWS, _STRETCHES = 128, 4
 _TOKEN_DTYPES = ("int16", "int32", "int64", "uint16", "uint32", "uint64")
 
@@ -92,6 +94,7 @@ def compare_field(
     are_lists = not reference.flat and all(len(kind.shape) == 1 and kind.shape != (1,) for kind in kinds)
     are_tokens = are_lists and not tolerance and all(kind.dtype in _TOKEN_DTYPES for kind in kinds)
     are_scores = are_lists and reference.mask is None and all(is_float(k.dtype) and k.shape[0] for k in kinds)
+    are_scores = are_scores and (kinds[0].shape[0] or 0) <= _MOST_CLASSES
     rule: Scale | Tolerance | None = tolerance if isinstance(tolerance, Tolerance) else None
     if are_floats and not is_plain and tolerance:
         rule = Scale(reference.spread(index), precision)
