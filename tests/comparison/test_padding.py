@@ -74,3 +74,23 @@ def test_the_same_pixels_with_channels_last_are_the_same_inputs():
         isoeval.evaluate(lambda x: x.mean((1, 2)), own.transpose(0, 2, 3, 1)) for own in (images, images[..., ::-1])
     )
     assert [compare(first, run).inputs for run in (last, flipped)] == ["same", "different"]
+
+
+class Translator(torch.nn.Module):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def forward(self, input_ids, attention_mask, decoder_input_ids):
+        return decoder_input_ids[..., None] * torch.ones(3) + self.fault * (1 - attention_mask[..., None])
+
+
+class Generator(Translator):
+    def forward(self, input_ids, attention_mask):
+        return input_ids + self.fault * (torch.arange(7) == 0)
+
+
+@pytest.mark.parametrize("check", [lambda a, b, data: compare(a, b, data=data), locate])
+def test_a_mask_that_fits_by_chance_hides_nothing(check):
+    assert not check(Translator(0), Translator(1), {"input_ids": IDS, "attention_mask": MASK, "decoder_input_ids": IDS})
+    assert not check(Generator(0), Generator(1), {"input_ids": IDS, "attention_mask": MASK * (np.arange(7) > 0)})

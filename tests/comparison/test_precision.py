@@ -181,3 +181,25 @@ def test_smollm_faults_that_bfloat16_hides_fail_at_their_module(prompts, path, n
     assert not compare(reference, candidate, data=prompts)
     (finding,) = locate(reference, candidate, prompts).findings
     assert finding.layer in (path, f"{path}.{name}")
+
+
+class Clipped(nn.Module):
+    def __init__(self, limit):
+        super().__init__()
+        self.limit = limit
+
+    def forward(self, x):
+        return x.clamp(max=self.limit)
+
+
+def test_a_fault_within_the_rounding_that_only_a_late_sample_shows_fails():
+    data = np.tile(X.clip(max=2), (3, 1))
+    data[100, 0] = 4
+    reference, candidate = (nn.Sequential(Clipped(limit), *random_net(1)).bfloat16() for limit in (9.0, 3.95))
+    assert (compare(reference, candidate, data=data).passed, locate(reference, candidate, data).passed) == (False, False)
+
+
+def test_classes_that_rounding_flips_are_not_called_a_broken_path():
+    data = np.random.default_rng(0).normal(size=(2000, 16)).astype("float32")
+    nets = random_net(1).bfloat16(), random_net(1, Twin).bfloat16()
+    assert "as an argmax does at a near tie" in str(compare(*nets, data=data, postprocess=lambda y, _: y.argmax(-1)))

@@ -143,3 +143,19 @@ def test_quantised_weights_are_refused():
         source, target = (torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(16, 4))) for _ in range(2))
     with pytest.raises(ModelError, match="quantised"):
         copy_weights(source, target)
+
+
+def test_a_flatten_after_channels_last_is_no_finding():
+    images = np.random.default_rng(0).normal(size=(6, 3, 6, 5)).astype("float32")
+    original = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten(), torch.nn.Linear(48, 2))
+
+    class Port(paddle.nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.transpose([0, 2, 3, 1]))
+
+    port = Port(paddle.nn.Conv2D(3, 4, 3, data_format="NHWC"), paddle.nn.Flatten(), paddle.nn.Linear(48, 2))
+    names = isoeval.copy_weights(original, port, names="auto", data=images)
+    assert isoeval.locate(original, port, images, pairs=names)
+    assert isoeval.locate(original, port, images)
+    isoeval.copy_weights(original, port)
+    assert not isoeval.locate(original, port, images)

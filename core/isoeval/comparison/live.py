@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import dataclasses
 import math
 import warnings
@@ -27,7 +28,7 @@ from isoeval.text import first_line
 # How many samples are run in float32, unless their outputs take more than so many bytes.
 FEW_SAMPLES = 32
 _FEW_BYTES = 64 * 1024**2
-_WORST_SAMPLES = 4
+_WORST_SAMPLES = 8
 # Two right computations each have the reference's rounding error, and a few samples do not show its largest.
 NOISE_FACTOR = 3
 # Rounding each layer's output shows about half the cost of a precision, in which layers also round within.
@@ -82,14 +83,11 @@ def judge_modules(sides: Sequence[LiveSide], criteria: Criteria) -> Comparison:
         return dataclasses.replace(
             plain, notes=(*plain.notes, f"the two could not be run in float32: {first_line(cause)}")
         )
-    result = check.verdict()
     # Some samples are far more sensitive to rounding than the first ones, and some faults show only on a few.
-    worst = [sample for found in result.fields.values() for sample in found.worst[:_WORST_SAMPLES]][:_WORST_SAMPLES]
-    if worst and check.float32 and len(reference.run) > check.float32.samples:
+    if check.float32 and len(reference.run) > check.float32.samples and (worst := check.worst_samples()):
         with _quietly(), suppress(Exception):
-            check.add(set(worst))
-        return check.verdict()
-    return result
+            check.add(worst)
+    return check.verdict()
 
 
 class _Float32Check:
@@ -124,12 +122,26 @@ class _Float32Check:
         errors, factor = self._errors(start, live.as_side(rerun, self._rounded)), 1 if is_coarsest else SIMULATED_FACTOR
         self._note_noise({name: factor * error for name, error in errors.items()})
 
+    def worst_samples(self) -> set[int]:
+        """Return the samples that differ most as run, whether or not they fail."""
+        strict = dict.fromkeys(self._noise, PRECISIONS["float64"].rounding)
+        criteria = dataclasses.replace(self._criteria, tolerance=None, precision=self._precision, measured=strict)
+        fields = judge(self._sides[0].side, self._sides[1].side, criteria).fields.values()
+        in_turn = (sample for rank in itertools.zip_longest(*(found.worst for found in fields)) for sample in rank)
+        return set(list(dict.fromkeys(sample for sample in in_turn if sample is not None))[:_WORST_SAMPLES])
+
     def verdict(self) -> Comparison:
         """Return the comparison as run, within the limits that were measured."""
         least = PRECISIONS[self._precision].rounding
         measured = {name: max(NOISE_FACTOR * noise, least) for name, noise in self._noise.items()}
         criteria = dataclasses.replace(self._criteria, precision=self._precision, measured=measured)
         result = judge(self._sides[0].side, self._sides[1].side, criteria)
+        if result.passed and (widest := max(measured.values(), default=0)) > PRECISIONS[self._precision].tolerance:
+            note = (
+                f"rounding moves the outputs so much that a fault in a path for {self._precision} alone passes if it "
+                f"is under {widest:.0%} of their scale"
+            )
+            result = dataclasses.replace(result, notes=(*result.notes, note))
         precisions = dict(zip(ROLES, self._precisions, strict=True))
         return dataclasses.replace(result, precisions=precisions, float32=self.float32, rounding_errors=self._costs)
 

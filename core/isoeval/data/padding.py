@@ -47,6 +47,10 @@ def mask_of(step: Step, name: str | None, is_stated: bool) -> Array | None:
     found = None if array is None or array.ndim < 2 or len(array) != len(step.indices) else as_mask(array)
     if found is None and is_stated:
         raise not_a_mask(name)
+    # An encoder's mask says nothing of a decoder's outputs, and cannot be told from them if it has their length.
+    decoded = (shape_of(value) for names, value in step.inputs if any(n.startswith("decoder_") for n in names))
+    if found is not None and not is_stated and any(shape and shape[:2] == found.shape for shape in decoded):
+        return None
     return found
 
 

@@ -89,8 +89,9 @@ class Locator:
         errors = dict.fromkeys(reference, math.inf)
         with suppress(Exception):  # The search finds where.
             errors = self._errors(reference, self._outputs(self._callees[1], step), mask)
+        is_worst = any(error > self.output_error for error in errors.values())
         self.output_error = max([self.output_error, *errors.values()])
-        if self._samples < FEW_SAMPLES or not self._within_limits(errors):
+        if self._samples < FEW_SAMPLES or is_worst or not self._within_limits(errors):
             self._layers = self.search.run(step, mask, host_bytes)
             self.float32_error, self._samples = self.search.output_error, self._samples + len(step.indices)
             if not all(layer.passed for layer in self._layers):

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from isoeval.comparison.hints import hints_for
-from isoeval.host import Array
+from isoeval.host import Array, as_numbers
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.intercepting import Forward
-from isoeval.recording.errors import FAR
+from isoeval.recording.errors import FAR, relative_error
 from isoeval.recording.held import Held, OnDevice, gap_on_device
 from isoeval.recording.values import Axes, Match, Rule, arrays_in, match, replaced
 from isoeval.recording.watching import Call
@@ -152,6 +152,8 @@ class Replay:
             and (self._outputs_agree or (not sure and worst.error == math.inf))
         ):
             return result  # The two models draw this module's border in different places.
+        if worst.error > FAR and axes is not None and _is_reordered(worst, result):
+            return result  # It flattens another layout. The next layer shows whether its weights allow for that.
         self._measure(path, worst.error, worst.tolerance)
         if worst.error > worst.tolerance:
             self._blame(
@@ -227,6 +229,14 @@ class Replay:
 
 class Stopped(BaseException):
     """A layer has raised, and no output can be made up for it. It is no ``Exception``, so no other is blamed."""
+
+
+def _is_reordered(found: Match, result: Any) -> bool:
+    """Say whether rows of features have the reference's values in another order."""
+    if len(found.shape) != 2 or found.plain.shape != found.shape:
+        return False
+    ours, theirs = (np.sort(as_numbers(np.asarray(a))) for a in (found.plain, dict(arrays_in(result))[found.place]))
+    return relative_error(ours, theirs) <= found.tolerance
 
 
 def _another_input(path: str) -> str:

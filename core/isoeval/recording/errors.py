@@ -11,7 +11,7 @@ import numpy as np
 
 from isoeval.errors import IsoevalError
 from isoeval.host import Array, dtype_name, is_inexact
-from isoeval.recording.held import Held, gap_on_device, held, real_positions, some_of
+from isoeval.recording.held import Held, gap_on_device, held, may_be_features, real_positions, some_of
 from isoeval.tensors.closeness import MASK_CEILING
 from isoeval.tensors.differences import blocks_of, scale_of, scaled_error
 from isoeval.trees import named_leaves
@@ -65,6 +65,7 @@ def output_error(reference: Held, candidate: Held, mask: Array | None, precision
     """Return the error that ``compare`` would."""
     if reference.shape != candidate.shape:
         return math.inf
+    mask = None if mask is None or may_be_features(reference, mask) else mask
     reference, candidate = real_positions(reference, mask), real_positions(candidate, mask)
     if (gap := gap_on_device(reference, candidate)) and gap.scale:
         scale = scale_of(some := some_of(reference), some, dtype_name(candidate.dtype), precision)

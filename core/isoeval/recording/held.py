@@ -66,13 +66,18 @@ def some_of(value: Held) -> Array:
     return np.asarray(value[tuple(slice(None, None, max(int(length / each), 1)) for length in value.shape[:-1])])
 
 
+def may_be_features(value: Held, mask: Array) -> bool:
+    """Say whether a mask would leave out a whole column of what may be pooled features or generated tokens."""
+    return value.shape == mask.shape and not mask.any(axis=0).all()
+
+
 def real_positions(value: Held, mask: Array | None) -> Held:
     """Return a layer's tensor without its padding, if some of its axes fit a mask shaped ``(samples, positions)``."""
     if mask is None:
         return value
     shape, index = value.shape, cast(tuple[Any, ...], np.nonzero(mask))
-    if shape == mask.shape and is_float(dtype_name(value.dtype)) and not mask.any(axis=0).all():
-        return value  # These may be pooled features.
+    if is_float(dtype_name(value.dtype)) and may_be_features(value, mask):
+        return value
     if shape[: mask.ndim] != mask.shape:
         if shape[:2] == mask.shape[::-1]:
             index = index[::-1]

@@ -61,6 +61,11 @@ def causes_of(result: Comparison) -> list[str]:
     """Return what fails a comparison, apart from the values of its fields."""
     if result.float32 is None or result.passed or result.problems:
         return list(result.problems)
+    if result.float32.passed and all(field.passed or not field.tolerance for field in result.fields.values()):
+        return [
+            "the two are the same function, but whole numbers differ as run, as an argmax does at a near tie. "
+            "Compare the scores, or give max_drop"
+        ]
     if result.float32.passed:
         return ["the two are the same function, but the outputs as run are further apart than rounding explains"]
     return ["the two are not the same function: they differ in float32, where rounding hides nothing"]
