@@ -67,8 +67,8 @@ $(VENV)/.demo: pyproject.toml requirements/demo.txt requirements/pins.txt
 	$(INSTALL) -r requirements/demo.txt -e ".[torch,paddle]"
 	@touch $@
 
-$(VENV)/.test: $(VENV)/.demo requirements/test.txt examples/jax_backend/pyproject.toml
-	$(INSTALL) -r requirements/test.txt -e examples/jax_backend
+$(VENV)/.test: $(VENV)/.demo requirements/test.txt examples/tiny_backend/pyproject.toml
+	$(INSTALL) -r requirements/test.txt -e examples/tiny_backend
 	@# It would bring an older transformers, and tools for training that the tests do not use.
 	$(INSTALL) --no-deps paddleformers
 	@touch $@

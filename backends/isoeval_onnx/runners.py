@@ -12,9 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from isoeval.plugin_api import (
+    CARRIERS,
     Compiled,
     DeviceError,
     ModelError,
@@ -25,8 +24,11 @@ from isoeval.plugin_api import (
 )
 from isoeval_onnx.devices import providers
 from isoeval_onnx.framework import ort
+from isoeval_onnx.values import array_of, is_beyond_numpy, value_of
 
-_DTYPES = {"float": "float32", "double": "float64", "string": "str"}
+_DTYPES = {"float": "float32", "double": "float64", "string": "str", "float8e8m0": "float8_e8m0fnu"}
+# The providers that take a device's number. OpenVINO and CoreML, for example, refuse it.
+_NUMBERED = ("cuda", "tensorrt", "nvtensorrtrtx", "rocm", "migraphx", "dml", "cann")
 _LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
 _SETTINGS = [name for name, member in vars(ort.SessionOptions).items() if isinstance(member, property) and member.fset]
 # Each is set by an option of load_model.
@@ -54,7 +56,7 @@ class OnnxRunner:
         kind, _, number = options.device.partition(":")
         known = [name for name in (*_SETTINGS, "config", "provider") if name not in _TAKEN]
         own = checked_options(options.engine, known, "ONNX Runtime")
-        for_provider = {**({"device_id": number} if number else {}), **own.pop("provider", {})}
+        for_provider = {**({"device_id": number} if kind in _NUMBERED else {}), **own.pop("provider", {})}
         if kind == "cpu" and for_provider:
             raise ModelError("ONNX Runtime's CPU provider takes no options. Leave 'provider' out, or give device=.")
         self._session = ort.InferenceSession(
@@ -63,6 +65,7 @@ class OnnxRunner:
             [(providers()[kind], for_provider)],
             enable_fallback=False,
         )
+        self._session.disable_fallback()  # Release 1.18 ignores the argument above.
         if providers()[kind] not in self._session.get_providers():
             raise DeviceError(f"ONNX Runtime could not start {providers()[kind]}. See its message above.")
         self._place = ("cuda" if kind == "tensorrt" else kind, int(number or 0))
@@ -72,9 +75,14 @@ class OnnxRunner:
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None) -> dict[str, Any]:
         names = list(outputs or (spec.name for spec in self.outputs))
         if not self._options.keep_on_device:
-            return dict(zip(names, self._session.run(names, dict(inputs)), strict=True))
+            dtypes = {spec.name: str(spec.dtype) for spec in self.outputs}
+            if CARRIERS.keys().isdisjoint(dtypes[name] for name in names):
+                given = {k: value_of(v) if is_beyond_numpy(v) else v for k, v in inputs.items()}
+                return dict(zip(names, self._session.run(names, given), strict=True))
+            results = self._session.run_with_ort_values(names, {k: value_of(v) for k, v in inputs.items()})
+            return {name: array_of(value, dtypes[name]) for name, value in zip(names, results, strict=True)}
         binding = self._session.io_binding()
-        values = {k: v if isinstance(v, ort.OrtValue) else _value_of(v) for k, v in inputs.items()}
+        values = {name: value_of(value) for name, value in inputs.items()}
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
         for name in names:
@@ -124,23 +132,19 @@ class OnnxRunner:
         return settings
 
 
-def _value_of(array: Any) -> Any:
-    return ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
-
-
 def _spec_of(node: Any) -> TensorSpec:
-    match = re.fullmatch(r"tensor\((\w+)\)", node.type)
+    match, optional = re.fullmatch(r"(?:optional\()?tensor\((\w+)\)\)?", node.type), node.type.startswith("optional")
     if match is None:
-        return TensorSpec(node.name, node.type, optional=node.type.startswith("optional"))
+        return TensorSpec(node.name, node.type, optional=optional)
     # It gives no axes both for a scalar and for a tensor whose shape the file does not state.
     return TensorSpec(
-        node.name, _DTYPES.get(match[1], match[1].replace("float8", "float8_")), tuple(node.shape) or None
+        node.name, _DTYPES.get(match[1], match[1].replace("float8", "float8_")), tuple(node.shape) or None, optional
     )
 
 
 def _external_files(path: Path) -> list[Path]:
     names = set()
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as data:  # FUSE may share none.
         for match in _LOCATION.finditer(data):
             length = sum((byte & 127) << 7 * place for place, byte in enumerate(match[1]))
             names.add(os.fsdecode(data[match.end() : match.end() + length]))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-from isoeval.plugin_api import HostSamples, sample_positions
+from isoeval.plugin_api import Caching, HostSamples, sample_positions
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.tensors import PaddleTensors
 
@@ -37,9 +37,8 @@ _BOOKKEEPING = frozenset(
 )
 
 
-class PaddleCaching:
+class PaddleCaching(Caching):
     containers = ("_parameters", "_buffers", "_sub_layers")
-    replicators = ()
 
     def settings_of(self, module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
         settings = {name: value for name, value in attributes.items() if name not in _BOOKKEEPING}
@@ -72,9 +71,6 @@ class PaddleCaching:
     def is_observed(self, module: Any) -> bool:
         hooks = (*module._forward_pre_hooks.values(), *module._forward_post_hooks.values())
         return any(not type(hook).__module__.startswith("paddle.nn.utils.") for hook in hooks)
-
-    def is_compiling(self) -> bool:
-        return bool(paddle.base.dygraph.base.in_sot_simulation_mode())
 
     def obstacle(self) -> str | None:
         return None if paddle.in_dynamic_mode() else "it is being traced"

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from typing import Any
 
-from isoeval.plugin_api import MetricCopy
+from isoeval.plugin_api import MetricCopy, signature_of
 from isoeval_paddle.framework import paddle
 
 
@@ -33,5 +32,5 @@ class PaddleMetrics:
 
 
 def _required(method: Any) -> list[str]:
-    parameters = inspect.signature(method).parameters.values()
+    parameters = signature_of(method).parameters.values()
     return [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]

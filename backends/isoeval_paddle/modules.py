@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
-from isoeval.plugin_api import Compiled, Layer, checked_options
+from isoeval.plugin_api import Around, Compiled, Layer, Modules, checked_options, intercept_method
 from isoeval_paddle.devices import PaddleDevices, place_of
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.layers import describe_layer, walk
@@ -22,7 +22,7 @@ _FLAGS = [
 ]
 
 
-class PaddleModules:
+class PaddleModules(Modules):
     def __init__(self) -> None:
         # Paddle can set its number of threads but cannot report it.
         self._threads: int = paddle.get_flags("FLAGS_paddle_num_threads")["FLAGS_paddle_num_threads"]
@@ -95,8 +95,17 @@ class PaddleModules:
             layers += [dataclasses.replace(own[0], weights={})] if id(inner) in cells else own
         return layers
 
-    def layer_by_layer(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def intercept(self, module: Any, around: Around) -> Callable[[], None]:
+        return intercept_method(module, "forward", around, is_compiling=paddle.base.dygraph.base.in_sot_simulation_mode)
+
+    @contextmanager
+    def layer_by_layer(self) -> Iterator[None]:
+        before = paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
+        paddle.jit.enable_to_static(False)
+        try:
+            yield
+        finally:
+            paddle.jit.enable_to_static(before)
 
     def copy_to(self, module: Any, device: str) -> Any:
         copied = copy.deepcopy(module)

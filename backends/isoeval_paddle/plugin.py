@@ -30,6 +30,7 @@ def isoeval_backend() -> BackendSpec:
                 rank="PADDLE_TRAINER_ID",
                 size="PADDLE_TRAINERS_NUM",
                 local_rank="PADDLE_LOCAL_RANK",
+                device="FLAGS_selected_gpus",
             ),
         ),
         engine_priority=20,

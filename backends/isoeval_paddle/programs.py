@@ -71,7 +71,9 @@ def _read_json(path: Path, data: bytes) -> Program:
         return [_spec_of(op.attrs()[key], op.result(0).dtype, op.result(0).shape) for op in ops]
 
     inputs = specs("name", "pd_op.data", "pd_op.feed")
-    return Program(inputs, specs("name", "pd_op.fetch"), specs("parameter_name", "builtin.parameter"))
+    # paddle.jit.save leaves these out of the weights' file, as it does a recurrent layer's dropout state.
+    weights = [s for s in specs("parameter_name", "builtin.parameter") if not s.name.endswith("__non_persistable")]
+    return Program(inputs, specs("name", "pd_op.fetch"), weights)
 
 
 def _read_protobuf(data: bytes) -> Program:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
-from isoeval.plugin_api import HostSamples, sample_positions
+from isoeval.plugin_api import Caching, HostSamples, sample_positions
 from isoeval_torch.framework import torch
 from isoeval_torch.state import script_state, state_of, without_loading_notes
 from isoeval_torch.tensors import TorchTensors
@@ -24,9 +24,8 @@ _IDLE_HOOKS = ("torch.nn.utils.", _COLLECTING)
 _version = attrgetter("_version")
 
 
-class TorchCaching:
+class TorchCaching(Caching):
     containers = _CONTAINERS
-    replicators = ("_replicate_for_data_parallel",)
 
     def settings_of(self, module: torch.nn.Module, attributes: Mapping[str, Any]) -> dict[str, Any]:
         # A graph is also there as its class's code, without the fake tensors of its tracing.
@@ -59,9 +58,6 @@ class TorchCaching:
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         return any(not str(getattr(hook, "__module__", "")).startswith(_IDLE_HOOKS) for hook in hooks)
 
-    def is_compiling(self) -> bool:
-        return torch.compiler.is_dynamo_compiling()
-
     def obstacle(self) -> str | None:
         core: Any = torch._C
         if torch.compiler.is_compiling() or core._get_tracing_state() or torch.fx._symbolic_trace._is_fx_tracing_flag:
@@ -83,7 +79,9 @@ class TorchCaching:
 
     def random_state(self) -> Any:
         on_gpu = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
-        return [generator.get_state().numpy().tobytes() for generator in (torch.default_generator, *on_gpu)]
+        states = [generator.get_state() for generator in (torch.default_generator, *on_gpu)]
+        states += [torch.mps.get_rng_state()] if torch.backends.mps.is_available() else []
+        return [state.numpy().tobytes() for state in states]
 
     def watch(self, tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
         counted = [tensor for tensor in tensors if not tensor.is_inference()]  # The others have no version.

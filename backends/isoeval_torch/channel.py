@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
@@ -17,6 +18,7 @@ _TAG = 0x150E
 class TorchChannel:
     def __init__(self, group: Any) -> None:
         self._group = group
+        self._meetings: Counter[int] = Counter()
         self.rank: int = group.rank()
         self.size: int = group.size()
         # Not get_backend(), which after a bare init_process_group() says "undefined", and on a GPU host means NCCL.
@@ -25,6 +27,7 @@ class TorchChannel:
 
     def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array], timeout: float) -> None:
         if self._device is not None:
+            self.meet({*sends, *receives}, timeout)
             self._exchange_on_device(sends, receives, timeout)
             return
         deadline, pending, lost = time.monotonic() + timeout, [], set()
@@ -49,6 +52,18 @@ class TorchChannel:
 
     def abandon(self, code: int) -> None:
         """torch waits for no rank at exit."""
+
+    def meet(self, peers: set[int], timeout: float) -> None:
+        """Wait for some ranks in the group's store. NCCL ends the process if a message waits past its own timeout."""
+        store, deadline = self._group.get_group_store(), time.monotonic() + timeout
+        self._meetings.update(peers)
+        for peer in peers:
+            store.set(f"isoeval/{self.rank}/{peer}/{self._meetings[peer]}", "here")
+        awaited = {peer: f"isoeval/{peer}/{self.rank}/{self._meetings[peer]}" for peer in sorted(peers)}
+        while awaited := {peer: key for peer, key in awaited.items() if not store.check([key])}:
+            if time.monotonic() > deadline:
+                raise RanksLostError(list(awaited), timed_out=True)
+            time.sleep(0.002)
 
     def _tensor(self, buffer: Array) -> Any:
         return torch.from_numpy(buffer if buffer.flags.writeable else buffer.copy())

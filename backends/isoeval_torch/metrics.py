@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import re
 import sys
 from typing import Any
 
-from isoeval.plugin_api import MetricCopy
+from isoeval.plugin_api import MetricCopy, signature_of
 from isoeval_torch.framework import torch
 
 
@@ -43,11 +42,11 @@ class TorchMetrics:
 
 
 def _signature_text(update: Any) -> str:
-    return re.sub(r"[\w.]+\.", "", str(inspect.signature(update)))
+    return re.sub(r"[\w.]+\.", "", str(signature_of(update)))
 
 
 def _required(update: Any) -> list[str]:
-    parameters = inspect.signature(update).parameters.values()
+    parameters = signature_of(update).parameters.values()
     return [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
 
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
 
-from isoeval.plugin_api import Compiled, Layer, ModelError, checked_options
+from isoeval.plugin_api import Around, Compiled, Layer, ModelError, Modules, checked_options, intercept_method
 from isoeval_torch.framework import torch
 from isoeval_torch.layers import compiled_from, describe_layer, is_fabric_wrapper, walk
+from isoeval_torch.precision import AUTOCAST_DEVICES
 
 _entries = itertools.count()
 _PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul"), ("mkldnn", "conv"))
@@ -36,7 +38,7 @@ _KERNELS: dict[str, Callable[[], Any]] = {
 }
 
 
-class TorchModules:
+class TorchModules(Modules):
     def is_module(self, value: object) -> bool:
         return isinstance(value, torch.nn.Module)
 
@@ -95,7 +97,7 @@ class TorchModules:
             "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
             "autocast": {
                 kind: str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
-                for kind in ("cpu", "cuda")
+                for kind in AUTOCAST_DEVICES
                 if torch.is_autocast_enabled(kind)
             },
             "deterministic": core._get_deterministic_algorithms(),
@@ -106,14 +108,23 @@ class TorchModules:
     def layers(self, module: torch.nn.Module) -> list[Layer]:
         return [layer for path, inner in walk("", module) for layer in describe_layer(path, inner)]
 
+    def intercept(self, module: torch.nn.Module, around: Around) -> Callable[[], None]:
+        return intercept_method(
+            module,
+            "forward",
+            around,
+            replicators=("_replicate_for_data_parallel",),
+            is_compiling=torch.compiler.is_dynamo_compiling,
+        )
+
     @contextmanager
     def layer_by_layer(self) -> Iterator[None]:
-        before = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
+        with ExitStack() as stack:
+            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+            if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
-        finally:
-            torch.backends.mha.set_fastpath_enabled(before)
 
     def copy_to(self, module: torch.nn.Module, device: str) -> torch.nn.Module:
         return copy.deepcopy(module).to(device)

@@ -28,5 +28,7 @@ def isoeval_backend() -> BackendSpec:
         engine_priority=30,
         suffixes=(".pt2", ".pt", ".pth", ".ts", ".torchscript"),
         # A zip file whose first member is in a folder, which that of a NumPy file is not.
-        recognises=lambda head: head.startswith(b"PK\x03\x04") and b"/" in head[30:],
+        recognises=lambda head: (
+            head.startswith(b"PK\x03\x04") and b"/" in head[30 : 30 + int.from_bytes(head[26:28], "little")]
+        ),
     )

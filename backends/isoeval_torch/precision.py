@@ -10,6 +10,11 @@ from typing import Any
 from isoeval_torch.framework import torch
 
 Tensor = torch.Tensor
+AUTOCAST_DEVICES = (
+    "cpu",
+    "cuda",
+    *["mps"] * (torch.backends.mps.is_available() and torch.amp.is_autocast_available("mps")),
+)
 _HALVES = (torch.float16, torch.bfloat16)
 # These read no values, so nothing has to be widened for them.
 _FACTS = {"shape", "device", "ndim", "requires_grad", "layout", "size", "dim", "numel", "stride", "__len__", "__hash__"}
@@ -98,7 +103,7 @@ class _Widening(torch.overrides.TorchFunctionMode):
 
 def _without_autocast() -> ExitStack:
     stack = ExitStack()
-    for kind in ("cpu", "cuda"):
+    for kind in AUTOCAST_DEVICES:
         if torch.is_autocast_enabled(kind):
             stack.enter_context(torch.autocast(kind, enabled=False))
     return stack

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +123,10 @@ class TorchRunner:
                 "torch runs an exported program as it is. Leave optimization= and save_optimized= out, and see mode=."
             )
         program = _read_program(file)
-        program = import_module("torch.export.passes").move_to_device_pass(program, self._options.device)
+        if find_spec("torch.export.passes"):
+            program = import_module("torch.export.passes").move_to_device_pass(program, self._options.device)
+        elif self._options.device != "cpu":
+            raise ModelError("Moving an exported program needs torch 2.5. Upgrade it, or leave device= out.")
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         signature, spec = program.graph_signature, program.call_spec
         # An argument that is no tensor was fixed at the export, and stands in the signature as its value.

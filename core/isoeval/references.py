@@ -20,6 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from isoeval.errors import IsoevalError
+from isoeval.signatures import signature_of
 from isoeval.text import quoted, summary_of
 
 _DOTTED = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
@@ -40,7 +41,7 @@ def is_factory(value: object) -> bool:
     if not (inspect.isfunction(value) or inspect.ismethod(value) or inspect.isclass(value)):
         return False
     try:
-        parameters = inspect.signature(value).parameters.values()
+        parameters = signature_of(value).parameters.values()
     except (TypeError, ValueError):
         return False
     if not inspect.isclass(value) and any(p.kind is p.VAR_POSITIONAL for p in parameters):

@@ -196,7 +196,10 @@ def test_a_fault_within_the_rounding_that_only_a_late_sample_shows_fails():
     data = np.tile(X.clip(max=2), (3, 1))
     data[100, 0] = 4
     reference, candidate = (nn.Sequential(Clipped(limit), *random_net(1)).bfloat16() for limit in (9.0, 3.95))
-    assert (compare(reference, candidate, data=data).passed, locate(reference, candidate, data).passed) == (False, False)
+    assert (compare(reference, candidate, data=data).passed, locate(reference, candidate, data).passed) == (
+        False,
+        False,
+    )
 
 
 def test_classes_that_rounding_flips_are_not_called_a_broken_path():

@@ -13,6 +13,7 @@ import numpy as np
 
 from isoeval.errors import RunError
 from isoeval.host import Array
+from isoeval.mapping import map_file
 from isoeval.tensors.blocks import Block, BlockList, locate
 from isoeval.tensors.codec import decode_block, encode_blocks
 
@@ -55,7 +56,7 @@ class RowStore:
         assert self._file is not None
         _, offset, size = self._spilled[number]
         slack = offset % mmap.ALLOCATIONGRANULARITY
-        mapped = mmap.mmap(self._file.fileno(), slack + size, offset=offset - slack, access=mmap.ACCESS_READ)
+        mapped = map_file(self._file.fileno(), slack + size, offset - slack)
         return decode_block(np.frombuffer(mapped, np.uint8)[slack:])
 
     def _spill(self, block: Block) -> tuple[Array, int, int]:

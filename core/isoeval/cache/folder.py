@@ -6,6 +6,7 @@ raised before a file is written, so whenever a writer is killed it errs on the h
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import time
@@ -109,7 +110,11 @@ class Folder:
     def _locked(self) -> Iterator[int]:
         """Be the only writer, and yield the total size."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(self.path / "isoeval-cache.lock").acquire(_LOCK_SECONDS, poll_interval=0.002):
+        try:
+            lock = filelock.FileLock(self.path / "isoeval-cache.lock").acquire(_LOCK_SECONDS, poll_interval=0.002)
+        except NotImplementedError:
+            raise OSError(errno.ENOSYS, "its file system has no locks") from None
+        with lock:
             if self._incoming.exists():  # Its writer was killed.
                 self._ledger.unlink(missing_ok=True)
                 self._incoming.unlink()

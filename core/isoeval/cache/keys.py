@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from isoeval.cache.hashing import hash_tensor
 from isoeval.dependencies.libraries import qualified
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
+from isoeval.signatures import signature_of
 from isoeval.tensors.fingerprint import feed_leaf, fingerprint
 from isoeval.tensors.leaves import tensor_backend
 from isoeval.trees import Structure, flatten
@@ -23,7 +23,7 @@ class Binder:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         try:
-            parameters = list(inspect.signature(function, follow_wrapped=True).parameters.values())
+            parameters = list(signature_of(function).parameters.values())
         except (TypeError, ValueError):
             parameters = []
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]

@@ -14,11 +14,11 @@ from isoeval.cache.engine import REFUSALS, Engine, checked_store, gradient_flows
 from isoeval.cache.guard import Guard, Snapshot
 from isoeval.cache.keys import Binder, feed_arguments
 from isoeval.cache.locks import LOCK
-from isoeval.dependencies.stand_ins import StandIn, mark
 from isoeval.errors import DataError
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend
 from isoeval.protocols import Cache, CacheStats
+from isoeval.stand_ins import StandIn, mark
 from isoeval.tensors.fingerprint import new_hasher
 from isoeval.tensors.leaves import tensor_backend
 from isoeval.trees import flatten
@@ -37,7 +37,7 @@ class Memoized(StandIn, Generic[_P, _R]):
     ) -> None:
         if not callable(function) or inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
             raise DataError(f"memoize takes a function that returns its result, not {function!r}.")
-        if module_backend(function):
+        if module_backend(function, "caching"):
             raise DataError("memoize takes a function. For a module, use cache_module(module).")
         functools.update_wrapper(self, function, updated=())
         mark(self, function)

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from isoeval.cache.engine import REFUSALS, Engine, checked_store, gradient_flows, obstacle_to
 from isoeval.cache.guard import Guard, Snapshot
-from isoeval.cache.intercepting import intercept
 from isoeval.cache.keys import Binder, feed_arguments, leaves_of
 from isoeval.cache.rows import Rows, join_results, split_result
 from isoeval.errors import DataError, ModelError
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend
 from isoeval.protocols import Cache, CacheStats
+from isoeval.stand_ins import watching_layers
 from isoeval.tensors.leaves import shape_of
 from isoeval.text import summary_of
 from isoeval.trees import flatten
 
 _Forward = Callable[..., Any]
+# By the module's id. Each holds its module, so the id stays that module's.
+_cached: weakref.WeakValueDictionary[int, _Calls] = weakref.WeakValueDictionary()
 
 
 class CacheHandle:
@@ -77,7 +80,9 @@ def cache_module(
     >>> handle.stats.hits, handle.stats.misses
     (4, 1)
     """
-    backend = module_backend(module)
+    backend = module_backend(module, "caching")
+    if backend is None and (other := module_backend(module)):
+        raise ModelError(f"The {other.name} backend cannot cache a module. Use memoize on a function that calls it.")
     if backend is None:
         raise ModelError(
             f"cache_module takes a live module, such as a torch.nn.Module or a paddle.nn.Layer, not a "
@@ -89,10 +94,16 @@ def cache_module(
     if getattr(store, "_weak", False):
         raise DataError("A weak cache hands out one object to all callers, so it is for memoize. Leave weak=True out.")
     engine = Engine(type(module).__qualname__, store, Guard([module], algorithm, full=verify == "full"), algorithm)
-    return CacheHandle(engine, intercept(backend, module, _Calls(backend, module, engine, per_sample)))
+    calls = _Calls(backend, module, engine, per_sample)
+    if earlier := _cached.get(id(module)):
+        earlier.undo()
+    _cached[id(module)], calls.undo = calls, backend.modules.intercept(module, calls)
+    return CacheHandle(engine, calls.undo)
 
 
 class _Calls:
+    undo: Callable[[], None]
+
     def __init__(self, backend: Backend, module: Any, engine: Engine, per_sample: bool) -> None:
         self._backend = backend
         self._caching = backend.caching
@@ -103,6 +114,8 @@ class _Calls:
         self._confirmed = False
 
     def __call__(self, forward: _Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if watching_layers.get():
+            return forward(*args, **kwargs)
         engine = self._engine
         # These two first: in training or tracing a module may change at each call, and looking it over is slow.
         reason = self._caching.obstacle()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import BinaryIO
 
 from isoeval.errors import DataError
 from isoeval.host import Array
+from isoeval.mapping import map_file
 from isoeval.runs import npz
 
 
@@ -25,8 +25,8 @@ def load_arrays(path: str) -> dict[str, Array] | Array:
         raise DataError(f"The data file {path!r} does not exist. Check the path, from {os.getcwd()!r}.")
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            if mapped[:2] != b"PK":
+            mapped = map_file(file.fileno())
+            if bytes(mapped[:2]) != b"PK":
                 return _array(path, "its array", file, _lone_member(file), mapped)
             members = npz.list_members(file)
             arrays = {key: _array(path, f"the array {key!r}", file, m, mapped) for key, m in members.items()}
@@ -60,7 +60,7 @@ def _lone_member(file: BinaryIO) -> npz.Member:
     return npz.Member("", dtype, shape, fortran, file.tell())
 
 
-def _array(path: str, what: str, file: BinaryIO, member: npz.Member, mapped: mmap.mmap) -> Array:
+def _array(path: str, what: str, file: BinaryIO, member: npz.Member, mapped: memoryview) -> Array:
     if member.dtype.hasobject:
         raise DataError(
             f"In {path!r}, {what} holds pickled objects, which isoeval does not load because they can run code. "

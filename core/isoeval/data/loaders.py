@@ -45,7 +45,7 @@ _ADD_INDEX = "Have each sample carry an 'index', and the collate function pass i
 
 def open_loader(data: Any, options: DataOptions) -> Indexed | Stream | None:
     """Return the source for a framework's loader or iterable data set, and None for anything else."""
-    owner = owner_of(data)
+    owner = owner_of(data, "loaders")
     # Training libraries wrap a loader in a class of their own.
     for backend in [owner] if owner else filter(is_imported, available_backends() if _may_wrap(data) else []):
         if "loaders" not in backend.capabilities:
@@ -54,7 +54,7 @@ def open_loader(data: Any, options: DataOptions) -> Indexed | Stream | None:
         if parts := loaders.take_apart(data):
             return _indexed(loaders, data, parts, options)
         if loaders.is_stream(data):
-            stream = loaders.take_stream_apart(data) if hasattr(loaders, "take_stream_apart") else None
+            stream = loaders.take_stream_apart(data)
             return open_iterable(data, options) if stream is None else _stream(data, stream, options)
     return None
 

@@ -13,6 +13,7 @@ from isoeval.data.roles import Key, Keys, Parameters, Roles
 from isoeval.errors import DataError
 from isoeval.models.callees import Callee
 from isoeval.references import is_factory, is_reference, referenced
+from isoeval.signatures import signature_of
 from isoeval.sizes import whole_number
 from isoeval.tensors.axes import BatchAxes, BatchAxis
 
@@ -100,7 +101,7 @@ def _function(preprocess: Any) -> Callable[..., Any]:
     found = preprocess
     if isinstance(preprocess, str) and is_reference(preprocess):
         with referenced(preprocess, DataError) as found:
-            found = found() if is_factory(found) and not inspect.signature(found).parameters else found
+            found = found() if is_factory(found) and not signature_of(found).parameters else found
     if not callable(found):
         raise DataError(f"preprocess= takes a function, or file.py:name of one, not {preprocess!r}.")
     return found  # type: ignore[no-any-return]
@@ -108,5 +109,5 @@ def _function(preprocess: Any) -> Callable[..., Any]:
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
     with suppress(TypeError, ValueError):  # Compiled code often has none.
-        return inspect.signature(function)
+        return signature_of(function)
     return None

@@ -29,11 +29,11 @@ from isoeval.dependencies.objects import (
     reduced,
     slots_of,
 )
-from isoeval.dependencies.stand_ins import original_of, without_interception
 from isoeval.dependencies.watchlist import Watchlist
 from isoeval.errors import UnsupportedError
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend, owner_of
+from isoeval.stand_ins import original_of, without_interception
 from isoeval.tensors.leaves import tensor_backend
 from isoeval.text import summary_of
 
@@ -105,7 +105,7 @@ class DependencySnapshot:
     def _visit_new(self, path: str, value: Any) -> None:
         if backend := tensor_backend(value):
             self._tensor(path, backend, value)
-        elif backend := module_backend(value):
+        elif backend := module_backend(value, "caching"):
             self._module(path, backend, value)
         elif isinstance(value, type):
             self._class(path, value)

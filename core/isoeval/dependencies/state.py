@@ -27,12 +27,12 @@ import xxhash
 from isoeval.dependencies.bytecode import code_digest, names_in, nested_code
 from isoeval.dependencies.libraries import is_library, module_name
 from isoeval.dependencies.objects import UNSET, content_of, is_plain_object, is_plumbing, parts_of, reduced, slots_of
-from isoeval.dependencies.stand_ins import original_of, without_interception
 from isoeval.dependencies.writes import Write, writes_in
 from isoeval.errors import UnsupportedError
 from isoeval.plugin_api import Layer
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend, owner_of
+from isoeval.stand_ins import original_of, without_interception
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
 from isoeval.text import summary_of
 
@@ -207,7 +207,7 @@ class _Walk:
         """Return what a backend says that a value consists of. Its libraries' objects have no owner, so ask all."""
         backend = owner_of(value)
         if backend and backend not in self._unpackers and "caching" in backend.capabilities:
-            self._unpackers[backend] = getattr(backend.caching, "state_of", lambda value: None)
+            self._unpackers[backend] = backend.caching.state_of
         return next((state for unpack in self._unpackers.values() if (state := unpack(value)) is not None), None)
 
     def _tensor(self, place: _Place, backend: Backend, tensor: Any) -> None:

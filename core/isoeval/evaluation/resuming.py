@@ -21,7 +21,9 @@ from isoeval.metrics.definitions import Metric, is_built_in
 from isoeval.metrics.fields import SHARES, short_name
 from isoeval.metrics.shares import share_field
 from isoeval.models.identity import check_same_model
+from isoeval.models.live import LiveCallee
 from isoeval.models.loaded import LoadedModel
+from isoeval.models.loading import takes_tensors_of
 from isoeval.ranks.group import Group
 from isoeval.ranks.heartbeat import Heartbeat
 from isoeval.ranks.link import mark_announced
@@ -77,9 +79,9 @@ class ResumeState:
         old, rank = self.run.provenance, self._group.rank
         if self._stage is None:
             raise self._refusal("evaluate did not write it, so it does not say what made its rows")
-        if old.get("backend") != provenance["backend"]:
+        if not takes_tensors_of(model.callee.backend, str(old.get("backend"))):
             raise self._refusal(f"the backend has changed from {old.get('backend')} to {provenance['backend']}")
-        function = None if "file" in provenance else model.callee.function
+        function = model.callee.source if isinstance(model.callee, LiveCallee) else None
         if problem := check_same_model(old, provenance, function, rank=rank):
             raise self._refusal(problem)
         counts = old.get("samples"), provenance["samples"]

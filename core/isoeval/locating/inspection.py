@@ -35,11 +35,7 @@ class Inspector:
         one, other = self._sides[0].layers[path], self._sides[1].layers[partner]
         if one.kind != other.kind or (one.kind == "other" and one.operation != other.operation and one.weights):
             return []
-        causes = [
-            f"{name} {one.settings[name]} vs {other.settings[name]}"
-            for name in one.settings
-            if name in other.settings and not _same_setting(one.settings[name], other.settings[name])
-        ]
+        causes = _settings_that_differ(one, other, certain=True)
         if {one.operation, other.operation} == {"relu", "relu6"}:  # They agree on most inputs.
             causes.append(f"{one.operation} vs {other.operation}")
         with suppress(UnsupportedError):
@@ -53,6 +49,7 @@ class Inspector:
         one, other = self._sides[0].layers[path], self._sides[1].layers[partner]
         leaves = self._sides[0].is_leaf(path) and self._sides[1].is_leaf(partner)
         clues = [f"{one.operation} vs {other.operation}"] * (leaves and one.operation != other.operation)
+        clues += _settings_that_differ(one, other, certain=False)
         if one.kind == other.kind == "other" and not one.settings and None not in (one.module, other.module):
             theirs = vars(other.module)
             for name, value in vars(one.module).items():
@@ -88,6 +85,16 @@ class Inspector:
                     digest = int(fingerprint(own), 16) if own else 0
                     digests.update({p: digests.get(p, 0) + digest for p in (path, *outer_paths(path)) if digest})
         return found
+
+
+def _settings_that_differ(one: Layer, other: Layer, certain: bool) -> list[str]:
+    """A padding with a name, such as "same", may come to the other's number on some inputs, so it is not certain."""
+    pairs = {name: (value, other.settings[name]) for name, value in one.settings.items() if name in other.settings}
+    return [
+        f"{name} {a} vs {b}"
+        for name, (a, b) in pairs.items()
+        if not _same_setting(a, b) and certain != (name == "padding" and str in (type(a), type(b)))
+    ]
 
 
 def _same_setting(one: Any, other: Any) -> bool:

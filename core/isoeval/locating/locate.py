@@ -18,7 +18,7 @@ from isoeval.data.schema import check_arguments
 from isoeval.errors import DataError, ModelError
 from isoeval.evaluation.picking import first_steps, steps_at
 from isoeval.locating.precision import Locator
-from isoeval.locating.results import Location
+from isoeval.locating.results import UNOBSERVED, Location
 from isoeval.models.live import LiveCallee
 from isoeval.models.loading import load_model
 from isoeval.models.model import Model, loaded_of
@@ -27,6 +27,7 @@ from isoeval.sizes import whole_number
 from isoeval.tensors.axes import BatchAxis
 from isoeval.tensors.batches import to_index
 from isoeval.tensors.closeness import Tolerance, parse_tolerance
+from isoeval.text import first_few
 
 BATCH_SIZE = 8
 SAMPLES = 256
@@ -130,6 +131,9 @@ def locate(
         size = max(size // 4, 1)
     if (paired := locator.search.pairs) is None:
         raise DataError("The data is empty: it has no samples. Check its source; an iterator can be used only once.")
+    notes = [*locator.notes, *[f"only the positions that {mask_name(mask)!r} marks were compared"] * is_masked]
+    if all(layer.passed for layer in layers) and (unseen := locator.search.unobserved()):
+        notes.append(f"{UNOBSERVED}: {first_few(unseen, len(unseen), 4)}")
     return Location(
         reference=title_of(reference_model, "reference"),
         candidate=title_of(candidate_model, "candidate"),
@@ -139,7 +143,7 @@ def locate(
         only_candidate=tuple(paired.unpaired(1)),
         output_error=locator.output_error,
         float32_error=locator.float32_error,
-        notes=(*locator.notes, *[f"only the positions that {mask_name(mask)!r} marks were compared"] * is_masked),
+        notes=tuple(notes),
     )
 
 

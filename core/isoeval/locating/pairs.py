@@ -85,7 +85,8 @@ class Pairs(dict[str, str]):
         for path in sorted(self.unpaired(0), key=len):
             parent, _, name = path.rpartition(".")
             beside = f"{self[parent]}.{name}".lstrip(".") if parent in self else None
-            for target in (self._targets.get(path), beside, one.layers[path].alias, aliases.get(path)):
+            alias = one.layers[path].alias
+            for target in (self._targets.get(path), beside, alias, aliases.get(path), aliases.get(alias or "")):
                 free = target in other.layers and target not in self._taken and target not in self._left_out[1]
                 if free and fit(path, str(target)):
                     self._add(path, str(target))
@@ -94,9 +95,9 @@ class Pairs(dict[str, str]):
     def _is_shifted(self, path: str, partner: str) -> bool:
         """Say whether a number in a path is a place in two sequences of different lengths, and so means nothing."""
         while path and partner:
-            (path, _, name), partner = path.rpartition("."), partner.rpartition(".")[0]
+            (path, _, name), (partner, _, theirs) = path.rpartition("."), partner.rpartition(".")
             lengths = len(self._sides[0].children[path]), len(self._sides[1].children[partner])
-            if name.isdecimal() and lengths[0] != lengths[1]:
+            if (name.isdecimal() or theirs.isdecimal()) and lengths[0] != lengths[1]:
                 return True
         return False
 

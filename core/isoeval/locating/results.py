@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+UNOBSERVED = "only weights and settings were compared where no call was seen"
+
 
 @dataclass(frozen=True)
 class LayerComparison:

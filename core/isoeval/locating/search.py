@@ -65,6 +65,20 @@ class Search:
                 self._outcomes[path] = outcome
         return self._layers(agree, leaves)
 
+    def unobserved(self) -> list[str]:
+        """Return the outermost paired layers of which nothing was seen to run on both sides."""
+        seen = {path for inner in self._outcomes for path in (inner, *outer_paths(inner))}
+        layers = self._trees[0].layers
+        unseen = {
+            path
+            for path in self.pairs or ()
+            # The projections of an attention layer that ran are checked by its output. Dropout does nothing here.
+            if path not in seen
+            and "dropout" not in layers[path].operation
+            and not any(p in seen and p in layers and layers[p].kind == "attention" for p in outer_paths(path))
+        }
+        return [path for path in layers if path in unseen and unseen.isdisjoint(outer_paths(path))]
+
     def _run(self, side: int, around: Around, step: Step) -> Any:
         callee = self._callees[side]
         return run_around(

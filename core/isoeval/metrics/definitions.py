@@ -16,6 +16,7 @@ from isoeval.errors import MetricError
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
 from isoeval.references import is_factory, is_reference, referenced
+from isoeval.signatures import signature_of
 from isoeval.text import quoted
 
 BY_CLASS = ("f1", "precision", "recall", "iou")
@@ -97,7 +98,7 @@ Metrics = Metric | str | Callable[..., Any] | Iterable[Any] | Mapping[str, Any]
 
 def metric_backend(value: object) -> Backend | None:
     """Return the backend that knows a metric object, and None for anything else."""
-    backend = None if isinstance(value, str) else owner_of(value)
+    backend = None if isinstance(value, str) else owner_of(value, "metrics")
     is_known = backend is not None and "metrics" in backend.capabilities and backend.metrics.is_metric(value)
     return backend if is_known else None
 
@@ -136,7 +137,7 @@ def describe(metric: Metric) -> str:
 
 def _settings_of(fn: Any) -> dict[str, Any]:
     """Return what an object was made with, as far as it keeps that by the same names, and which way is better."""
-    names = inspect.signature(type(fn).__init__).parameters if metric_backend(fn) else ()
+    names = signature_of(type(fn).__init__).parameters if metric_backend(fn) else ()
     settings = {name: getattr(fn, name, None) for name in [*names, "higher_is_better"]}
     return {**getattr(fn, "keywords", {}), **{name: value for name, value in settings.items() if not callable(value)}}
 
@@ -202,7 +203,7 @@ def _check_function(metric: Metric) -> None:
     try:
         with suppress(ValueError):  # Compiled code often has no signature.
             if metric.kwargs:
-                inspect.signature(metric.fn).bind_partial(**metric.kwargs)
+                signature_of(metric.fn).bind_partial(**metric.kwargs)
     except TypeError as problem:
         raise MetricError(
             f"The metric {_name_of(metric.fn)} has no such option: {problem}. Beside the function's own there are: "
@@ -249,7 +250,7 @@ def _load(text: str, given: Metric) -> Metric:
                 found, kwargs = found(**kwargs), {}
             except (TypeError, ValueError) as problem:
                 raise MetricError(f"{text!r} cannot be made with the options {quoted(kwargs)}: {problem}.") from None
-        elif is_factory(found) and not inspect.signature(found).parameters:
+        elif is_factory(found) and not signature_of(found).parameters:
             found = found()
         if not (callable(found) or isinstance(found, Metric) or metric_backend(found)):
             raise MetricError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -20,6 +19,7 @@ from isoeval.metrics.fields import naming
 from isoeval.metrics.reading import stated_axis
 from isoeval.metrics.states import Fields
 from isoeval.plugins.backend import Backend
+from isoeval.signatures import signature_of
 from isoeval.tensors.columns import TEXT_DTYPES, Column, join
 from isoeval.tensors.leaves import host_array
 from isoeval.text import summary_of
@@ -216,7 +216,7 @@ def plain(value: Any) -> Any:
 def _required(metric: Metric) -> list[str]:
     """Return a function's parameters for the fields: one, if it cannot take a second."""
     with suppress(TypeError, ValueError):  # Compiled code often has no signature.
-        parameters = [p for p in inspect.signature(metric.fn).parameters.values() if p.name not in metric.kwargs]
+        parameters = [p for p in signature_of(metric.fn).parameters.values() if p.name not in metric.kwargs]
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         if names and not any(p.kind is p.VAR_POSITIONAL for p in parameters):
             return names[:2]

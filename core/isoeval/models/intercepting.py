@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.dependencies.stand_ins import without_interception
 from isoeval.errors import UnsupportedError
 from isoeval.host import Array
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.live import LiveCallee
 from isoeval.plugin_api import Layer, Weight
+from isoeval.stand_ins import watching_layers
 
 Forward = Callable[..., Any]
 Around = Callable[[str, Forward, Args, Kwargs], Any]
@@ -41,13 +41,19 @@ def run_around(
 @contextmanager
 def intercepting(callee: LiveCallee, layers: Iterable[Layer], around: Around | None) -> Iterator[None]:
     """Put a function, if any, around the call of each layer within a model. No cache answers meanwhile."""
+    modules, thread = callee.backend.modules, threading.get_ident()
+
+    def on_this_thread(path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        assert around is not None
+        return around(path, forward, args, kwargs) if threading.get_ident() == thread else forward(*args, **kwargs)
+
     with ExitStack() as stack:
-        stack.enter_context(callee.backend.modules.layer_by_layer())
+        stack.enter_context(modules.layer_by_layer())
+        stack.callback(watching_layers.reset, watching_layers.set(True))
         for layer in layers:
-            if layer.module is not None:
-                # The model's own call may be of another method than forward.
-                own = partial(around, layer.path) if around is not None and layer.path else None
-                stack.enter_context(_replacing_forward(layer.module, own))
+            # Not the model's own call, which may be of any of its methods.
+            if around is not None and layer.module is not None and layer.path:
+                stack.callback(modules.intercept(layer.module, partial(on_this_thread, layer.path)))
         yield
 
 
@@ -81,26 +87,3 @@ def _weights_kept(layers: Iterable[Layer]) -> Iterator[None]:
         for weight, before in kept:
             if (now := weight.read()).shape == before.shape and now.tobytes() != before.tobytes():
                 weight.write(before)
-
-
-@contextmanager
-def _replacing_forward(module: Any, around: Callable[[Forward, Args, Kwargs], Any] | None) -> Iterator[None]:
-    attributes, thread = vars(module), threading.get_ident()
-    had, before = "forward" in attributes, attributes.get("forward")
-    if had and "forward" not in without_interception(attributes):  # A cache's hit would skip the layers within.
-        del attributes["forward"]
-    original = getattr(module, "forward", None)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        assert original is not None
-        assert around is not None
-        return around(original, args, kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
-
-    try:
-        if around is not None and original is not None:
-            attributes["forward"] = forward
-        yield
-    finally:
-        attributes.pop("forward", None)
-        if had:
-            attributes["forward"] = before

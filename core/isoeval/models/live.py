@@ -13,9 +13,10 @@ from isoeval.errors import ModelError, UnsupportedError
 from isoeval.host import is_float
 from isoeval.models.callees import Args, Casts, Kwargs
 from isoeval.models.identity import live_identity
-from isoeval.models.weights import float_dtypes, weights_of
+from isoeval.models.weights import float_dtypes
 from isoeval.plugin_api import Compiled, TensorSpec
 from isoeval.plugins.backend import Backend
+from isoeval.signatures import signature_of
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
@@ -39,7 +40,8 @@ class LiveCallee:
         chosen: tuple[str, ...] | None,
         compiler_options: Mapping[str, Any],
     ) -> None:
-        self.function = function
+        self.source = function
+        self.function = backend.modules.as_function(module) if function is module else function
         self.module = module
         self.backend = backend
         self.device = device
@@ -51,7 +53,7 @@ class LiveCallee:
         self._floats: set[str] = set()
         self.signature: inspect.Signature | None = None
         with suppress(TypeError, ValueError):  # Compiled code often has none.
-            self.signature = inspect.signature(backend.modules.forward_of(module) if function is module else function)
+            self.signature = signature_of(backend.modules.forward_of(module) if function is module else function)
         parameters = self.signature.parameters.values() if self.signature else ()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.inputs = tuple(TensorSpec(p.name, optional=p.default is not p.empty) for p in named)
@@ -141,7 +143,7 @@ class LiveCallee:
         return {
             "numeric_state": self.backend.modules.numeric_state() if "modules" in self.backend.capabilities else {},
             "weight_dtypes": [] if self.module is None else sorted(float_dtypes(self.backend, self.module)),
-            **live_identity(self.function, self.module, self.backend, for_resuming=for_resuming),
+            **live_identity(self.source, self.module, self.backend, for_resuming=for_resuming),
         }
 
     def clone(self) -> LiveCallee:
@@ -149,14 +151,14 @@ class LiveCallee:
         twin = copy.copy(self)
         twin.casts = Casts()
         if self.module is not None:
-            shared = {id(weight.tensor): weight.tensor for weight in weights_of(self.backend, self.module).values()}
             try:
-                twin.module = copy.deepcopy(self.module, shared)
+                twin.module = self.backend.modules.replicate(self.module)
             except Exception as cause:
                 raise ModelError(f"The module cannot be copied ({summary_of(cause)}), as this needs.") from cause
-            twin.function = (
-                twin.module if self.function is self.module else getattr(twin.module, self.function.__name__)
-            )
+            if self.source is self.module:
+                twin.source, twin.function = twin.module, self.backend.modules.as_function(twin.module)
+            else:
+                twin.source = twin.function = getattr(twin.module, self.source.__name__)
         return twin
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from isoeval.errors import DataError, ModelError
+from isoeval.errors import DataError, ModelError, UnsupportedError
 from isoeval.models.callees import Callee
 from isoeval.models.deployed import FileCallee
 from isoeval.models.dumping import Dump
@@ -22,8 +22,9 @@ from isoeval.paths import PathLike, as_path
 from isoeval.plugin_api import RunnerOptions
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend, owner_of
-from isoeval.ranks.finding import launch_here
+from isoeval.ranks.finding import own_device_number
 from isoeval.references import is_factory, is_reference, referenced
+from isoeval.signatures import signature_of
 from isoeval.sizes import whole_number
 from isoeval.tensors.convert import as_backend
 
@@ -99,7 +100,7 @@ def load_model(
     if isinstance(source, (str, os.PathLike)):
         name = os.fsdecode(source)
         source = _build(name)
-    elif is_factory(source) and not inspect.signature(source).parameters:
+    elif is_factory(source) and not signature_of(source).parameters:
         source = source()
     if isinstance(source, Model):
         _check_backend(source.name, loaded_of(source).callee.backend, given.pop("backend", None))
@@ -117,7 +118,7 @@ def load_model(
 
 def module_within(source: Any) -> Any:
     """Return the module in a framework's trainer that cannot itself be called. Anything else comes back as it is."""
-    backend = None if callable(source) else owner_of(source)
+    backend = None if callable(source) else owner_of(source, "modules")
     if backend is not None and "modules" in backend.capabilities:
         with suppress(AttributeError, TypeError):  # A backend's unwrap need only take modules.
             return backend.modules.unwrap(source)
@@ -210,8 +211,6 @@ def _live(function: Any, name: str, chosen: Backend | None, given: dict[str, Any
     if backend is None:
         backend, module = chosen or as_backend("numpy"), None
         _ = backend.tensors
-        if given["threads"] is not None and "modules" not in backend.capabilities:
-            raise ModelError(f"The {backend.name} backend cannot set the number of threads. Leave threads= out.")
         place = _own_device(backend, "cpu" if device is None else device)
     else:
         _check_backend(name, backend, chosen)
@@ -224,8 +223,18 @@ def _live(function: Any, name: str, chosen: Backend | None, given: dict[str, Any
         if device is not None and (homes or ["cpu"]) != [place]:
             moved = backend.modules.copy_to(module, place)
             function, module = moved if function is module else getattr(moved, function.__name__), moved
+    if given["threads"] is not None:
+        _check_threads(backend, given["threads"])
     settings = {"threads": given["threads"], "cast": given["cast"], "chosen": given["outputs"]}
     return LiveCallee(function, module, backend, place, compiler_options=given["options"], **settings)
+
+
+def _check_threads(backend: Backend, count: int) -> None:
+    try:
+        with backend.modules.threads(count):
+            pass
+    except UnsupportedError:
+        raise ModelError(f"The {backend.name} backend cannot set the number of threads. Leave threads= out.") from None
 
 
 def _new_file(path: Any, option: str) -> Path | None:
@@ -242,12 +251,18 @@ def _new_file(path: Any, option: str) -> Path | None:
 
 
 def _own_device(backend: Backend, device: object) -> str:
-    launch = launch_here()
-    return backend.device(device, 0 if launch is None else launch[1].local_rank)
+    return backend.device(device, own_device_number())
+
+
+def takes_tensors_of(backend: Backend, name: str) -> bool:
+    """Say whether a name means a model's backend. One that borrows its tensors also goes by theirs, or NumPy's."""
+    return name == backend.name or (
+        backend.tensor_owner is not backend and name in (backend.tensor_owner.name, "numpy")
+    )
 
 
 def _check_backend(name: str, own: Backend, chosen: str | Backend | None) -> None:
-    if chosen is not None and as_backend(chosen) is not own:
+    if chosen is not None and not takes_tensors_of(own, as_backend(chosen).name):
         raise ModelError(
             f"{name!r} is a {own.name} model, and cannot run on {as_backend(chosen).name}. Leave the backend out."
         )

@@ -150,7 +150,7 @@ class _InFloat32(LiveCallee):
         return map_leaves(self._rounded, forward(*args, **kwargs))
 
     def _rounded(self, leaf: Any) -> Any:
-        is_own = tensor_backend(leaf) is self.backend and is_float(_dtype_of(leaf))
+        is_own = tensor_backend(leaf) is self.backend.tensor_owner and is_float(_dtype_of(leaf))
         return _rounded(self.backend, leaf, str(self._rounding)) if is_own else leaf
 
 

@@ -21,7 +21,8 @@ from isoeval.host import (
 from isoeval.plugin_api.accelerators import Reductions, Transfers
 from isoeval.plugin_api.caching import Caching
 from isoeval.plugin_api.collectives import Channel, Collectives, Launch
-from isoeval.plugin_api.layers import Layer, Weight, canonical_settings, parts_of, with_projections
+from isoeval.plugin_api.intercepting import Around, intercept_method
+from isoeval.plugin_api.layers import Layer, Weight, canonical_settings, parts_of, rearranged, with_projections
 from isoeval.plugin_api.loaders import LoaderParts, Loaders, StreamParts
 from isoeval.plugin_api.metrics import MetricCopy, Metrics
 from isoeval.plugin_api.modules import Compiled, Modules
@@ -32,6 +33,7 @@ from isoeval.plugin_api.tensors import Devices, TensorInfo, Tensors
 from isoeval.plugin_api.traces import Trace
 from isoeval.processes import is_running
 from isoeval.sampling import HostSamples, sample_positions
+from isoeval.signatures import signature_of
 from isoeval.trees import named_leaves
 
 __all__ = [
@@ -39,6 +41,7 @@ __all__ = [
     "DTYPES",
     "NUMPY_DTYPES",
     "PLUGIN_API_VERSION",
+    "Around",
     "Array",
     "BackendError",
     "BackendSpec",
@@ -81,10 +84,13 @@ __all__ = [
     "feed_array",
     "hookimpl",
     "host_dtype",
+    "intercept_method",
     "is_running",
     "named_leaves",
     "parts_of",
+    "rearranged",
     "sample_positions",
+    "signature_of",
     "with_projections",
 ]
 

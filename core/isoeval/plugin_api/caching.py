@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
+from isoeval.plugin_api.defaults import optional
+
 
 class Caching(Protocol):
-    """The capability ``caching``, beside ``modules``. A module keeps its state in ``__dict__`` and runs ``forward``."""
+    """The capability ``caching``, beside ``modules``. A module keeps its state in ``__dict__``."""
 
     @property
     def containers(self) -> tuple[str, ...]:
         """The attributes that hold a module's weights and submodules, as dicts."""
 
     @property
+    @optional
     def replicators(self) -> tuple[str, ...]:
-        """The methods that return a shallow copy of a module without asking its ``__getstate__``."""
+        """For ``intercept_method``, where ``modules`` has no ``intercept`` of its own. By default none."""
+        return ()
 
     def settings_of(self, module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """Return a module's attributes or buffers without the framework's bookkeeping, which no result depends on."""
@@ -29,8 +33,10 @@ class Caching(Protocol):
     def is_observed(self, module: Any) -> bool:
         """Say whether one of those hooks has to run. One that only derives the module's weights need not."""
 
+    @optional
     def is_compiling(self) -> bool:
-        """Say whether a compiler is reading this code, in a way that the compiler takes for a constant."""
+        """For ``intercept_method``, where ``modules`` has no ``intercept`` of its own. By default False."""
+        return False
 
     def obstacle(self) -> str | None:
         """Return why calls in this thread have to be computed now, such as a tracer; else None."""
@@ -49,3 +55,8 @@ class Caching(Protocol):
 
     def join_rows(self, tensors: Sequence[Any]) -> Any:
         """Return a new tensor with the rows of several, on their device."""
+
+    @optional
+    def state_of(self, value: Any) -> Mapping[str, Any] | None:
+        """Return what resuming compares of a value, if that is not just its attributes. By default None."""
+        return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,12 +18,13 @@ class Weight:
 
     Attributes:
         name: The framework's own name for it within its layer.
-        tensor: The framework's tensor. Tied weights are the same object.
+        tensor: The framework's tensor, as it is now.
         shape: Its shape in the canonical layout.
         read: Returns its values in the canonical layout; perhaps a view of the tensor.
-        write: Sets its values, in place, from an array of its dtype in the canonical layout.
+        write: Sets its values from an array of its dtype in the canonical layout.
         part: Which of several weights that are packed in the tensor it is, if it is one.
         transposed: Whether it is known to be the ``[in, out]`` matrix of a layer of the kind ``other``.
+        variable: Where ``write`` replaces the tensor, the object that holds it. Else None.
     """
 
     name: str
@@ -33,6 +34,12 @@ class Weight:
     write: Callable[[Array], None]
     part: int | None = None
     transposed: bool = False
+    variable: Any = None
+
+    @property
+    def holder(self) -> Any:
+        """What tied weights share, and what ``write`` keeps: the variable, or else the tensor."""
+        return self.tensor if self.variable is None else self.variable
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ def canonical_settings(**settings: Any) -> dict[str, Any]:
     The names are ``epsilon``, ``kernel_size``, ``stride``, ``padding``, ``padding_mode``, ``output_padding``,
     ``dilation``, ``groups``, ``ceil_mode``, ``count_include_pad``, ``output_size``, ``approximation``,
     ``negative_slope``, ``alpha``, ``heads``, ``norm_first``, ``interpolation``, ``align_corners``, ``activation``,
-    ``max_norm`` (0 for none) and ``batch_statistics``.
+    ``max_norm`` (0 for none) and ``batch_statistics``. The padding ``"same"`` becomes a number where it is one.
     """
     found = {name: _plain(value) for name, value in settings.items() if value is not None}
     if "activation" in found:  # A function or a recurrent layer's mode. Others have no name in common.
@@ -79,10 +86,9 @@ def canonical_settings(**settings: Any) -> dict[str, Any]:
         )
     if "kernel_size" in found:
         found.setdefault("stride", found["kernel_size"])
-    if isinstance(padding := found.get("padding"), str):  # What "same" comes to depends on the input.
-        found.pop("padding")
-        found.update({"padding": 0} if padding.lower() == "valid" else {})
-    for name in ("count_include_pad", "padding_mode") if not padding else ():
+    if isinstance(found.get("padding"), str):
+        found["padding"] = _named_padding(found["padding"].lower(), found)
+    for name in ("count_include_pad", "padding_mode") if not found.get("padding") else ():
         found.pop(name, None)
     return {name.replace("_", " "): value for name, value in found.items()}
 
@@ -99,9 +105,22 @@ def parts_of(weight: Weight, count: int) -> list[Weight]:
             whole[span] = array
             weight.write(whole)
 
-        return Weight(weight.name, weight.tensor, (rows, *weight.shape[1:]), lambda: weight.read()[span], write, number)
+        shape = (rows, *weight.shape[1:])
+        return dataclasses.replace(weight, shape=shape, read=lambda: weight.read()[span], write=write, part=number)
 
     return [part(number) for number in range(count)]
+
+
+def rearranged(weight: Weight, axes: Sequence[int], shape: Sequence[int] | None = None) -> Weight:
+    """Return a weight with its axes in another order, as ``numpy.transpose`` takes them, and then in another shape."""
+    turned = tuple(weight.shape[axis] for axis in axes)
+    final = turned if shape is None else tuple(shape)
+    return dataclasses.replace(
+        weight,
+        shape=final,
+        read=lambda: weight.read().transpose(axes).reshape(final),
+        write=lambda array: weight.write(array.reshape(turned).transpose(np.argsort(axes))),
+    )
 
 
 def with_projections(attention: Layer) -> list[Layer]:
@@ -120,6 +139,16 @@ def with_projections(attention: Layer) -> list[Layer]:
         if own
     ]
     return [dataclasses.replace(attention, weights=weights), *inner]
+
+
+def _named_padding(name: str, settings: Mapping[str, Any]) -> Any:
+    """With a stride, what "same" comes to depends on the input. With an even kernel, it differs between the sides."""
+    if name == "valid":
+        return 0
+    if name == "same" and settings.get("stride") == 1 and "kernel_size" in settings:
+        total = (np.atleast_1d(settings["kernel_size"]) - 1) * settings.get("dilation", 1)
+        return name if (total % 2).any() else _plain((total // 2).tolist())
+    return name
 
 
 def _plain(value: Any) -> Any:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from isoeval.plugin_api.defaults import optional
+
 
 @dataclass(frozen=True)
 class LoaderParts:
@@ -58,11 +60,7 @@ class StreamParts:
 
 
 class Loaders(Protocol):
-    """The capability ``loaders``: the framework's data loaders.
-
-    It may also have ``take_stream_apart(data)``, which returns the ``StreamParts`` of a loader for which
-    ``is_stream`` is true, or None. Without that, such a loader is taken as it comes.
-    """
+    """The capability ``loaders``: the framework's data loaders."""
 
     def is_stream(self, data: object) -> bool:
         """Say whether a loader or data set can only be iterated, whatever other methods it has."""
@@ -72,3 +70,8 @@ class Loaders(Protocol):
 
     def load(self, loader: Any, batches: Sequence[Sequence[int]], collate: Callable[[list[Any]], Any]) -> Iterator[Any]:
         """Yield ``collate(samples)`` for each list of positions, in order, with the loader's workers."""
+
+    @optional
+    def take_stream_apart(self, data: object) -> StreamParts | None:
+        """Return the parts of a loader that ``is_stream``. With None, the default, it is only iterated."""
+        return None

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Launcher:
-    """A launcher, and the environment variables in which it tells a process its place."""
+    """A launcher, and the environment variables in which it tells a process its place, and perhaps its device."""
 
     name: str
     rank: str
     size: str
     local_rank: str
+    device: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,9 @@ class BackendSpec:
         engine_priority: Where any engine would do, the installed one with the highest is used.
         suffixes: With ``runners``, the endings of its model files, such as ``".onnx"``.
         recognises: Says whether some bytes are the start of one of its model files.
+        tensors_from: The backend whose ``tensors`` and ``devices`` it uses, if it has none of its own. Where the
+            framework chooses that as it starts, a function that returns the name.
+        fallback: Whether it gives way to another plugin that has its name or owns the same modules.
     """
 
     name: str
@@ -44,3 +48,5 @@ class BackendSpec:
     engine_priority: int = 0
     suffixes: tuple[str, ...] = ()
     recognises: Callable[[bytes], bool] | None = None
+    tensors_from: str | Callable[[], str] | None = None
+    fallback: bool = False

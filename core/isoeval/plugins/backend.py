@@ -6,6 +6,7 @@ import importlib
 import re
 import sys
 import threading
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, cast
 
@@ -23,7 +24,9 @@ from isoeval.plugin_api import (
     Runners,
     Tensors,
     Transfers,
+    intercept_method,
 )
+from isoeval.plugin_api.defaults import is_optional
 from isoeval.text import summary_of
 
 CAPABILITIES: dict[str, type] = {
@@ -39,13 +42,15 @@ CAPABILITIES: dict[str, type] = {
     "reductions": Reductions,
     "precision": Precision,
 }
+BORROWED = ("tensors", "devices")
 
 
 class Backend:
     """A backend's capabilities. Asking for one that it lacks raises ``UnsupportedError``."""
 
-    def __init__(self, spec: BackendSpec) -> None:
+    def __init__(self, spec: BackendSpec, lender: Callable[[], Backend] | None = None) -> None:
         self._spec = spec
+        self._lender = lender
         self._loaded: dict[str, Any] = {}
         self._lock = threading.RLock()
 
@@ -60,7 +65,12 @@ class Backend:
     @cached_property
     def capabilities(self) -> tuple[str, ...]:
         """The names of the capabilities that it has."""
-        return tuple(name for name in CAPABILITIES if name in self._spec.capabilities)
+        return tuple(name for name in CAPABILITIES if name in self._spec.capabilities or self._borrows(name))
+
+    @cached_property
+    def tensor_owner(self) -> Backend:
+        """The backend whose tensors it computes with: itself, or the one that it takes them from."""
+        return self if self._lender is None else self._lender()
 
     @property
     def versions(self) -> dict[str, str]:
@@ -142,6 +152,9 @@ class Backend:
             f"The device {str(device)!r} is not available to the {self.name} backend. Use one of: {', '.join(there)}."
         )
 
+    def _borrows(self, capability: str) -> bool:
+        return self._lender is not None and capability in BORROWED and capability not in self._spec.capabilities
+
     def _capability(self, capability: str) -> Any:
         if capability not in self._loaded:
             with self._lock:
@@ -150,6 +163,8 @@ class Backend:
         return self._loaded[capability]
 
     def _load(self, capability: str) -> Any:
+        if self._borrows(capability):
+            return getattr(self.tensor_owner, capability)
         if capability not in self._spec.capabilities:
             raise UnsupportedError(
                 f"The {self.name} backend has no {capability!r} capability. "
@@ -165,10 +180,31 @@ class Backend:
             raise BackendError(
                 f"The {self.name} backend failed to load its {capability!r} ({summary_of(cause)}).{fix}"
             ) from cause
-        wanted = (name for name in vars(CAPABILITIES[capability]) if not name.startswith("_"))
-        if missing := [name for name in wanted if not hasattr(loaded, name)]:
+        return self._completed(loaded, capability)
+
+    def _completed(self, loaded: Any, capability: str) -> Any:
+        protocol = CAPABILITIES[capability]
+        members = {name: member for name, member in vars(protocol).items() if not name.startswith("_")}
+        absent = [name for name in members if not hasattr(loaded, name)]
+        if missing := [name for name in absent if not is_optional(members[name])]:
             raise BackendError(
                 f"The {capability!r} of the {self.name} backend lacks {', '.join(missing)}. "
-                f"See isoeval.plugin_api.{CAPABILITIES[capability].__name__}."
+                f"See isoeval.plugin_api.{protocol.__name__}."
             )
-        return loaded
+        defaults = {name: members[name] for name in absent}
+        is_default = capability == "modules" and getattr(type(loaded), "intercept", None) is Modules.intercept
+        if "caching" in self.capabilities and ("intercept" in defaults or is_default):
+            defaults["intercept"] = lambda _, module, around: intercept_method(
+                module, "forward", around, replicators=self.caching.replicators, is_compiling=self.caching.is_compiling
+            )
+        return type(type(loaded).__name__, (_Forwarding,), defaults)(loaded) if defaults else loaded
+
+
+class _Forwarding:
+    """A plugin's object, for a subclass that adds the members which it lacks."""
+
+    def __init__(self, own: Any) -> None:
+        self._own = own
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import pluggy
 
+from isoeval.errors import BackendError
 from isoeval.plugin_api import PLUGIN_API_VERSION, BackendSpec
 from isoeval.plugins import hookspecs
-from isoeval.plugins.backend import CAPABILITIES, Backend
+from isoeval.plugins.backend import BORROWED, CAPABILITIES, Backend
 from isoeval.text import quoted, summary_of
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
+
+
+# What each capability cannot work without.
+_NEEDS = {
+    "modules": "tensors",
+    "caching": "modules",
+    "precision": "modules",
+    "metrics": "tensors",
+    "transfers": "devices",
+    "reductions": "transfers",
+}
 
 
 @dataclass(frozen=True)
@@ -26,20 +40,47 @@ class Plugin:
     cause: BaseException | None = None
 
 
-def discover() -> dict[str, Plugin]:
-    """Return the plugins of the installed distributions, by name."""
+def discover(get_backend: Callable[[str], Backend]) -> dict[str, Plugin]:
+    """Return the plugins of the installed distributions, by name. They find each other later, by ``get_backend``."""
     from importlib.metadata import entry_points  # Slow to import, and plain NumPy work needs no plugin.
 
     claims: dict[str, list[EntryPoint]] = {}
     for entry in entry_points(group="isoeval"):
         claims.setdefault(entry.name, []).append(entry)
-    return {name: _settle(name, claims[name]) for name in sorted(claims)}
+    plugins = {name: _settle(name, claims[name]) for name in sorted(claims)}
+    return {name: _with_lender(plugin, plugins, get_backend) for name, plugin in plugins.items()}
+
+
+def _with_lender(plugin: Plugin, plugins: dict[str, Plugin], get_backend: Callable[[str], Backend]) -> Plugin:
+    spec, source = plugin.spec, plugin.spec.tensors_from
+    if source is None:
+        return plugin
+
+    def problem_with(name: str) -> str | None:
+        if name not in plugins:
+            return f"it takes its tensors from {name!r}, and there is no such backend. Install one"
+        theirs = plugins[name].spec
+        lacking = [c for c in BORROWED if c not in theirs.capabilities and c not in spec.capabilities]
+        if lacking and not plugins[name].problem:
+            return f"it takes its tensors from {name!r}, which has no {quoted(lacking)} of its own"
+        return None
+
+    def lender() -> Backend:
+        name = source if isinstance(source, str) else source()
+        if problem := problem_with(name):
+            raise BackendError(f"The {spec.name} backend is not available: {problem}.")
+        return get_backend(name)
+
+    if isinstance(source, str) and (problem := problem_with(source)):
+        return Plugin(spec, None, problem)
+    return Plugin(spec, Backend(spec, lender))
 
 
 def _settle(name: str, entries: list[EntryPoint]) -> Plugin:
     plugins = [_load(entry) for entry in entries]
-    if len(plugins) == 1:
-        return plugins[0]
+    preferred = [plugin for plugin in plugins if not plugin.spec.fallback] or plugins
+    if len(preferred) == 1:
+        return preferred[0]
     origins = " and ".join(_origin(entry) for entry in entries)
     owns = tuple(module for plugin in plugins for module in plugin.spec.owns)
     return _broken(name, f"the name is registered more than once, by {origins}. Uninstall all but one", owns)
@@ -74,6 +115,24 @@ def _problem_with(spec: object, name: str) -> str | None:
             return f"gives {modules!r} where a tuple of top-level module names belongs"
     if unknown := set(spec.capabilities) - set(CAPABILITIES):
         return f"declares the unknown capabilities {quoted(sorted(unknown))}. There are: {quoted(CAPABILITIES)}"
+    return _problem_with_capabilities(spec)
+
+
+def _problem_with_capabilities(spec: BackendSpec) -> str | None:
+    declared = set(spec.capabilities)
+    for capability, target in spec.capabilities.items():
+        if not isinstance(target, str) or not re.fullmatch(r"[^:]+:\w+", target):
+            return f"gives {target!r} for {capability!r}, where 'module:Class' belongs"
+    if spec.tensors_from is not None:
+        if not (isinstance(spec.tensors_from, str) or callable(spec.tensors_from)):
+            return f"gives {spec.tensors_from!r} for tensors_from, where a backend's name belongs"
+        if "tensors" in declared:
+            return "declares both 'tensors' and tensors_from. Leave one out"
+        declared.update(BORROWED)
+    for capability, needed in _NEEDS.items():
+        if capability in declared and needed not in declared:
+            fix = "Declare it too" + ", or name another backend's in tensors_from" * (needed in BORROWED)
+            return f"declares {capability!r}, which cannot work without {needed!r}. {fix}"
     return None
 
 

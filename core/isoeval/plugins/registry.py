@@ -81,7 +81,7 @@ def backend_of(tensor_or_model: object) -> Backend:
     >>> backend_of(np.zeros(3)).name
     'numpy'
     """
-    backend = owner_of(tensor_or_model) or getattr(tensor_or_model, "backend", None)
+    backend = module_backend(tensor_or_model) or owner_of(tensor_or_model) or getattr(tensor_or_model, "backend", None)
     if not isinstance(backend, Backend):
         raise BackendError(
             f"No backend knows the type {type(tensor_or_model).__qualname__}. "
@@ -91,27 +91,33 @@ def backend_of(tensor_or_model: object) -> Backend:
     return backend
 
 
-def owner_of(value: object) -> Backend | None:
-    """Return the backend that owns a value's type or its nearest base, if any does."""
+def owner_of(value: object, capability: str | None = None) -> Backend | None:
+    """Return the backend that owns a value's type or its nearest base, if any does.
+
+    A backend that takes its tensors from another counts only for a ``capability`` that it declares. For all else,
+    its framework's objects are plain Python, or whatever their other bases make them.
+    """
     kind: Any = type(value)
-    return _owner_of_type(kind)
+    return _owner_of_type(kind, capability)
 
 
-def module_backend(value: object) -> Backend | None:
+def module_backend(value: object, capability: str = "modules") -> Backend | None:
     """Return the backend of a framework's module, and None for anything else."""
-    backend = owner_of(value)
+    backend = owner_of(value, capability)
     if backend is not None and "modules" in backend.capabilities and backend.modules.is_module(value):
         return backend
     return None
 
 
 @lru_cache(maxsize=1024)
-def _owner_of_type(kind: type) -> Backend | None:
+def _owner_of_type(kind: type, capability: str | None) -> Backend | None:
+    specs = [s for s in registered_specs() if s.tensors_from is None or capability in s.capabilities]
     for base in kind.__mro__:
         top = str(base.__module__).partition(".")[0]
         if top == "builtins":
             continue
-        owners = [name for name, plugin in _registered().items() if top in plugin.spec.owns]
+        claims = [spec for spec in specs if top in spec.owns]
+        owners = [spec.name for spec in claims if not spec.fallback] or [spec.name for spec in claims]
         # Where an add-on claims a framework's types too, the backend named after the framework has them.
         if top in owners or len(owners) == 1:
             return get_backend(top if top in owners else owners[0])
@@ -129,7 +135,7 @@ def _registered() -> dict[str, Plugin]:
             if _plugins is None:
                 _discovering = True
                 try:
-                    _plugins = discover()
+                    _plugins = discover(get_backend)
                 finally:
                     _discovering = False
     return _plugins
@@ -141,6 +147,8 @@ def _reason(plugin: Plugin) -> str | None:
     if missing := [module for module in plugin.spec.requires if not _installed(module)]:
         fix = f". Install it with: {plugin.spec.install}" if plugin.spec.install else ""
         return f"{' and '.join(missing)} is not installed{fix}"
+    if isinstance(lender := plugin.spec.tensors_from, str) and (reason := _reason(_registered()[lender])):
+        return f"it takes its tensors from {lender!r}, and {reason}"
     return None
 
 

@@ -66,15 +66,34 @@ def initialised_channel() -> Channel | None:
 
 def launch_here() -> tuple[Backend | None, Launch] | None:
     """Return this process's place among several that a launcher started, and the backend whose launcher it is."""
-    # The innermost launcher counts: torchrun may be started by mpiexec, and either by srun.
+    if (found := _innermost_launcher()) is None or (size := _number(found[1].size) or 1) == 1:
+        return None
+    name, launcher = found
+    rank, local = _number(launcher.rank) or 0, _number(launcher.local_rank)
+    if local is None and (_number(_SLURM.rank), _number(_SLURM.size)) == (rank, size):
+        # With MpiDefault=pmi2, srun sets MPI's rank and size for every program. MASTER_ADDR shows another intent.
+        local = _number(_SLURM.local_rank)
+        name, launcher = (None, _SLURM) if "MASTER_ADDR" in os.environ else found
+    backend = next((backend for backend in engines() if backend.name == name), None)
+    return backend, Launch(launcher.name, rank, size, rank if local is None else local)
+
+
+def own_device_number() -> int:
+    """Return the device that a launcher has given this process, or else its place among the ranks of its host."""
+    found = _innermost_launcher()
+    if found is not None and (number := _number(found[1].device or "")) is not None:
+        return number
+    return 0 if (launch := launch_here()) is None else launch[1].local_rank
+
+
+def _innermost_launcher() -> tuple[str | None, Launcher] | None:
+    """Return a launcher with its backend's name. torchrun may be started by mpiexec, and either by srun."""
     specs = sorted(registered_specs(), key=lambda spec: -spec.engine_priority)
     for name, launcher in (*((spec.name, launcher) for spec in specs for launcher in spec.launchers), (None, _SLURM)):
-        size = _number(launcher.size)
-        if size is not None and size > 1:
-            rank = _number(launcher.rank) or 0
-            local = _number(launcher.local_rank)
-            backend = next((backend for backend in engines() if backend.name == name), None)
-            return backend, Launch(launcher.name, rank, size, rank if local is None else local)
+        size = _number(launcher.size) or 0
+        # A launcher of one process counts too, unless a cluster has merely set a default size for every program.
+        if size > 1 or (size == 1 and None not in (_number(launcher.rank), _number(launcher.local_rank))):
+            return name, launcher
     return None
 
 

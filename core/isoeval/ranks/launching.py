@@ -33,9 +33,10 @@ def run_ranks(engine: Backend, command: Sequence[str], count: int, scratch: Path
     cores = core_count()
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(max(cores // count, 1)))
     inherited = {**({} if "OMP_NUM_THREADS" in os.environ else threads), **os.environ}
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)  # Not on Windows.
     common = {
         **inherited,
-        "GLOO_SOCKET_IFNAME": _loopback(),
+        **({"GLOO_SOCKET_IFNAME": loopback} if loopback else {}),
         PARENT: str(os.getpid()),
         ENGINE: engine.name,
         SCRATCH: str(scratch),
@@ -79,7 +80,3 @@ def _wait(processes: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
     for process in processes:
         with suppress(subprocess.TimeoutExpired):
             process.wait(max(deadline - time.monotonic(), 0))
-
-
-def _loopback() -> str:
-    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from isoeval.locating.results import UNOBSERVED
 from isoeval.text import aligned, counted, first_few, printable
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ def report(result: Location) -> str:
             lines.append(f"Not paired in the {role}: {first_few(paths, len(paths), 4)}")
     lines += [f"Note: {note}" for note in result.notes]
     exact = "" if result.float32_error is None else f", and {result.float32_error:.1e} in float32"
-    ending = " No layer differs." if result.passed else ""
+    is_whole = not any(note.startswith(UNOBSERVED) for note in result.notes)
+    ending = f" No layer {'' if is_whole else 'that was seen to run '}differs." if result.passed else ""
     lines.append(f"The models' own outputs have the error {result.output_error:.1e}{exact}.{ending}")
     return "\n".join(map(printable, lines))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,7 +44,7 @@ def finish(file: BinaryIO, sync: bool) -> None:
     """Hand a file's buffer to the system, and with ``sync`` wait until it is on the disk."""
     file.flush()
     if sync:
-        os.fsync(file.fileno())
+        _sync(file.fileno())
 
 
 def sync_folder(folder: Path) -> None:
@@ -51,9 +52,18 @@ def sync_folder(folder: Path) -> None:
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, fsync leaves the data in the drive's cache.
+        import fcntl
+
+        with suppress(OSError):  # Network file systems lack it.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def damaged(path: Path, problem: object) -> RunError:

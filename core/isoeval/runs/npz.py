@@ -74,7 +74,8 @@ def write_npz(file: Any, blocks: Sequence[Block], fields: dict[str, Field], comp
             if not is_dense(field):
                 shapes = [column.row_shapes() for column in columns]
                 _write_member(archive, f"{key_for(name)}@shapes", shapes[0].dtype, (rows, shapes[0].shape[1]), shapes)
-        _write_member(archive, INDEX_KEY, np.dtype(np.int64), (rows,), [block.indices for block in blocks])
+        indices = [block.indices.astype(np.int64, copy=False) for block in blocks]  # int32 with NumPy 1 on Windows.
+        _write_member(archive, INDEX_KEY, np.dtype(np.int64), (rows,), indices)
 
 
 def _write_member(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ import xxhash
 
 from isoeval.errors import RunError
 from isoeval.host import Array
+from isoeval.mapping import map_file
 from isoeval.runs import npz, parquet
 from isoeval.runs.files import damaged
 from isoeval.runs.records import ShardEntry
@@ -100,9 +100,9 @@ class FileShard:
             is_mapped = self._members[npz.INDEX_KEY].offset is not None
             return read() if is_mapped else self._unpacked.get((self._path, wanted), read)
 
-    def _check(self, file: BinaryIO) -> mmap.mmap:
+    def _check(self, file: BinaryIO) -> memoryview:
         """Return the file, mapped, having checked it unless it is as it was when last checked."""
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped = map_file(file.fileno())
         status = os.fstat(file.fileno())
         if self._checked != (status.st_size, status.st_mtime_ns):
             if xxhash.xxh3_128_hexdigest(mapped) != self._entry.xxh3:

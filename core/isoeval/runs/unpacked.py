@@ -13,6 +13,7 @@ from typing import IO, Any
 import cachetools
 import numpy as np
 
+from isoeval.mapping import map_file
 from isoeval.tensors.codec import pack, unpack
 from isoeval.tensors.columns import Column
 
@@ -39,7 +40,7 @@ class Unpacked:
                 return self._recent[key]
             if key in self._spans and self._file is not None:
                 start, length = self._spans[key]
-                mapped = mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=start)
+                mapped = map_file(self._file.fileno(), length, start)
                 dtype, arrays = unpack(np.frombuffer(mapped, np.uint8))
                 return Column(dtype, *arrays)
             column = load()

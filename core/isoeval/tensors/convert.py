@@ -40,7 +40,7 @@ def convert_leaf(leaf: Any, target: Backend, device: str | None) -> Any:
     source = tensor_backend(leaf)
     if source is None:
         return leaf
-    if source is target:
+    if source is target.tensor_owner:
         source.tensors.describe(leaf)
     else:
         leaf = target.tensors.from_host(source.tensors.to_host(leaf))

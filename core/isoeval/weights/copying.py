@@ -87,7 +87,7 @@ def _copy(sources: Mapping[str, Slot], targets: Mapping[str, Slot], names: Names
 
 
 def _share(sources: Mapping[str, Slot], targets: Mapping[str, Slot]) -> bool:
-    return bool({id(s.weight.tensor) for s in sources.values()} & {id(t.weight.tensor) for t in targets.values()})
+    return bool({id(s.weight.holder) for s in sources.values()} & {id(t.weight.holder) for t in targets.values()})
 
 
 def _copy_as_found(

@@ -39,7 +39,7 @@ class Slot(NamedTuple):
     @property
     def identity(self) -> tuple[int, int | None]:
         """What tied weights share."""
-        return id(self.weight.tensor), self.weight.part
+        return id(self.weight.holder), self.weight.part
 
 
 class Misfit(Exception):

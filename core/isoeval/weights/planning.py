@@ -20,7 +20,7 @@ def plan_moves(sources: Mapping[str, Slot], targets: Mapping[str, Slot], names: 
     aliases = {slot.alias: slot for slot in targets.values() if slot.alias}
     for key, slot in sources.items():
         entry = mapping.resolve(key)
-        own = targets.get(str(slot.alias)) if entry.targets == (key,) else None
+        own = (targets.get(str(slot.alias)) or aliases.get(str(slot.alias))) if entry.targets == (key,) else None
         found = [targets.get(name) or aliases.get(name) or own for name in entry.targets]
         if not entry.targets:
             left_out.add(slot.identity)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from types import FunctionType, MethodType
 from typing import Any
 
 # What an attribute stands in for if the module had none of that name.
 NO_ATTRIBUTE = object()
 _ORIGINAL = "_isoeval_original"
+
+# True while a model's layers are being watched. A cache's hit would skip the layers within the cached module.
+watching_layers: ContextVar[bool] = ContextVar("watching_layers", default=False)
 
 
 class StandIn:
@@ -29,6 +33,9 @@ def original_of(function: Any) -> Any:
 
 def without_interception(attributes: dict[str, Any]) -> dict[str, Any]:
     """Return a module's attributes as they would be if it were not intercepted."""
-    return {
-        name: original for name, value in attributes.items() if (original := original_of(value)) is not NO_ATTRIBUTE
-    }
+    return {name: first for name, value in attributes.items() if (first := _first(value)) is not NO_ATTRIBUTE}
+
+
+def _first(value: Any) -> Any:
+    original = original_of(value)
+    return _first(original) if original is not value and type(original) is MethodType else original

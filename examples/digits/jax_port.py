@@ -10,7 +10,7 @@ from jax import lax
 
 import isoeval
 
-ORIGINAL = runpy.run_path(str(Path(__file__).parent.parent / "digits" / "models.py"))
+ORIGINAL = runpy.run_path(str(Path(__file__).with_name("models.py")))
 
 
 def port(original: Any) -> Any:

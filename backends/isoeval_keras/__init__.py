@@ -1,0 +1,1 @@
+"""The backend for Keras 3 models, on JAX or PyTorch."""

@@ -1,0 +1,97 @@
+"""For a framework whose modules look their method up on the instance: putting a function in front of it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import FunctionType, MethodType
+from typing import Any
+
+from isoeval.signatures import signature_of
+from isoeval.stand_ins import NO_ATTRIBUTE, mark, original_of, without_interception
+
+Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_IS_REMOVED = "_isoeval_is_removed"
+
+
+def intercept_method(
+    module: Any,
+    name: str,
+    around: Around,
+    *,
+    replicators: Iterable[str] = (),
+    is_compiling: Callable[[], bool] = lambda: False,
+) -> Callable[[], None]:
+    """Have ``around(method, args, kwargs)`` run in place of one module's method, and of no copy's. Return the undoing.
+
+    Args:
+        module: An object with a ``__dict__``. If it lacks the method, nothing happens.
+        name: The method's name, such as ``"forward"``.
+        around: Gets the method as it was, and the call's arguments.
+        replicators: The methods that return a shallow copy of the module without asking its ``__getstate__``.
+        is_compiling: Says whether a compiler is reading this code. It then sees the method alone.
+    """
+    attributes, method = vars(module), getattr(module, name, None)
+    if method is None:
+        return lambda: None
+    # Unless it is a plain method of the class, as a scripted module's is not.
+    is_plain = name not in attributes and inspect.isfunction(inspect.getattr_static(module, name, None))
+    own = None if is_plain else method
+
+    # A bound method, not a closure over the module: where a class's own __deepcopy__ carries it over to a copy,
+    # it is bound to that copy.
+    def stand_in(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return getattr(self.__class__, name)(self, *args, **kwargs) if own is None else own(*args, **kwargs)
+        original = getattr(self.__class__, name).__get__(self) if own is None else own
+        return around(original, args, kwargs) if self is module and installed else original(*args, **kwargs)
+
+    def get_state(self: Any) -> Any:
+        state = self.__class__.__getstate__(self) if hasattr(self.__class__, "__getstate__") else vars(self)
+        return without_interception(state) if isinstance(state, dict) else state
+
+    def replicator(name: str) -> Callable[..., Any]:
+        def replicate(self: Any) -> Any:
+            replica = getattr(type(self), name)(self)
+            replica.__dict__ = without_interception(vars(replica))
+            return replica
+
+        return replicate
+
+    installed: dict[str, Any] = {name: _disguised(stand_in, method), "__getstate__": get_state}
+    installed.update({key: replicator(key) for key in replicators})
+
+    def remove() -> None:
+        for key, function in installed.items():
+            setattr(function, _IS_REMOVED, True)
+            _restore(attributes, key)
+        installed.clear()
+
+    for key, function in installed.items():
+        mark(function, attributes.get(key, NO_ATTRIBUTE))
+        attributes[key] = MethodType(function, module)
+    return remove
+
+
+def _restore(attributes: dict[str, Any], key: str) -> None:
+    """Take removed stand-ins off an attribute. One beneath another passes its calls on until that one goes too."""
+    while getattr(top := attributes.get(key), _IS_REMOVED, False) and (earlier := original_of(top)) is not top:
+        if earlier is NO_ATTRIBUTE:
+            del attributes[key]
+        else:
+            attributes[key] = earlier
+
+
+def _disguised(wrapper: Any, method: Any) -> Any:
+    """Return a function that tools which read signatures and source take for a method's own. It may use no global."""
+    original = getattr(method, "__func__", method)
+    disguised: Any = FunctionType(wrapper.__code__, getattr(original, "__globals__", {}), closure=wrapper.__closure__)
+    functools.update_wrapper(disguised, original, updated=())
+    with suppress(TypeError, ValueError):
+        signature = signature_of(original)
+        first = [inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)] * (original is method)
+        disguised.__signature__ = signature.replace(parameters=[*first, *signature.parameters.values()])
+    return disguised

@@ -1,0 +1,1 @@
+"""The isoeval backend of tinynn."""
