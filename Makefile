@@ -16,7 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test lint test-browser test-hosts test-install test-kills test-megengine test-pretrained test-slow bench
+.PHONY: demo docs test lint test-browser test-hosts test-install test-kills test-megengine test-mutants test-pretrained test-slow bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -52,6 +52,10 @@ test-megengine: $(VENV)/.test $(OLD)/.test
 	rm -rf build/digits
 	$(BIN)/python examples/digits/export.py build/digits
 	$(OLD)/bin/python examples/digits/export_megengine.py build/digits
+
+test-mutants: $(VENV)/.test
+	$(BIN)/python -m tests.mutation.score torch
+	$(BIN)/python -m tests.mutation.score paddle
 
 test-pretrained: $(VENV)/.test
 	$(BIN)/python -m pytest -m pretrained

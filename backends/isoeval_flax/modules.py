@@ -37,6 +37,8 @@ class FlaxModules(Modules):
                 inner.decode = False
             yield
         finally:
+            if module is not None and any(value is False for _, _, value in modes):
+                module.train()  # A module may override it, to undo what its eval() did.
             for inner, name, value in (*modes, *((inner, "decode", None) for inner in undecided)):
                 setattr(inner, name, value)
 

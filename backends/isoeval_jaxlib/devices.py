@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from isoeval_jaxlib.framework import enable_x64, jax
+import jax
 
 
 def _name(device: Any) -> str:
@@ -21,7 +21,7 @@ class JaxDevices:
         return _name(next(iter(tensor.devices())))
 
     def move(self, tensor: Any, device: str) -> Any:
-        with enable_x64(True):
+        with jax.enable_x64(True):
             return jax.device_put(tensor, _devices()[device])
 
     def synchronize(self, device: str) -> None:

@@ -2,19 +2,19 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO
 
 from isoeval.plugin_api import Array
-from isoeval_jaxlib.framework import enable_x64, jax
 
 
 class JaxKit:
     mutable = False
 
     def tensor(self, array: Array) -> Any:
-        with enable_x64(True):
+        with jax.enable_x64(True):
             return jax.device_put(array, jax.devices("cpu")[0])
 
     def values(self, tensor: Any) -> Array:

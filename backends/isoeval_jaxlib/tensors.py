@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental.sparse import JAXSparse
 
@@ -17,7 +18,6 @@ from isoeval.plugin_api import (
     feed_array,
     host_dtype,
 )
-from isoeval_jaxlib.framework import enable_x64, jax
 
 
 class JaxTensors:
@@ -42,12 +42,12 @@ class JaxTensors:
     def from_host(self, array: Array) -> Any:
         if dtype_name(array.dtype) not in self.dtypes:
             raise UnsupportedError(f"JAX has no {array.dtype}. Cast the array to another dtype.")
-        with enable_x64(True):
+        with jax.enable_x64(True):
             return jax.device_put(array.astype(host_dtype(dtype_name(array.dtype)), order="C"), jax.devices("cpu")[0])
 
     def clone(self, tensor: Any) -> Any:
         self.describe(tensor)
-        with enable_x64(True):
+        with jax.enable_x64(True):
             return jax.device_put(np.array(tensor), tensor.sharding)
 
     def nbytes(self, tensor: Any) -> int:
@@ -60,6 +60,6 @@ class JaxTensors:
     def hash_into(self, tensor: Any, update: Update) -> None:
         self.describe(tensor)
         on_cpu = all(device.platform == "cpu" for device in tensor.devices())
-        with enable_x64(True):
+        with jax.enable_x64(True):
             for chunk in (tensor,) if on_cpu else chunks_of(tensor, tensor.dtype.itemsize):
                 feed_array(np.asarray(chunk), update)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from isoeval.plugin_api import Compiled, ModelError, RunnerOptions, TensorSpec, UnsupportedError, named_leaves
-from isoeval_keras.framework import checked_engine, keras
+from isoeval_keras.framework import checked_engine, engine, keras
 from isoeval_keras.inputs import as_function, named_inputs
 from isoeval_keras.modules import KerasModules
 
@@ -64,7 +64,8 @@ class KerasRunner:
 
 
 def _on(device: str) -> Any:
-    return keras.device("cpu:0" if device == "cpu" else device.replace("cuda", "gpu"))
+    # On JAX the CPU needs a number. On torch, Keras then takes it for another device, and fails to make a dropout.
+    return keras.device("cpu:0" if (device, engine) == ("cpu", "jax") else device.replace("cuda", "gpu"))
 
 
 def _read(path: Path, options: RunnerOptions) -> Any:

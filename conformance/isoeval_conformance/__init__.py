@@ -1,6 +1,6 @@
 """The specification of an isoeval backend, cache, accumulator and writer, in executable form."""
 
-from isoeval_conformance.kit import CachingKit, Kit, LoadersKit, MetricsKit, ModulesKit, RunnersKit
+from isoeval_conformance.kit import CachingKit, CollectivesKit, Kit, LoadersKit, MetricsKit, ModulesKit, RunnersKit
 from isoeval_conformance.results import ConformanceError, Report, Result
 from isoeval_conformance.suites import (
     check_accumulator,
@@ -12,6 +12,7 @@ from isoeval_conformance.suites import (
 
 __all__ = [
     "CachingKit",
+    "CollectivesKit",
     "ConformanceError",
     "Kit",
     "LoadersKit",

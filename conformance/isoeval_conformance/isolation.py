@@ -55,7 +55,8 @@ class Isolated:
             self.close()
             raise
         self.close()
-        return Result(rule.id_for(parameter), rule.statement, FAILED, None, given, value, "the rule runs to its end")
+        expected = "the rule runs to its end"
+        return Result(rule.id_for(parameter), rule.statement, FAILED, None, given, value, expected, rule.call)
 
     def close(self) -> None:
         if self._worker is not None:

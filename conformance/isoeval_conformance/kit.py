@@ -2,7 +2,8 @@
 
 A backend's author registers a class in the entry-point group ``isoeval.conformance``, under the backend's name.
 It has the methods of ``Kit``, and those of the protocol for each further capability. There is nothing to inherit.
-A kit calls the framework directly and never the backend, so that it is a second opinion.
+A kit calls the framework directly and never the backend, so that it is a second opinion. A member that is marked
+``@optional`` may be left out: the rules that need it are then unsupported.
 """
 
 from __future__ import annotations
@@ -15,12 +16,14 @@ from typing import Any, Protocol
 
 from isoeval import BackendError
 from isoeval.plugin_api import Array
+from isoeval.plugin_api.defaults import is_optional, optional
+from isoeval_conformance.expectations import NotApplicable, Violation
 
 GROUP = "isoeval.conformance"
 
 
 class Kit(Protocol):
-    """For the capability ``tensors``."""
+    """For the capability ``tensors``. A backend with ``tensors_from`` gets these from that backend's kit."""
 
     mutable: bool
     """Whether tensors can change in place. If not, ``overwrite`` is never called."""
@@ -81,6 +84,38 @@ class ModulesKit(Protocol):
     def numeric_switches(self) -> Mapping[str, Callable[[], AbstractContextManager[Any]]]:
         """Return the settings that can change a result, each as a block in which it is changed."""
 
+    @optional
+    def nested_model(self, weights: Mapping[str, Array]) -> Any:
+        """Return a second model with the given canonical weights, which is called as ``model(image, tokens)``.
+
+        Its layers, in order: ``stem`` with ``stem.conv`` (2 to 4 channels, kernel 3×2, stride 2, no padding);
+        ``embed`` (11 tokens, 4 wide); ``block`` with ``block.norm`` (layer norm, epsilon 1e-3) and ``block.attn``
+        (self-attention, 2 heads); and ``head`` (linear, 4 to 3). The image has its channels first. With
+        ``x = embed(tokens) + stem(image)``, where ``stem`` takes the mean of the pixels, it returns
+        ``head(x + attn(norm(x)))``.
+        """
+
+    @optional
+    def layer_samples(self) -> Mapping[str, Any]:
+        """Return those layers of ``isoeval_conformance.catalogue`` that the framework has, by their names there."""
+
+    @property
+    @optional
+    def channels_last(self) -> bool:
+        """Whether those layers take images with their channels last. By default False."""
+
+    @optional
+    def adapter(self) -> tuple[Any, Callable[[], bool]]:
+        """Return a training module that overrides the method which sets its mode, and whether that last said train."""
+
+    @optional
+    def can_train_with(self, tensor: Any) -> bool:
+        """Say whether a tensor can be used in a computation whose gradients are taken."""
+
+    @optional
+    def shortcuts(self) -> Mapping[str, tuple[Any, str]]:
+        """Return modules for inputs of shape (2, 3, 4) that may skip calling a layer, each with that layer's path."""
+
 
 class CachingKit(Protocol):
     """For the capability ``caching``."""
@@ -94,12 +129,43 @@ class CachingKit(Protocol):
     def tracers(self) -> Mapping[str, Callable[[Any, Any], Callable[[Any], Any]]]:
         """Return each compiler or exporter, as a function of a model and an input that returns the traced model."""
 
+    @optional
+    def observers(self) -> Mapping[str, Callable[[Any, Callable[[], None]], AbstractContextManager[Any]]]:
+        """Return other ways to watch a model's calls, such as pre-hooks: blocks in which a function gets called."""
+
+    @optional
+    def with_gradient(self, model: Any, array: Array) -> Any:
+        """Stop the gradients of a model's weights, and return an input that needs a gradient."""
+
+    @optional
+    def set_epsilon(self, model: Any, epsilon: float) -> None:
+        """Set the attribute that holds the epsilon of the layer ``norm``."""
+
+    @optional
+    def tensor_changes(self) -> Mapping[str, Callable[[Any], Any]]:
+        """Return changes to a square float32 tensor that the framework notes, however few values they touch."""
+
+    @optional
+    def odd_models(self) -> Mapping[str, Callable[[int], Any]]:
+        """Return models for inputs of shape (n, 4) with unusual state, as functions of a number that sets it."""
+
 
 class RunnersKit(Protocol):
     """For the capability ``runners``. A backend without ``tensors`` needs no other method."""
 
     def model_files(self, weights: Mapping[str, Array], folder: Path) -> Mapping[str, Path]:
         """Write the model of ``ModulesKit`` in each kind of file, for batches of 5 or any, and return them by kind."""
+
+    @optional
+    def two_input_files(self, folder: Path) -> Mapping[str, Path]:
+        """Write a model of ``z`` and ``a``, float32 of shape (5, 3), that returns ``z - a`` and ``2 * z + a``.
+
+        The 2 is a trainable weight.
+        """
+
+    @optional
+    def threads_used(self, run: Callable[[], Any]) -> int:
+        """Call a function that loads and runs a model file, and return the number of threads that it was given."""
 
 
 class LoadersKit(Protocol):
@@ -115,6 +181,29 @@ class LoadersKit(Protocol):
     def stream(self, samples: Sequence[Any], batch_size: int) -> Any:
         """Return a loader over a data set that can only be iterated."""
 
+    @optional
+    def odd_loaders(self, samples: Sequence[Any]) -> Mapping[str, tuple[Any, Sequence[Sequence[int]]]]:
+        """Return unusual loaders of 11 samples, each with the positions in the batches that an evaluation gets.
+
+        To show that a collate function or the like is used, store the samples changed and have it undo that.
+        """
+
+    @optional
+    def generator_state(self) -> Any:
+        """Return the state of the framework's default random generator, as a value that can be compared."""
+
+
+class CollectivesKit(Protocol):
+    """For the capability ``collectives``. Each method is called on every rank."""
+
+    @optional
+    def subgroup(self, ranks: Sequence[int]) -> Any:
+        """Make a group of some ranks, and return what the framework gives this rank."""
+
+    @optional
+    def data_parallel(self, model: Any) -> Any:
+        """Return a model in the framework's wrapper for data parallelism."""
+
 
 class MetricsKit(Protocol):
     """For the capability ``metrics``."""
@@ -123,9 +212,32 @@ class MetricsKit(Protocol):
         """Return an accuracy object that has seen one wrong sample, and a function that returns its present value."""
 
 
+class CheckedKit:
+    """A backend's kit, which takes what it lacks of ``Kit`` from another, and says what a missing member means."""
+
+    def __init__(self, backend: str, tensor_owner: str) -> None:
+        self._own = find_kit(backend).load()()
+        self._lender = self._own if tensor_owner == backend else find_kit(tensor_owner).load()()
+
+    def has(self, name: str) -> bool:
+        return hasattr(self._own, name)
+
+    def __getattr__(self, name: str) -> Any:
+        kit = self._lender if not self.has(name) and (name == "mutable" or hasattr(Kit, name)) else self._own
+        if hasattr(kit, name):
+            return getattr(kit, name)
+        protocols = (Kit, ModulesKit, CachingKit, RunnersKit, LoadersKit, CollectivesKit, MetricsKit)
+        protocol = next((protocol for protocol in protocols if hasattr(protocol, name)), Kit)
+        if is_optional(getattr(protocol, name, None)):
+            raise NotApplicable(f"its kit has no {name}(); see isoeval_conformance.{protocol.__name__}")
+        raise Violation(f"a kit without {name}", f"the members of isoeval_conformance.{protocol.__name__}")
+
+
 def find_kit(backend: str) -> EntryPoint:
-    """Return the entry point of a backend's kit, without loading it."""
-    for entry in entry_points(group=GROUP, name=backend):
+    """Return the entry point of a backend's kit, without loading it. A built-in one gives way, as its backend does."""
+    for entry in sorted(
+        entry_points(group=GROUP, name=backend), key=lambda e: getattr(e.dist, "name", "") == "isoeval"
+    ):
         return entry
     raise BackendError(
         f"The {backend} backend has no conformance kit. Write a class with the methods of isoeval_conformance.Kit, "

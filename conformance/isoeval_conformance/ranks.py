@@ -13,7 +13,7 @@ from isoeval.ranks.finding import join_launch, launch_here
 from isoeval.ranks.launching import SCRATCH, end_with_parent, run_ranks
 from isoeval_conformance.expectations import NotApplicable, Violation
 from isoeval_conformance.isolation import command_for
-from isoeval_conformance.results import FAILED
+from isoeval_conformance.results import FAILED, UNSUPPORTED
 from isoeval_conformance.rule import run_rule
 from isoeval_conformance.rules import all_rules
 from isoeval_conformance.subject import Subject
@@ -36,6 +36,8 @@ def run_on_ranks(subject: Subject, rule_id: str) -> None:
         result = results[failed[0][1]]
         subject.given(f"on rank {failed[0][1]} of {subject.nproc}: {result['input']}")
         raise Violation(result["value"], result["expected"])
+    if reasons := [result["reason"] for result in results.values() if result["status"] == UNSUPPORTED]:
+        raise NotApplicable(reasons[0])
     if len(results) < subject.nproc:
         raise Violation(f"only the ranks {sorted(results)} answered; the exit codes were {codes}", "every rank answers")
 
@@ -53,6 +55,8 @@ def serve(backend: str, device: str, rule_id: str) -> None:
     partial = scratch / f"{found[1].rank}.partial"
     partial.write_text(json.dumps(vars(result)))
     partial.rename(partial.with_suffix(".result"))
+    if subject.leaves_early:
+        return
     # Some launchers end every rank as soon as one exits.
     deadline = time.monotonic() + (1 if result.status == FAILED else _JOIN_SECONDS)
     while len(list(scratch.glob("*.result"))) < found[1].size and time.monotonic() < deadline:

@@ -24,6 +24,7 @@ class Result:
         input: For a failure, what the rule was working on.
         value: What it got.
         expected: What it should have got.
+        call: The call that gave the value.
     """
 
     id: str
@@ -33,6 +34,7 @@ class Result:
     input: str | None = None
     value: str | None = None
     expected: str | None = None
+    call: str | None = None
 
     @property
     def acceptable(self) -> bool:
@@ -44,8 +46,8 @@ class Result:
         if self.status == NOW_PASSES:
             lines.append(f"  It no longer fails. Take it off the known failures, where it stands as: {self.reason}")
         elif self.value is not None:
-            for label, text in (("input", self.input), ("value", self.value), ("expected", self.expected)):
-                first, *rest = str(text).split("\n")
+            for label in ("call", "input", "value", "expected"):
+                first, *rest = str(getattr(self, label)).split("\n")
                 lines += [f"  {label + ':':<10}{first}", *(" " * 12 + line for line in rest)]
         return "\n".join(map(printable, lines))
 

@@ -24,6 +24,7 @@ class Rule:
     """A plain function of a subject, whose docstring is its statement.
 
     Attributes:
+        call: The call that it checks, as a failure shows it.
         needs: The capabilities without which it is unsupported.
         each: Given the backend's name, the values to run it for, one at a time, as its second argument.
         fresh: Whether it needs a process in which nothing has run yet.
@@ -33,6 +34,7 @@ class Rule:
 
     id: str
     function: Callable[..., None]
+    call: str
     needs: tuple[str, ...]
     each: Callable[[str], Sequence[str]] | None
     fresh: bool
@@ -53,6 +55,7 @@ REGISTERED: dict[str, Rule] = {}
 def rule(
     id: str,
     *needs: str,
+    call: str,
     each: Callable[[str], Sequence[str]] | None = None,
     fresh: bool = False,
     on_ranks: bool = False,
@@ -63,7 +66,7 @@ def rule(
     def register(function: _Function) -> _Function:
         if id in REGISTERED:
             raise ValueError(f"Two rules have the id {id}.")
-        REGISTERED[id] = Rule(id, function, needs, each, fresh, on_ranks, by_name)
+        REGISTERED[id] = Rule(id, function, call, needs, each, fresh, on_ranks, by_name)
         return function
 
     return register
@@ -88,8 +91,10 @@ def run_rule(rule: Rule, parameter: str | None, subject: Subject) -> Result:
     except NotApplicable as reason:
         return Result(id, statement, UNSUPPORTED, reason=str(reason))
     except Violation as violation:
-        return Result(id, statement, FAILED, None, subject.input, violation.value, violation.expected)
+        return Result(id, statement, FAILED, None, subject.input, violation.value, violation.expected, rule.call)
     except (Exception, SystemExit) as error:
         frames = "".join(traceback.format_tb(error.__traceback__, limit=-2)).rstrip()
-        return Result(id, statement, FAILED, None, subject.input, f"{summary_of(error)}\n{frames}", "no error")
+        return Result(
+            id, statement, FAILED, None, subject.input, f"{summary_of(error)}\n{frames}", "no error", rule.call
+        )
     return Result(id, statement, PASSED)

@@ -15,7 +15,7 @@ import isoeval
 from isoeval.plugin_api import Array, Launch, Tensors
 from isoeval_conformance import inputs
 from isoeval_conformance.expectations import NotApplicable, expect_bits, expect_equal, shown
-from isoeval_conformance.kit import find_kit
+from isoeval_conformance.kit import CheckedKit
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -40,6 +40,8 @@ class Subject:
     # Within a rank: its place, and a folder that all ranks see.
     launch: Launch | None = None
     shared: Path | None = None
+    # Set by a rule whose rank has to exit while the others go on.
+    leaves_early: bool = False
     scratch: Path | None = None
     input: str = field(default="", init=False)
 
@@ -49,7 +51,7 @@ class Subject:
 
     @cached_property
     def kit(self) -> Any:
-        return find_kit(self.name).load()()
+        return CheckedKit(self.name, self.backend.tensor_owner.name)
 
     @cached_property
     def model_files(self) -> Mapping[str, Path]:
@@ -82,8 +84,16 @@ class Subject:
 
     def expect_tensor(self, tensor: Any, expected: Array) -> None:
         """Fail unless a value is one of the backend's tensors, and the kit reads these bits in it."""
-        expect_equal(isoeval.backend_of(tensor).name, self.name)
+        self.expect_own(tensor)
         expect_bits(self.kit.values(tensor), expected)
+
+    def expect_own(self, tensor: Any) -> None:
+        expect_equal({"backend": isoeval.backend_of(tensor).name}, {"backend": self.backend.tensor_owner.name})
+
+    def run(self, model: Any, *arrays: Array) -> Any:
+        """Return a module's result in inference."""
+        with self.backend.modules.inference(model):
+            return self.backend.modules.as_function(model)(*map(self.tensor, arrays))
 
     def require_mutable(self) -> None:
         if not self.kit.mutable:

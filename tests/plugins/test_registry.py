@@ -80,7 +80,7 @@ def test_a_capability_with_a_method_missing_is_refused(tmp_path):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(isoeval.BackendError, match=r"'pytorch'.*'numpy', 'onnx', 'paddle', 'torch'"):
+    with pytest.raises(isoeval.BackendError, match=r"'pytorch'.*'numpy', 'onnx', 'paddle', 'tiny', 'torch'"):
         isoeval.get_backend("pytorch")
 
 

@@ -11,6 +11,8 @@ _MODULES = (
     "devices",
     "accelerators",
     "modules",
+    "layers",
+    "intercepting",
     "precision",
     "loaders",
     "metrics",

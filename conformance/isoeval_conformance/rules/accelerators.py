@@ -19,7 +19,9 @@ from isoeval_conformance.subject import Subject
 _FLOATS = ("float32", "float64", "float16", "bfloat16")
 
 
-@rule("TRANSFER-001", "transfers", "devices", "tensors")
+@rule(
+    "TRANSFER-001", "transfers", "devices", "tensors", call="transfers.upload(x, device, dtype), transfers.download(x)"
+)
 def transfers_keep_bits(subject: Subject) -> None:
     """A tensor that is uploaded on another thread arrives with its bits, and is downloaded with them."""
     transfers, device = subject.backend.transfers, subject.backend.device(subject.device)
@@ -36,7 +38,9 @@ def transfers_keep_bits(subject: Subject) -> None:
             expect_bits(transfers.download(there)(), array)
 
 
-@rule("TRANSFER-002", "transfers", "devices", "tensors")
+@rule(
+    "TRANSFER-002", "transfers", "devices", "tensors", call="transfers.upload(x, device, dtype), transfers.download(x)"
+)
 def transfers_copy_at_once(subject: Subject) -> None:
     """What is written to a tensor after its upload or download has started does not arrive."""
     subject.require_mutable()
@@ -52,7 +56,7 @@ def transfers_copy_at_once(subject: Subject) -> None:
     expect_bits(back(), array)
 
 
-@rule("TRANSFER-003", "transfers", "devices", "tensors")
+@rule("TRANSFER-003", "transfers", "devices", "tensors", call="transfers.upload(x, device, dtype)")
 def uploads_round_to_nearest(subject: Subject) -> None:
     """An upload casts float32 to 16 bits as NumPy does."""
     array = np.random.default_rng(0).standard_normal((64, 64), "float32")
@@ -64,7 +68,9 @@ def uploads_round_to_nearest(subject: Subject) -> None:
         subject.expect_tensor(arrived(), array.astype(host_dtype(dtype)))
 
 
-@rule("TRANSFER-004", "transfers", "devices", "tensors")
+@rule(
+    "TRANSFER-004", "transfers", "devices", "tensors", call="transfers.seconds_between(), peak_memory(), free_memory()"
+)
 def clocks_and_memory(subject: Subject) -> None:
     """Marks are seconds apart, and the peak memory, if it is known, counts a tensor's bytes."""
     transfers, device = subject.backend.transfers, subject.backend.device(subject.device)
@@ -79,7 +85,7 @@ def clocks_and_memory(subject: Subject) -> None:
         expect(found is None or found >= subject.tensors.nbytes(tensor), str(found), "None, or at least 4 MiB")
 
 
-@rule("REDUCE-001", "reductions", "transfers", "tensors")
+@rule("REDUCE-001", "reductions", "transfers", "tensors", call="reductions.best_classes(), reductions.classes_ahead()")
 def classes_are_ranked(subject: Subject) -> None:
     """The best class, and the classes ahead of a label, put the lower class first in a tie, and are -1 beside a NaN."""
     reductions, read = subject.backend.reductions, subject.kit.values
@@ -90,7 +96,7 @@ def classes_are_ranked(subject: Subject) -> None:
         expect_bits(read(reductions.classes_ahead(tensor, axis, subject.tensor(labels))), ahead)
 
 
-@rule("REDUCE-002", "reductions", "transfers", "tensors")
+@rule("REDUCE-002", "reductions", "transfers", "tensors", call="reductions.log_likelihoods(scores, axis, labels)")
 def likelihoods_are_precise(subject: Subject) -> None:
     """Log-likelihoods have the precision of float32 for any dtype, also far below the top score."""
     for tensor, scores, axis, labels in _scores(subject):
@@ -101,7 +107,7 @@ def likelihoods_are_precise(subject: Subject) -> None:
         expect(is_close, shown(found), shown(expected))
 
 
-@rule("REDUCE-003", "reductions", "transfers", "tensors")
+@rule("REDUCE-003", "reductions", "transfers", "tensors", call="reductions.hash_rows(x, rows, key)")
 def row_hashes_are_exact(subject: Subject) -> None:
     """The products of a tensor's words with a key are exact, for any layout and for rows that end within a block."""
     random, reductions = np.random.default_rng(0), subject.backend.reductions
@@ -117,7 +123,7 @@ def row_hashes_are_exact(subject: Subject) -> None:
         expect_bits(subject.kit.values(found), blocks.astype("int64") @ key)
 
 
-@rule("REDUCE-004", "reductions", "transfers", "tensors")
+@rule("REDUCE-004", "reductions", "transfers", "tensors", call="reductions.differences(reference, candidate)")
 def differences_are_measured(subject: Subject) -> None:
     """The differences of two tensors are those of NumPy in float64, and a NaN shows."""
     for tensor, a, _, _ in _scores(subject):

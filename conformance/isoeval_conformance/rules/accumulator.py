@@ -23,7 +23,7 @@ def _filled(subject: Subject, size: int, *batches: list[int]) -> Any:
     return accumulator
 
 
-@rule("ACC-001", "tensors")
+@rule("ACC-001", "tensors", call="accumulator.accumulate()")
 def each_sample_once_in_order(subject: Subject) -> None:
     """Every sample comes back once, by ascending index, however the batches were shuffled, cut and padded."""
     for size in range(1, 13):
@@ -38,7 +38,7 @@ def each_sample_once_in_order(subject: Subject) -> None:
         subject.expect_tensor(result["preds"], rows)
 
 
-@rule("ACC-002", "tensors")
+@rule("ACC-002", "tensors", call="accumulator.accumulate()")
 def dtypes_are_kept(subject: Subject) -> None:
     """A field of any dtype, strided or not, comes back with its bits, in the framework that it came in."""
     for dtype in subject.dtypes:
@@ -49,10 +49,10 @@ def dtypes_are_kept(subject: Subject) -> None:
         subject.expect_tensor(accumulator.accumulate()["preds"], array.T[::-1])
 
 
-@rule("ACC-003", "tensors")
+@rule("ACC-003", "tensors", call="accumulator.accumulate()")
 def text_and_uneven_rows(subject: Subject) -> None:
     """Strings and rows of differing shapes come back exactly as given, aligned with their samples."""
-    names, rows = ["a.jpg", "猫.png", ""], [array_of("int32", (length, 2), length) for length in (2, 0, 3)]
+    names, rows = ["a.jpg", "猫.png\0", ""], [array_of("int32", (length, 2), length) for length in (2, 0, 3)]
     subject.given(f"the names {names}, and rows of lengths 2, 0 and 3")
     accumulator = subject.make_accumulator(3)
     for batch in ([2, 1], [0]):
@@ -63,7 +63,7 @@ def text_and_uneven_rows(subject: Subject) -> None:
         subject.expect_tensor(row, expected)
 
 
-@rule("ACC-004", "tensors")
+@rule("ACC-004", "tensors", call="accumulator.accumulate()")
 def batches_are_copied(subject: Subject) -> None:
     """A buffer that the caller reuses after update does not change the result."""
     subject.require_mutable()
@@ -81,7 +81,7 @@ def batches_are_copied(subject: Subject) -> None:
     expect_bits(result["uneven"][1], np.zeros(2))
 
 
-@rule("ACC-005", "tensors")
+@rule("ACC-005", "tensors", call="accumulator.accumulate()")
 def gaps_are_errors(subject: Subject) -> None:
     """A missing sample, wherever it is, is an error that names its index, and so is one past the size."""
     for batch, missing in (([1, 2, 3], "0"), ([0, 2, 3], "1"), ([0, 1, 2], "3")):
@@ -90,7 +90,7 @@ def gaps_are_errors(subject: Subject) -> None:
     expect_refusal(Exception, lambda: _filled(subject, 3, [0, 1, 2, 3]).accumulate())
 
 
-@rule("ACC-006", "tensors")
+@rule("ACC-006", "tensors", call="accumulator.accumulate()")
 def repeats_count_once(subject: Subject) -> None:
     """Of a repeated index the first copy is kept, and one whose target differs is an error."""
 
@@ -104,7 +104,7 @@ def repeats_count_once(subject: Subject) -> None:
     expect_refusal(Exception, accumulated, [5, 6, 7])
 
 
-@rule("ACC-007", "tensors")
+@rule("ACC-007", "tensors", call="accumulator.accumulate()")
 def accumulates_again_and_resets(subject: Subject) -> None:
     """accumulate gives the same twice, also if the first result was changed, and reset forgets every batch."""
     accumulator = _filled(subject, 2, [0, 1])
@@ -118,7 +118,7 @@ def accumulates_again_and_resets(subject: Subject) -> None:
     subject.expect_tensor(accumulator.accumulate()["preds"], _ROWS[2:].astype("int32"))
 
 
-@rule("ACC-008", "tensors")
+@rule("ACC-008", "tensors", call="accumulator.update(), accumulate()")
 def bad_batches_change_nothing(subject: Subject) -> None:
     """A batch with too many or too few rows, or another dtype is refused at its update, and the accumulator goes on."""
     accumulator = _filled(subject, 4, [0, 1])
@@ -127,3 +127,13 @@ def bad_batches_change_nothing(subject: Subject) -> None:
         expect_refusal(Exception, accumulator.update, index=[2, 3], preds=subject.tensor(rows))
     accumulator.update(index=[2, 3], preds=subject.tensor(_ROWS[2:]))
     subject.expect_tensor(accumulator.accumulate()["preds"], _ROWS)
+
+
+@rule("ACC-009", "tensors", call="accumulator.accumulate()")
+def many_samples(subject: Subject) -> None:
+    """Indices past 65,535 are kept apart."""
+    subject.given("70,000 samples in two batches, the later half first")
+    accumulator, rows = subject.make_accumulator(70_000), np.arange(70_000, dtype="float32")
+    for index in np.split(np.arange(70_000), 2)[::-1]:
+        accumulator.update(index=index, preds=subject.tensor(rows[index]))
+    subject.expect_tensor(accumulator.accumulate()["preds"], rows)

@@ -36,7 +36,7 @@ def _new_cache(subject: Subject, given: str) -> Any:
     return cache
 
 
-@rule("CACHE-001", "tensors")
+@rule("CACHE-001", "tensors", call="cache.put(key, x), then get(key)")
 def values_are_kept(subject: Subject) -> None:
     """A tensor of any dtype and layout comes back with its bits, in its framework."""
     cache = _new_cache(subject, "a new cache")
@@ -45,7 +45,7 @@ def values_are_kept(subject: Subject) -> None:
         subject.expect_tensor(cache.get(str(number)), array)
 
 
-@rule("CACHE-002", "tensors")
+@rule("CACHE-002", "tensors", call="cache.put(key, tree), then get(key)")
 def containers_are_kept(subject: Subject) -> None:
     """Containers come back with their types and order, and scalars with their types and values."""
     cache = _new_cache(subject, "a tree of a named tuple, a dataclass, an ordered dict and scalars")
@@ -57,7 +57,7 @@ def containers_are_kept(subject: Subject) -> None:
     subject.expect_tensor(tree["a"].pooled, _ONES * 2)
 
 
-@rule("CACHE-003", "tensors")
+@rule("CACHE-003", "tensors", call="cache.get(key, default)")
 def keys_are_apart(subject: Subject) -> None:
     """Any text is a key of its own, a miss gives the default, and a stored None or 0 is no miss."""
     keys = [
@@ -86,7 +86,7 @@ def keys_are_apart(subject: Subject) -> None:
         expect_equal(repr(cache.get("empty", "default")), repr(value))
 
 
-@rule("CACHE-004", "tensors")
+@rule("CACHE-004", "tensors", call="cache.get(key)")
 def entries_are_apart_from_callers(subject: Subject) -> None:
     """Changing a value after put, or a result of get, does not change the entry."""
     cache = _new_cache(subject, "an entry whose original, and then whose first hit, is changed in place")
@@ -111,7 +111,7 @@ def entries_are_apart_from_callers(subject: Subject) -> None:
             subject.expect_tensor(tensor, _ONES)
 
 
-@rule("CACHE-005", "tensors")
+@rule("CACHE-005", "tensors", call="cache.get(key), cache.stats")
 def put_replaces_and_clear_forgets(subject: Subject) -> None:
     """put replaces an earlier entry, and clear forgets them all."""
     cache = _new_cache(subject, "two values under one key, then clear()")
@@ -122,7 +122,7 @@ def put_replaces_and_clear_forgets(subject: Subject) -> None:
     expect_equal((cache.get("key", "default"), cache.stats.bytes), ("default", 0))
 
 
-@rule("CACHE-006", "tensors")
+@rule("CACHE-006", "tensors", call="cache.stats")
 def statistics_count(subject: Subject) -> None:
     """stats counts the hits and misses, and at least the bytes of the tensors held."""
     cache = _new_cache(subject, "a miss, a put of 4,000 bytes, and two hits")
@@ -133,7 +133,7 @@ def statistics_count(subject: Subject) -> None:
     expect(cache.stats.bytes >= 4000, f"{cache.stats.bytes} bytes", "at least 4,000")
 
 
-@rule("CACHE-007", "tensors")
+@rule("CACHE-007", "tensors", call="cache.put(key, x), then get(key)")
 def threads_get_their_own_values(subject: Subject) -> None:
     """Threads that put and get at once never get another key's value."""
     cache = _new_cache(subject, "4 threads that put and get 5 keys")
@@ -144,3 +144,13 @@ def threads_get_their_own_values(subject: Subject) -> None:
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(100)))
+
+
+@rule("CACHE-008", "tensors", call="cache.put(key, x), then get(key)")
+def large_values_replace_too(subject: Subject) -> None:
+    """A value that is too large to keep still removes the earlier entry under its key."""
+    cache = _new_cache(subject, "a small value, and then one of 128 MiB under the same key")
+    cache.put("key", subject.tensor(_ONES))
+    cache.put("key", subject.tensor(np.zeros(2**25, "float32")))
+    shape = None if (found := cache.get("key")) is None else subject.tensors.describe(found).shape
+    expect(shape in (None, (2**25,)), f"a tensor of the shape {shape}", "a miss, or the large value")

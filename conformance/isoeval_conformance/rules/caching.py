@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import isoeval
 from isoeval.plugin_api import Array
-from isoeval_conformance.expectations import NotApplicable, expect, expect_close, expect_equal
+from isoeval_conformance.expectations import NotApplicable, expect, expect_close, expect_equal, expect_refusal
 from isoeval_conformance.inputs import array_of, model_inputs, model_outputs, model_weights
 from isoeval_conformance.rule import rule
 from isoeval_conformance.rules.modules import expect_outputs, new_model, weights_in
@@ -33,7 +35,7 @@ def _doubled() -> dict[str, Array]:
     return {**model_weights(), "fc.weight": 2 * model_weights()["fc.weight"]}
 
 
-@rule("GUARD-001", *NEEDS)
+@rule("GUARD-001", *NEEDS, call="model(x) after isoeval.cache_module(model, store)")
 def repeats_are_hits(subject: Subject) -> None:
     """A cached module computes each input once, in memory and on disk, and a hit is on the device of a miss."""
     first, second = np.split(model_inputs(4), 2)
@@ -47,7 +49,7 @@ def repeats_are_hits(subject: Subject) -> None:
         expect_equal(subject.backend.device_of(results[2]), subject.backend.device_of(results[0]))
 
 
-@rule("GUARD-002", *NEEDS)
+@rule("GUARD-002", *NEEDS, call="model(x) after isoeval.cache_module(model)")
 def weight_changes_are_seen(subject: Subject) -> None:
     """After every way of changing a weight, a cached module gives the new result."""
     for way, double in subject.kit.weight_updates().items():
@@ -61,7 +63,7 @@ def weight_changes_are_seen(subject: Subject) -> None:
         _expect_counts(handle, hits=1, misses=2)
 
 
-@rule("GUARD-003", *NEEDS)
+@rule("GUARD-003", *NEEDS, call="caching.watch(tensors)()")
 def watching_reads_content(subject: Subject) -> None:
     """watch holds while tensors of any layout stay as they are, and fails once a quarter of one is overwritten."""
     subject.require_mutable()
@@ -78,12 +80,17 @@ def watching_reads_content(subject: Subject) -> None:
             expect_equal({"unchanged": holds()}, {"unchanged": False})
 
 
-@rule("GUARD-004", *NEEDS)
+@rule("GUARD-004", *NEEDS, call="caching.is_training(), and model(x) once it is cached")
 def training_gradients_and_hooks_bypass(subject: Subject) -> None:
     """A call is computed if a layer trains, if a weight needs a gradient, or if a layer has a hook, which runs."""
     model, x, fired = new_model(subject), subject.tensor(model_inputs()), []
     handle = isoeval.cache_module(model)
     expect_outputs(subject, model, model_weights())
+    subject.given("the kit's model in training mode, and within inference")
+    modes = [subject.backend.caching.is_training(model)]
+    with subject.backend.modules.inference(model):
+        modes.append(subject.backend.caching.is_training(model))
+    expect_equal({"is_training": modes}, {"is_training": [True, False]})
     subject.given("a call in training mode, after the same call in evaluation mode")
     with subject.backend.modules.inference(None):
         model(x)
@@ -101,7 +108,7 @@ def training_gradients_and_hooks_bypass(subject: Subject) -> None:
     expect(len(fired) == 1, f"the hook ran {len(fired)} times", "once")
 
 
-@rule("GUARD-005", *NEEDS)
+@rule("GUARD-005", *NEEDS, call="model(x) after isoeval.cache_module(model)")
 def numeric_settings_are_in_the_key(subject: Subject) -> None:
     """A result is not used under other numeric settings."""
     model = new_model(subject)
@@ -114,7 +121,7 @@ def numeric_settings_are_in_the_key(subject: Subject) -> None:
             expect_equal({"hits": handle.stats.hits}, {"hits": 0})
 
 
-@rule("GUARD-006", *NEEDS)
+@rule("GUARD-006", *NEEDS, call="copy.deepcopy(model)(x), handle.remove()")
 def copies_are_uncached(subject: Subject) -> None:
     """A cached module's copy is uncached and uses its own weights, and remove() leaves no attribute behind."""
     model = new_model(subject)
@@ -131,7 +138,7 @@ def copies_are_uncached(subject: Subject) -> None:
     expect_equal(set(vars(model)), before)
 
 
-@rule("GUARD-007", *NEEDS)
+@rule("GUARD-007", *NEEDS, call="model(x) after cache_module(model, per_sample=True)")
 def rows_are_cached_apart(subject: Subject) -> None:
     """With per_sample, only the missing rows are computed, and the result is in order."""
     model, x = new_model(subject), model_inputs(6)
@@ -143,7 +150,7 @@ def rows_are_cached_apart(subject: Subject) -> None:
     expect_equal(subject.backend.device_of(result), subject.backend.device(subject.device))
 
 
-@rule("GUARD-008", *NEEDS)
+@rule("GUARD-008", *NEEDS, call="caching.random_state()")
 def random_draws_show(subject: Subject) -> None:
     """The random state changes when a number is drawn, and only then."""
     before = subject.backend.caching.random_state()
@@ -152,7 +159,7 @@ def random_draws_show(subject: Subject) -> None:
     expect(subject.backend.caching.random_state() != before, "the same state after a draw", "another state")
 
 
-@rule("GUARD-009", *NEEDS)
+@rule("GUARD-009", *NEEDS, call="traced(x), where a part is cached")
 def tracers_see_the_computation(subject: Subject) -> None:
     """A compiler or exporter sees what a cached model or layer computes, and not a stored result."""
     if not subject.kit.tracers():
@@ -168,3 +175,74 @@ def tracers_see_the_computation(subject: Subject) -> None:
                 traced = trace(model, subject.tensor(first))
                 for x in (first, second):
                     _expect_result(subject, traced, x)
+
+
+@rule("GUARD-010", *NEEDS, call="model(x) after isoeval.cache_module(model)")
+def observers_see_every_call(subject: Subject) -> None:
+    """Whatever else watches a model's calls, such as a pre-hook, sees a call whose result is in the cache."""
+    for name, observing in subject.kit.observers().items():
+        model, fired = new_model(subject), list[bool]()
+        subject.given(f"three calls of the kit's model, the second with {name}")
+        with isoeval.cache_module(model) as handle:
+            expect_outputs(subject, model, model_weights())
+            with observing(model, partial(fired.append, True)):
+                expect_outputs(subject, model, model_weights())
+            expect_outputs(subject, model, model_weights())
+        expect(bool(fired), "it saw nothing", "it sees the call")
+        _expect_counts(handle, hits=1, misses=1, bypasses=1)
+
+
+@rule("GUARD-011", *NEEDS, call="caching.needs_gradient(tensors), and model(x) once it is cached")
+def gradients_of_inputs_flow(subject: Subject) -> None:
+    """A frozen model is cached with gradients on, but not for an input that needs a gradient."""
+    model = new_model(subject)
+    subject.kit.freeze(model, "")
+    x = subject.kit.with_gradient(model, model_inputs())
+    subject.given("a frozen model, twice on a plain input, and then on an equal one that needs a gradient")
+    with isoeval.cache_module(model) as handle:
+        for _ in range(2):
+            _expect_result(subject, model, model_inputs())
+        expect_equal({"needs a gradient": subject.kit.needs_gradient(model(x))}, {"needs a gradient": True})
+    _expect_counts(handle, hits=1, misses=1, bypasses=1)
+
+
+@rule("GUARD-012", *NEEDS, call="caching.settings_of(), and model(x) once it is cached")
+def attributes_are_in_the_key(subject: Subject) -> None:
+    """An equal model that was built later gets hits from a disk cache, and a changed attribute gives a new result."""
+    store = isoeval.DiskCache(subject.folder())
+    for hits in (0, 1):
+        with isoeval.cache_module(model := new_model(subject), store) as handle:
+            expect_outputs(subject, model, model_weights())
+        _expect_counts(handle, hits=hits, misses=1 - hits)
+    with isoeval.cache_module(model, store):
+        expect_outputs(subject, model, model_weights())
+        subject.given("the kit's model, after the epsilon of norm was set to 1")
+        subject.kit.set_epsilon(model, 1.0)
+        expect_outputs(subject, model, {**model_weights(), "norm.running_var": model_weights()["norm.running_var"] + 1})
+
+
+@rule("GUARD-013", *NEEDS, call="caching.watch(tensors)()")
+def noted_changes_are_seen(subject: Subject) -> None:
+    """watch fails after each change that the framework notes, also of one element of a large tensor."""
+    for name, change in subject.kit.tensor_changes().items():
+        subject.given(f"ones of shape (700, 700), and {name}")
+        tensor = subject.tensor(np.ones((700, 700), "float32"))
+        holds = subject.backend.caching.watch([subject.tensor(array_of("int8", (3,))), tensor])
+        before = holds()
+        change(tensor)
+        expect_equal({"holds before": before, "after": holds()}, {"holds before": True, "after": False})
+
+
+@rule("GUARD-014", *NEEDS, call="isoeval.evaluate(model, x, out=folder, resume=True)")
+def unusual_state_is_compared(subject: Subject) -> None:
+    """A run resumes with an equal model, and not with one whose scripted, packed or derived state differs."""
+    x = np.ones((3, 4), "float32")
+    for name, make in subject.kit.odd_models().items():
+        evaluate = partial(isoeval.evaluate, data=x, out=subject.folder() / "run", resume=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", isoeval.IsoevalWarning)
+            subject.given(f"{name}: the same again, and an equal one")
+            for model in (first := make(1), first, make(1)):
+                evaluate(model)
+            subject.given(f"{name}: a different one")
+            expect_refusal(isoeval.RunError, evaluate, make(2))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import xxhash
 
 import isoeval
-from isoeval_conformance.expectations import NotApplicable, expect_bits, expect_equal, expect_refusal
+from isoeval.plugins.registry import registered_specs
+from isoeval_conformance import nested
+from isoeval_conformance.expectations import NotApplicable, expect_bits, expect_close, expect_equal, expect_refusal
 from isoeval_conformance.inputs import model_weights
 from isoeval_conformance.rule import rule
 from isoeval_conformance.rules.hashing import expected_encoding
@@ -14,11 +16,11 @@ from isoeval_conformance.subject import Subject
 
 
 def _others(backend: str, capability: str = "tensors") -> list[str]:
-    infos = isoeval.list_backends()
-    return [info.name for info in infos if info.available and info.name != backend and capability in info.capabilities]
+    available = {info.name for info in isoeval.list_backends() if info.available} - {backend}
+    return [spec.name for spec in registered_specs() if spec.name in available and capability in spec.capabilities]
 
 
-@rule("CROSS-001", "tensors", each=_others)
+@rule("CROSS-001", "tensors", each=_others, call="isoeval.fingerprint(x)")
 def fingerprints_are_equal(subject: Subject, other: str) -> None:
     """Equal values have the same fingerprint in both backends."""
     theirs = isoeval.get_backend(other).tensors
@@ -29,7 +31,7 @@ def fingerprints_are_equal(subject: Subject, other: str) -> None:
             expect_equal(found, dict.fromkeys(found, expected))
 
 
-@rule("CROSS-002", "tensors", each=_others)
+@rule("CROSS-002", "tensors", each=_others, call="isoeval.convert(x, other)")
 def converts_there_and_back(subject: Subject, other: str) -> None:
     """A tensor converts to the other backend and back bit for bit, or is refused if the other lacks its dtype."""
     theirs = isoeval.get_backend(other).tensors
@@ -44,14 +46,15 @@ def converts_there_and_back(subject: Subject, other: str) -> None:
             subject.expect_tensor(isoeval.convert(there, subject.name), array)
 
 
-@rule("CROSS-003", *NEEDS, each=lambda backend: _others(backend, "modules"))
+@rule(
+    "CROSS-003",
+    *NEEDS,
+    each=lambda backend: _others(backend, "modules"),
+    call="isoeval.copy_weights(source, target), then target(x)",
+)
 def weights_cross_both_ways(subject: Subject, other: str) -> None:
     """copy_weights carries the kit's model to the other backend and back."""
-    partner = Subject(other)
-    try:
-        _ = partner.kit
-    except isoeval.BackendError:
-        raise NotApplicable(f"the {other} backend has no kit") from None
+    partner = _partner(other)
     blank = {name: array * 0 + 1 for name, array in model_weights().items()}
     there, back = new_model(partner, blank), new_model(subject, blank)
     isoeval.copy_weights(new_model(subject), there)
@@ -60,3 +63,25 @@ def weights_cross_both_ways(subject: Subject, other: str) -> None:
     subject.given(f"the kit's model, copied back from {other}")
     isoeval.copy_weights(there, back)
     expect_outputs(subject, back, model_weights())
+
+
+@rule("CROSS-004", *NEEDS, each=lambda backend: _others(backend, "modules"), call="isoeval.copy_weights(), locate()")
+def nested_models_cross(subject: Subject, other: str) -> None:
+    """copy_weights carries the nested model to the other backend, and locate then finds nothing."""
+    partner = _partner(other)
+    subject.given(f"the kit's nested model, and that of {other}")
+    blank = {name: array * 0 + 1 for name, array in nested.weights().items()}
+    source, target = subject.kit.nested_model(nested.weights()), partner.kit.nested_model(blank)
+    isoeval.copy_weights(source, target)
+    expect_close(partner.kit.values(partner.run(target, *nested.inputs())), nested.outputs(nested.weights()))
+    found = isoeval.locate(source, target, dict(zip(("image", "tokens"), nested.inputs(), strict=True)))
+    expect_equal({finding.layer: finding.causes for finding in found.findings}, {})
+
+
+def _partner(name: str) -> Subject:
+    partner = Subject(name)
+    try:
+        _ = partner.kit
+    except isoeval.BackendError as error:
+        raise NotApplicable(str(error)) from None
+    return partner

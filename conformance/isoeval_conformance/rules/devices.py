@@ -12,7 +12,7 @@ from isoeval_conformance.rule import rule
 from isoeval_conformance.subject import Subject
 
 
-@rule("DEVICE-001", "devices")
+@rule("DEVICE-001", "devices", call="devices.available()")
 def one_spelling(subject: Subject) -> None:
     """The devices are listed once each, cpu first, and the others as kind:number, with cuda for gpu."""
     listed = subject.backend.devices.available()
@@ -22,7 +22,7 @@ def one_spelling(subject: Subject) -> None:
     )
 
 
-@rule("DEVICE-002", "devices", "tensors")
+@rule("DEVICE-002", "devices", "tensors", call="devices.move(x, device), devices.device_of(x)")
 def moving_keeps_bits(subject: Subject) -> None:
     """A tensor arrives on the device and back on the CPU with its bits, and the original stays where it was."""
     devices, device = subject.backend.devices, subject.backend.device(subject.device)
@@ -34,7 +34,7 @@ def moving_keeps_bits(subject: Subject) -> None:
         subject.expect_tensor(back, array)
 
 
-@rule("DEVICE-003", "devices")
+@rule("DEVICE-003", "devices", call="devices.synchronize(device)")
 def synchronises(subject: Subject) -> None:
     """The CPU and the device under test can be synchronised."""
     for device in ("cpu", subject.backend.device(subject.device)):
@@ -42,7 +42,7 @@ def synchronises(subject: Subject) -> None:
         subject.backend.devices.synchronize(device)
 
 
-@rule("DEVICE-004", "devices", "tensors")
+@rule("DEVICE-004", "devices", "tensors", call="isoeval.convert(array, name, device=device)")
 def absent_devices_are_refused(subject: Subject) -> None:
     """Every listed device takes a tensor, and one that is not there gets a DeviceError."""
     array = array_of("float32", (2,))

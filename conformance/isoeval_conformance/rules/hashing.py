@@ -45,7 +45,7 @@ def _chunks(subject: Subject, tensor: Any) -> list[bytes]:
     return chunks
 
 
-@rule("HASH-001", "tensors")
+@rule("HASH-001", "tensors", call="tensors.hash_into(x, update)")
 def feeds_canonical_bytes(subject: Subject) -> None:
     """hash_into feeds a tensor's elements in C order, a bool as 0 or 1, and nothing else."""
     for tensor, array in subject.plain_tensors():
@@ -55,7 +55,7 @@ def feeds_canonical_bytes(subject: Subject) -> None:
         expect_equal(b"".join(_chunks(subject, subject.tensor(np.array([2, 0], "uint8").view(bool)))), b"\1\0")
 
 
-@rule("HASH-002", "tensors")
+@rule("HASH-002", "tensors", call="tensors.hash_into(x, update)")
 def layout_does_not_count(subject: Subject) -> None:
     """A strided, offset or unusual tensor feeds the same bytes as a contiguous one of its values."""
     for cases in (subject.views(), subject.random_views(), subject.oddities()):
@@ -63,7 +63,7 @@ def layout_does_not_count(subject: Subject) -> None:
             expect_equal(b"".join(_chunks(subject, tensor)), array.tobytes())
 
 
-@rule("HASH-003", "tensors")
+@rule("HASH-003", "tensors", call="isoeval.fingerprint(x)")
 def dtype_and_shape_count(subject: Subject) -> None:
     """Zeros of different dtypes or shapes have different fingerprints."""
     seen: dict[str, str] = {}
@@ -75,7 +75,7 @@ def dtype_and_shape_count(subject: Subject) -> None:
             seen[digest] = subject.input
 
 
-@rule("HASH-004", "tensors")
+@rule("HASH-004", "tensors", call="isoeval.fingerprint(x)")
 def matches_the_specification(subject: Subject) -> None:
     """Fingerprints equal the fixed test vectors, and the hash of the documented encoding with either algorithm."""
     for dtype in (dtype for dtype in VECTORS if dtype in subject.dtypes):
@@ -88,7 +88,7 @@ def matches_the_specification(subject: Subject) -> None:
         expect_equal(isoeval.fingerprint(tensor, algorithm="sha256"), hashlib.sha256(encoding).hexdigest())
 
 
-@rule("HASH-005", "tensors")
+@rule("HASH-005", "tensors", call="tensors.hash_into(x, update)")
 def large_tensors_are_read_whole(subject: Subject) -> None:
     """Every byte of a large tensor is fed, and from a device in chunks of 16 MiB at most."""
     array = array_of("float32", (2, 2100, 2100))
@@ -99,7 +99,7 @@ def large_tensors_are_read_whole(subject: Subject) -> None:
     expect(subject.device == "cpu" or largest <= 16 * 1024**2, f"a chunk of {largest:,} bytes", "16 MiB at most")
 
 
-@rule("HASH-006", "tensors")
+@rule("HASH-006", "tensors", call="isoeval.fingerprint(x)")
 def follows_changes_in_place(subject: Subject) -> None:
     """A tensor's fingerprint follows a change of one element in place."""
     subject.require_mutable()

@@ -10,7 +10,7 @@ from isoeval_conformance.rule import rule
 from isoeval_conformance.subject import Subject
 
 
-@rule("METRIC-001", "metrics", "tensors")
+@rule("METRIC-001", "metrics", "tensors", call="isoeval.evaluate(function, data, metrics=metric)")
 def metric_objects_are_copied(subject: Subject) -> None:
     """A metric object sees each sample once, with the outputs first, starts empty, and is left as it was."""
     subject.given("an accuracy that has seen one wrong sample, on 8 samples of which 6 are right")

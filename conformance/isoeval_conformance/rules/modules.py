@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -31,16 +32,23 @@ def new_model(subject: Subject, weights: dict[str, Array] | None = None) -> Any:
 
 def weights_in(subject: Subject, model: Any) -> dict[str, Weight]:
     layers = subject.backend.modules.layers(model)
-    return {f"{layer.path}.{role}": weight for layer in layers for role, weight in layer.weights.items()}
+    return {f"{layer.path}.{role}".lstrip("."): weight for layer in layers for role, weight in layer.weights.items()}
 
 
 def expect_outputs(subject: Subject, model: Any, weights: dict[str, Array]) -> None:
-    with subject.backend.modules.inference(model):
-        outputs = model(subject.tensor(model_inputs()))
-    expect_close(subject.kit.values(outputs), model_outputs(weights, model_inputs()))
+    expect_close(subject.kit.values(subject.run(model, model_inputs())), model_outputs(weights, model_inputs()))
 
 
-def _expect_weights(subject: Subject, model: Any, expected: dict[str, Array], when: str) -> None:
+@contextmanager
+def where_supported() -> Iterator[None]:
+    """Make the rule unsupported if an optional method refuses."""
+    try:
+        yield
+    except isoeval.UnsupportedError as error:
+        raise NotApplicable(str(error)) from None
+
+
+def expect_weights(subject: Subject, model: Any, expected: dict[str, Array], when: str) -> None:
     found = weights_in(subject, model)
     expect_equal(sorted(found), sorted(expected))
     for name, array in expected.items():
@@ -49,27 +57,28 @@ def _expect_weights(subject: Subject, model: Any, expected: dict[str, Array], wh
         expect_bits(found[name].read(), array)
 
 
-@rule("MODULE-001", *NEEDS)
+@rule("MODULE-001", *NEEDS, call="modules.is_module(), unwrap(), forward_of()")
 def recognises_modules(subject: Subject) -> None:
     """The backend recognises its modules and nothing else, and gives the function that they run."""
     model, modules = new_model(subject), subject.backend.modules
-    expect_equal((modules.is_module(model), isoeval.backend_of(model).name), (True, subject.name))
+    expect_equal({"is_module": modules.is_module(model)}, {"is_module": True})
+    expect_equal({"backend": isoeval.backend_of(model).name}, {"backend": subject.name})
     expect(modules.unwrap(model) is model, "unwrap gives another module", "a plain module itself")
-    expect_equal(len(isoeval.load_model(model).inputs), 1)
+    expect_equal({"inputs": len(isoeval.load_model(model).inputs)}, {"inputs": 1})
     for other in (subject.tensor(model_inputs()), len, type(model), None):
         subject.given(f"is_module of a {type(other).__qualname__}")
         expect_equal(modules.is_module(other), False)
 
 
-@rule("MODULE-002", *NEEDS)
+@rule("MODULE-002", *NEEDS, call="model(x) within modules.inference(model)")
 def inference_is_evaluation(subject: Subject) -> None:
     """In inference, dropout is off, batch norm uses its stored statistics, and no weight or buffer changes."""
     model = new_model(subject)
     expect_outputs(subject, model, model_weights())
-    _expect_weights(subject, model, model_weights(), "after inference")
+    expect_weights(subject, model, model_weights(), "after inference")
 
 
-@rule("MODULE-003", *NEEDS)
+@rule("MODULE-003", *NEEDS, call="model(x) within modules.inference(model)")
 def inference_has_no_gradients(subject: Subject) -> None:
     """Gradients are off in inference, also without a module or after an inner block, and on again after it."""
     model, x = new_model(subject), subject.tensor(model_inputs())
@@ -84,7 +93,7 @@ def inference_has_no_gradients(subject: Subject) -> None:
         expect_equal((within, subject.kit.needs_gradient(model(x))), (False, True))
 
 
-@rule("MODULE-004", *NEEDS)
+@rule("MODULE-004", *NEEDS, call="modules.inference(model)")
 def inference_restores_modes(subject: Subject) -> None:
     """After inference, also one that raises, each layer's mode and the framework's own switches are as before."""
     for frozen in ((), ("norm",)):
@@ -100,7 +109,7 @@ def inference_restores_modes(subject: Subject) -> None:
             expect_equal((dict(subject.kit.modes(model)), subject.kit.process_state()), before)
 
 
-@rule("MODULE-005", *NEEDS)
+@rule("MODULE-005", *NEEDS, call="modules.layers(model), weight.read()")
 def weights_are_canonical(subject: Subject) -> None:
     """Layers have their paths and kinds, and weights have canonical names and layouts, with no step counters."""
     model = new_model(subject)
@@ -116,46 +125,47 @@ def weights_are_canonical(subject: Subject) -> None:
             ("fc", "linear"),
         ],
     )
-    _expect_weights(subject, model, model_weights(), "as it was built")
+    expect_weights(subject, model, model_weights(), "as it was built")
 
 
-@rule("MODULE-006", *NEEDS)
+@rule("MODULE-006", *NEEDS, call="weight.write(array), then model(x)")
 def weights_can_be_written(subject: Subject) -> None:
-    """Writing canonical weights changes what the model computes, in the same tensors, and keeps no reference."""
+    """Writing canonical weights changes the result, in the same tensors or variables, and keeps no reference."""
     model = new_model(subject, {name: np.ones_like(array) for name, array in model_weights().items()})
     before = weights_in(subject, model)
     for name, array in model_weights().items():
         before[name].write(array)
         array[...] = 0
     expect_outputs(subject, model, model_weights())
-    replaced = [name for name, weight in weights_in(subject, model).items() if weight.tensor is not before[name].tensor]
-    expect(not replaced, f"new tensors for {replaced}", "the tensors that an optimizer may already hold")
+    replaced = [name for name, weight in weights_in(subject, model).items() if weight.holder is not before[name].holder]
+    expect(not replaced, f"new tensors for {replaced}", "those that an optimizer may hold, or Weight.variable set")
 
 
-@rule("MODULE-007", *NEEDS)
+@rule("MODULE-007", *NEEDS, call="weight.read()")
 def weights_are_read_afresh(subject: Subject) -> None:
     """Every way of changing a weight shows when the weights are next read."""
     if not subject.kit.weight_updates():
         raise NotApplicable("its kit knows no way to change a weight")
     for way, double in subject.kit.weight_updates().items():
         model, weights = new_model(subject), model_weights()
-        _expect_weights(subject, model, weights, "as it was built")
+        expect_weights(subject, model, weights, "as it was built")
         double(model)
-        _expect_weights(subject, model, {**weights, "fc.weight": 2 * weights["fc.weight"]}, f"after {way}")
+        expect_weights(subject, model, {**weights, "fc.weight": 2 * weights["fc.weight"]}, f"after {way}")
 
 
-@rule("MODULE-008", *NEEDS)
+@rule("MODULE-008", *NEEDS, call="modules.numeric_state()")
 def numeric_state_shows_settings(subject: Subject) -> None:
-    """The numeric state is JSON, and changes with each setting that can change a result and with the threads."""
+    """The numeric state is JSON, and changes with each setting that can change a result and with any threads."""
     modules = subject.backend.modules
     usual = json.dumps(modules.numeric_state())
-    with suppress(InterruptedError), modules.threads(5):
-        raise InterruptedError
-    with modules.threads(1):
-        one = json.dumps(modules.numeric_state())
-        with modules.threads(3):
-            subject.given("threads(3) within threads(1)")
-            expect(json.dumps(modules.numeric_state()) != one, f"still {one}", "another state")
+    with suppress(isoeval.UnsupportedError):
+        with suppress(InterruptedError), modules.threads(5):
+            raise InterruptedError
+        with modules.threads(1):
+            one = json.dumps(modules.numeric_state())
+            with modules.threads(3):
+                subject.given("threads(3) within threads(1)")
+                expect(json.dumps(modules.numeric_state()) != one, f"still {one}", "another state")
     for setting, switched in {"threads": None, **subject.kit.numeric_switches()}.items():
         subject.given(f"the numeric state with {setting} changed, and changed back")
         if switched is not None:
@@ -164,22 +174,23 @@ def numeric_state_shows_settings(subject: Subject) -> None:
         expect_equal(json.dumps(modules.numeric_state()), usual)
 
 
-@rule("MODULE-009", *NEEDS, "devices")
+@rule("MODULE-009", *NEEDS, "devices", call="modules.copy_to(model, device)")
 def copies_are_apart(subject: Subject) -> None:
     """copy_to gives a model of its own on the device, and leaves the original where and as it was."""
     model, device = subject.kit.model(model_weights()), subject.backend.device(subject.device)
     subject.given(f"the kit's model, copied to {device}")
-    copied = subject.backend.modules.copy_to(model, device)
+    with where_supported():
+        copied = subject.backend.modules.copy_to(model, device)
     expect_outputs(subject, copied, model_weights())
     for name, weight in weights_in(subject, copied).items():
         subject.given(f"the devices of {name} in the kit's model and in its copy")
         homes = [subject.backend.devices.device_of(w.tensor) for w in (weights_in(subject, model)[name], weight)]
         expect_equal(homes, ["cpu", device])
         weight.write(np.zeros(weight.shape, "float32"))
-    _expect_weights(subject, model, model_weights(), "after its copy was changed")
+    expect_weights(subject, model, model_weights(), "after its copy was changed")
 
 
-@rule("MODULE-010", *NEEDS)
+@rule("MODULE-010", *NEEDS, call="isoeval.evaluate(model, data)")
 def evaluates(subject: Subject) -> None:
     """evaluate gives the model's outputs and accuracy, as NumPy computes them."""
     x = model_inputs(23)
@@ -193,11 +204,13 @@ def evaluates(subject: Subject) -> None:
     expect_equal(run.metrics, {"accuracy": 20 / 23})
 
 
-@rule("MODULE-011", *NEEDS, by_name=True)
+@rule("MODULE-011", *NEEDS, by_name=True, call="isoeval.load_model(model, mode='compiled')(x)")
 def compiling_keeps_results_and_the_module(subject: Subject) -> None:
     """A compiled model gives the model's outputs, follows its weights, and leaves the module as it was."""
     model, x = new_model(subject), model_inputs()
     before = set(vars(model)), dict(subject.kit.modes(model))
+    with where_supported():
+        subject.backend.modules.compile(subject.backend.modules.replicate(model), {})
     compiled = isoeval.load_model(model, mode="compiled")
     expect_close(subject.kit.values(compiled(x)), model_outputs(model_weights(), x))
     doubled = {**model_weights(), "fc.weight": 2 * model_weights()["fc.weight"]}
@@ -207,9 +220,9 @@ def compiling_keeps_results_and_the_module(subject: Subject) -> None:
     expect(compiled.decisions[0].graphs != 0, "no graph was compiled", "at least one")
 
 
-@rule("MODULE-012", *NEEDS)
+@rule("MODULE-012", *NEEDS, call="modules.layers(model), isoeval.locate()")
 def settings_are_canonical(subject: Subject) -> None:
-    """Layers give their settings by canonical names, and their modules, whose forward can be stood in for."""
+    """Layers give their settings by canonical names, and locate sees the calls of each."""
     model = new_model(subject)
     layers = {layer.path: layer for layer in subject.backend.modules.layers(model)}
     expected = {"kernel size": 2, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
@@ -221,3 +234,20 @@ def settings_are_canonical(subject: Subject) -> None:
     found = isoeval.locate(model, new_model(subject, weights), model_inputs())
     expect_equal([finding.layer for finding in found.findings], ["conv"])
     expect_equal([layer.layer for layer in found.layers if layer.error is not None], [*list(layers)[1:], ""])
+
+
+@rule("MODULE-013", *NEEDS, call="modules.inference(model)")
+def modes_are_set_by_the_module(subject: Subject) -> None:
+    """Inference sets and restores the mode through the module's own method, in which adapters merge their weights."""
+    subject.given("a training module that overrides the method which sets its mode")
+    model, trains = subject.kit.adapter()
+    with subject.backend.modules.inference(model):
+        within = trains()
+    expect_equal({"trains within": within, "afterwards": trains()}, {"trains within": False, "afterwards": True})
+
+
+@rule("MODULE-014", *NEEDS, call="model(x) within modules.inference(model)")
+def inference_leaves_ordinary_tensors(subject: Subject) -> None:
+    """A tensor that is made in inference, such as a table that the module keeps, can be trained with later."""
+    result = subject.run(new_model(subject), model_inputs())
+    expect_equal({"can be trained with": subject.kit.can_train_with(result)}, {"can be trained with": True})

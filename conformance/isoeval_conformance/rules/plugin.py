@@ -14,7 +14,7 @@ from isoeval_conformance.rule import rule
 from isoeval_conformance.subject import Subject
 
 
-@rule("PLUGIN-001", fresh=True)
+@rule("PLUGIN-001", fresh=True, call="isoeval.list_backends(), and the modules that are then imported")
 def listing_is_light(subject: Subject) -> None:
     """Listing and choosing the backend does not import its framework."""
     before = set(sys.modules)
@@ -23,7 +23,7 @@ def listing_is_light(subject: Subject) -> None:
     expect_equal([name for name in subject.backend.versions if name not in before], [])
 
 
-@rule("PLUGIN-002", fresh=True)
+@rule("PLUGIN-002", fresh=True, call="each capability's import")
 def loading_changes_nothing(subject: Subject) -> None:
     """Loading the backend leaves signal handlers, logging, subnormal floats and thread settings as they were."""
     handled = []
@@ -43,7 +43,7 @@ def loading_changes_nothing(subject: Subject) -> None:
     signal.signal(signal.SIGTERM, previous)
 
 
-@rule("PLUGIN-003")
+@rule("PLUGIN-003", call="getattr(backend, capability)")
 def capabilities_load(subject: Subject) -> None:
     """The backend declares at least one capability, and each loads with all its methods."""
     expect(bool(subject.backend.capabilities), "no capability", "at least one")

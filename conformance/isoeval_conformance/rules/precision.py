@@ -17,7 +17,7 @@ from isoeval_conformance.subject import Subject
 NEEDS = ("precision", "modules", "tensors")
 
 
-@rule("PRECISION-001", *NEEDS)
+@rule("PRECISION-001", *NEEDS, call="precision.cast(x, dtype)")
 def casts_round_to_nearest(subject: Subject) -> None:
     """cast rounds float32 to 16 bits as NumPy does, and widens them exactly."""
     array = np.random.default_rng(0).standard_normal((16, 16), "float32")
@@ -29,7 +29,7 @@ def casts_round_to_nearest(subject: Subject) -> None:
         subject.expect_tensor(wide, array.astype(host_dtype(dtype)).astype("float32"))
 
 
-@rule("PRECISION-002", *NEEDS)
+@rule("PRECISION-002", *NEEDS, call="precision.tensors_of(model), precision.in_float32()")
 def stand_ins_are_used(subject: Subject) -> None:
     """Within in_float32 a model uses the stand-in of each tensor, and afterwards, also after an error, its own."""
     model, precision, x = new_model(subject), subject.backend.precision, model_inputs()
@@ -52,7 +52,7 @@ def stand_ins_are_used(subject: Subject) -> None:
     expect_equal((set(vars(model)), subject.backend.modules.numeric_state()), before)
 
 
-@rule("PRECISION-003", *NEEDS)
+@rule("PRECISION-003", *NEEDS, call="model(x) within precision.in_float32()")
 def settings_do_not_lower_it(subject: Subject) -> None:
     """No numeric setting, such as autocast, lowers the precision within in_float32, and each is restored."""
     model, x, modules = new_model(subject), model_inputs(), subject.backend.modules

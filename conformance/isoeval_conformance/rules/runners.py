@@ -6,13 +6,14 @@ import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import isoeval
-from isoeval.plugin_api import Array, RunnerOptions
+from isoeval.plugin_api import Array, RunnerOptions, named_leaves
 from isoeval_conformance.expectations import expect, expect_bits, expect_close, expect_equal, expect_refusal
 from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
 from isoeval_conformance.rule import rule
@@ -38,18 +39,18 @@ def _files_of(subject: Subject, path: Path) -> list[Path]:
     return list(subject.backend.runners.load(path, RunnerOptions()).files)
 
 
-@rule("RUN-001", "runners")
+@rule("RUN-001", "runners", call="isoeval.load_model(file)(x)")
 def files_run(subject: Subject) -> None:
     """A file is given to this backend by its ending, and computes what NumPy does, by position and by name."""
     x = model_inputs()
     for path in _files(subject, "5 samples"):
         model = _load(subject, path)
-        expect_equal(model.backend.name, subject.name)
+        expect_equal({"backend": model.backend.name}, {"backend": subject.name})
         _expect_result(model(x), x)
         _expect_result(model(**{model.inputs[0].name: x}), x)
 
 
-@rule("RUN-002", "runners")
+@rule("RUN-002", "runners", call="runner.inputs, runner.outputs")
 def specifications_are_true(subject: Subject) -> None:
     """What a file states of its input and output is true, and there before it has run."""
     for path in _files(subject, "its inputs and outputs"):
@@ -61,7 +62,7 @@ def specifications_are_true(subject: Subject) -> None:
             expect(fits and spec.dtype in (None, "float32"), str(spec), f"float32 {list(shape)}, or a dynamic batch")
 
 
-@rule("RUN-003", "runners")
+@rule("RUN-003", "runners", call="isoeval.load_model(file)(x)")
 def results_and_inputs_stay(subject: Subject) -> None:
     """Strided and read-only inputs are read right and stay as they are, and a later run changes no result."""
     x = np.asfortranarray(model_inputs(10))
@@ -79,7 +80,7 @@ def results_and_inputs_stay(subject: Subject) -> None:
             expect_bits(subject.kit.values(view), x[1::2])
 
 
-@rule("RUN-004", "runners")
+@rule("RUN-004", "runners", call="isoeval.evaluate(file, x)")
 def any_number_of_samples(subject: Subject) -> None:
     """evaluate gives every sample's outputs, whatever batch size the file has."""
     x = model_inputs(23)
@@ -91,7 +92,7 @@ def _output(subject: Subject, path: Path) -> str:
     return _load(subject, path).outputs[0].name
 
 
-@rule("RUN-005", "runners")
+@rule("RUN-005", "runners", call="isoeval.load_model(bytes)(x)")
 def bytes_load(subject: Subject) -> None:
     """A model in one file loads from its bytes, which say whose they are."""
     for path in _files(subject, "its bytes"):
@@ -105,7 +106,7 @@ def bytes_load(subject: Subject) -> None:
             _expect_result(model(model_inputs()), model_inputs())
 
 
-@rule("RUN-006", "runners")
+@rule("RUN-006", "runners", call="isoeval.load_model(file)")
 def damaged_files_are_refused(subject: Subject) -> None:
     """If any of a model's files is empty, cut short, foreign or missing, that is a ModelError and no crash."""
     for path in _files(subject, "its files"):
@@ -126,7 +127,7 @@ def damaged_files_are_refused(subject: Subject) -> None:
         _expect_result(_load(subject, folder / path.name)(model_inputs()), model_inputs())
 
 
-@rule("RUN-007", "runners")
+@rule("RUN-007", "runners", call="isoeval.load_model(file)(x)")
 def wrong_inputs_are_refused(subject: Subject) -> None:
     """A wrong name, dtype or shape of an input is an error, after which the model still runs."""
     x = model_inputs()
@@ -138,7 +139,7 @@ def wrong_inputs_are_refused(subject: Subject) -> None:
         _expect_result(model(x), x)
 
 
-@rule("RUN-008", "runners")
+@rule("RUN-008", "runners", call="model.clone()(x), model.submit(x)")
 def clones_run_side_by_side(subject: Subject) -> None:
     """Clones give their own results in their own threads, also after the original is closed, as submit does."""
     batches = np.split(model_inputs(100), 20)
@@ -153,7 +154,7 @@ def clones_run_side_by_side(subject: Subject) -> None:
             _expect_result(result, x)
 
 
-@rule("RUN-009", "runners")
+@rule("RUN-009", "runners", call="isoeval.load_model(file, **options)(x)")
 def options_are_obeyed_or_refused(subject: Subject) -> None:
     """Threads and optimisation levels keep the result or are refused, and an unknown option is refused."""
     x = model_inputs()
@@ -168,7 +169,7 @@ def options_are_obeyed_or_refused(subject: Subject) -> None:
                 _expect_result(model(x), x)
 
 
-@rule("RUN-010", "runners")
+@rule("RUN-010", "runners", call="isoeval.load_model(file, **options)")
 def profiles_and_saved_models_are_written(subject: Subject) -> None:
     """A profile is written by the close, and a saved optimised model runs, unless the option is refused."""
     x = model_inputs()
@@ -184,3 +185,30 @@ def profiles_and_saved_models_are_written(subject: Subject) -> None:
             expect(target.is_file() and target.stat().st_size > 100, f"{option}= wrote nothing", "a file")
             if option == "save_optimized":
                 _expect_result(_load(subject, target)(x), x)
+
+
+@rule("RUN-011", "runners", call="isoeval.load_model(file)(z, a)")
+def inputs_and_outputs_keep_their_order(subject: Subject) -> None:
+    """Two inputs of one shape are told apart by name and by position, and so are two outputs, without gradients."""
+    z, a = np.random.default_rng(0).normal(size=(2, 5, 3)).astype("float32")
+    subject.given("the kit's files with two inputs")
+    for kind, path in subject.kit.two_input_files(subject.folder()).items():
+        model, is_ordered = _load(subject, path), subject.backend.runners.load(path, RunnerOptions()).ordered
+        for way, result in {"name": model(a=a, z=z), **({"position": model(z, a)} if is_ordered else {})}.items():
+            subject.given(f"{kind}: z - a and 2 * z + a, with the inputs by {way}")
+            outputs = list(named_leaves(result).values())
+            expect_close(np.stack([isoeval.convert(y, "numpy") for y in outputs]), np.stack([z - a, 2 * z + a]))
+            if subject.kit.has("needs_gradient"):
+                expect(not any(map(subject.kit.needs_gradient, outputs)), "outputs that need gradients", "none")
+
+
+@rule("RUN-012", "runners", call="isoeval.load_model(file, threads=count)(x)")
+def threads_reach_the_engine(subject: Subject) -> None:
+    """The engine computes on the number of threads that was asked for."""
+
+    def run(path: Path, count: int) -> None:
+        _load(subject, path, threads=count)(model_inputs())
+
+    threads_used = subject.kit.threads_used
+    for path in _files(subject, "threads=1, and threads=3"):
+        expect_equal({"threads": [threads_used(partial(run, path, count)) for count in (1, 3)]}, {"threads": [1, 3]})

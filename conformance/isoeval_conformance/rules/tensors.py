@@ -10,7 +10,7 @@ import numpy as np
 
 import isoeval
 from isoeval import UnsupportedError
-from isoeval.plugin_api import DTYPES, host_dtype
+from isoeval.plugin_api import CARRIERS, DTYPES, host_dtype
 from isoeval_conformance.expectations import NotApplicable, expect, expect_bits, expect_equal, expect_refusal, shown
 from isoeval_conformance.inputs import array_of
 from isoeval_conformance.rule import rule
@@ -28,7 +28,7 @@ def _readers(subject: Subject) -> dict[str, Callable[[Any], Any]]:
     }
 
 
-@rule("TENSOR-001", "tensors", each=lambda backend: DTYPES)
+@rule("TENSOR-001", "tensors", each=lambda backend: DTYPES, call="tensors.to_host(x), tensors.from_host(array)")
 def dtype_crosses_both_ways(subject: Subject, dtype: str) -> None:
     """A declared dtype keeps its bits to and from the host, 0-d and empty too, and an undeclared one is refused."""
     try:
@@ -52,7 +52,7 @@ def dtype_crosses_both_ways(subject: Subject, dtype: str) -> None:
         subject.expect_tensor(subject.tensors.from_host(array.copy()), array)
 
 
-@rule("TENSOR-002", "tensors")
+@rule("TENSOR-002", "tensors", call="tensors.dtypes, tensors.is_tensor(x)")
 def recognises_its_own(subject: Subject) -> None:
     """The backend declares only known dtypes, and recognises its own tensors and nothing else."""
     expect(
@@ -61,21 +61,22 @@ def recognises_its_own(subject: Subject) -> None:
         f"some of {DTYPES}",
     )
     for tensor, _ in subject.all_tensors():
-        expect_equal((subject.tensors.is_tensor(tensor), isoeval.backend_of(tensor).name), (True, subject.name))
+        expect_equal({"is_tensor": subject.tensors.is_tensor(tensor)}, {"is_tensor": True})
+        subject.expect_own(tensor)
     for other in (1, 1.5, "text", None, [1.0], {"x": 1}, object()):
         subject.given(f"is_tensor({other!r})")
         expect_equal(subject.tensors.is_tensor(other), False)
 
 
-@rule("TENSOR-003", "tensors")
+@rule("TENSOR-003", "tensors", call="tensors.describe(x), tensors.nbytes(x)")
 def describes_truly(subject: Subject) -> None:
     """describe gives the true dtype and shape, and nbytes the size of the tensor's own elements."""
     for tensor, array in subject.all_tensors():
         expect_equal(tuple(subject.tensors.describe(tensor)), (array.dtype.name, array.shape))
-        expect_equal(subject.tensors.nbytes(tensor), array.nbytes)
+        expect_equal({"nbytes": subject.tensors.nbytes(tensor)}, {"nbytes": array.nbytes})
 
 
-@rule("TENSOR-004", "tensors")
+@rule("TENSOR-004", "tensors", call="tensors.to_host(x)")
 def views_reach_the_host(subject: Subject) -> None:
     """Strided, offset and transposed views reach the host with their own values."""
     for cases in (subject.views(), subject.random_views()):
@@ -83,7 +84,7 @@ def views_reach_the_host(subject: Subject) -> None:
             expect_bits(subject.tensors.to_host(tensor), array)
 
 
-@rule("TENSOR-005", "tensors")
+@rule("TENSOR-005", "tensors", call="tensors.to_host(x)")
 def oddities_reach_the_host(subject: Subject) -> None:
     """The framework's unusual tensors, such as lazy negations and those that need gradients, reach the host."""
     if not subject.kit.oddities():
@@ -92,7 +93,7 @@ def oddities_reach_the_host(subject: Subject) -> None:
         expect_bits(subject.tensors.to_host(tensor), array)
 
 
-@rule("TENSOR-006", "tensors")
+@rule("TENSOR-006", "tensors", call="tensors.to_host(x)")
 def no_copy_on_the_cpu(subject: Subject) -> None:
     """to_host does not copy a contiguous CPU tensor."""
     for dtype in subject.dtypes:
@@ -102,9 +103,9 @@ def no_copy_on_the_cpu(subject: Subject) -> None:
         expect(array.ctypes.data == subject.kit.address(tensor), "a copy", "a view of the tensor's memory")
 
 
-@rule("TENSOR-007", "tensors")
+@rule("TENSOR-007", "tensors", call="tensors.from_host(array)")
 def takes_any_host_layout(subject: Subject) -> None:
-    """from_host takes reversed, transposed, broadcast, unaligned and read-only arrays."""
+    """from_host takes reversed, transposed, broadcast, unaligned, read-only and big-endian arrays."""
     for dtype in subject.dtypes:
         array = array_of(dtype, (4, 6))
         layouts = {
@@ -119,9 +120,12 @@ def takes_any_host_layout(subject: Subject) -> None:
         for layout, view in layouts.items():
             subject.given(f"{layout}: {shown(view)}")
             subject.expect_tensor(subject.tensors.from_host(view), view)
+        if dtype not in CARRIERS:
+            subject.given(f"big-endian: {shown(array)}")
+            subject.expect_tensor(subject.tensors.from_host(array.byteswap().view(array.dtype.newbyteorder())), array)
 
 
-@rule("TENSOR-008", "tensors")
+@rule("TENSOR-008", "tensors", call="tensors.from_host(array), and a write to the result")
 def read_only_stays_unchanged(subject: Subject) -> None:
     """Writing to a tensor that was made from a read-only array does not change the array."""
     subject.require_mutable()
@@ -134,17 +138,19 @@ def read_only_stays_unchanged(subject: Subject) -> None:
     expect_bits(array, np.ones(16, "float32"))
 
 
-@rule("TENSOR-009", "tensors")
+@rule("TENSOR-009", "tensors", call="tensors.clone(x)")
 def clones_are_equal(subject: Subject) -> None:
-    """A clone has the tensor's dtype, shape, bits and device."""
+    """A clone has the tensor's dtype, shape, bits and device, and needs no gradient."""
     for tensor, array in subject.all_tensors():
         clone = subject.tensors.clone(tensor)
         subject.expect_tensor(clone, array)
+        if subject.kit.has("needs_gradient"):
+            expect_equal({"needs a gradient": subject.kit.needs_gradient(clone)}, {"needs a gradient": False})
         if "devices" in subject.backend.capabilities and array.size:
             expect_equal(subject.backend.devices.device_of(clone), subject.backend.devices.device_of(tensor))
 
 
-@rule("TENSOR-010", "tensors")
+@rule("TENSOR-010", "tensors", call="tensors.clone(x)")
 def clones_are_apart(subject: Subject) -> None:
     """A clone shares no memory with the tensor."""
     ones = np.ones((4, 6), "float32")
@@ -162,7 +168,7 @@ def clones_are_apart(subject: Subject) -> None:
         expect(apart, "a clone at the same address", "memory of its own")
 
 
-@rule("TENSOR-011", "tensors")
+@rule("TENSOR-011", "tensors", call="each method of tensors")
 def reading_changes_nothing(subject: Subject) -> None:
     """No method changes the values, address, strides or gradient state of the tensor that it is given."""
     for tensor, array in subject.all_tensors():
@@ -175,7 +181,7 @@ def reading_changes_nothing(subject: Subject) -> None:
         subject.expect_tensor(tensor, array)
 
 
-@rule("TENSOR-012", "tensors")
+@rule("TENSOR-012", "tensors", call="each method of tensors")
 def unreadables_are_refused(subject: Subject) -> None:
     """A tensor without plain values, such as a sparse, quantised or meta one, gets an UnsupportedError."""
     if not (unreadables := subject.kit.unreadables()):
@@ -187,7 +193,7 @@ def unreadables_are_refused(subject: Subject) -> None:
             expect_refusal(UnsupportedError, call, tensor)
 
 
-@rule("TENSOR-013", "tensors")
+@rule("TENSOR-013", "tensors", call="tensors.to_host(x), tensors.from_host(array)")
 def memory_outlives_its_source(subject: Subject) -> None:
     """An array or tensor that shares memory stays valid after its source is dropped."""
     array = array_of("float32", (256, 256))
@@ -199,7 +205,7 @@ def memory_outlives_its_source(subject: Subject) -> None:
     del filler
 
 
-@rule("TENSOR-014", "tensors")
+@rule("TENSOR-014", "tensors", call="tensors.from_host(tensors.to_host(x)[1:])")
 def round_trips_can_be_freed(subject: Subject) -> None:
     """A tensor that has been to the host and back several times has its values, and can be freed."""
     array = array_of("float32", (8, 4))
@@ -211,21 +217,21 @@ def round_trips_can_be_freed(subject: Subject) -> None:
     del tensor
 
 
-@rule("TENSOR-015", "tensors")
+@rule("TENSOR-015", "tensors", call="isoeval.evaluate(function, x, backend=name)")
 def functions_can_be_evaluated(subject: Subject) -> None:
     """evaluate takes the backend's tensors as data, gives them to a function, and stores those that it returns."""
     array = array_of("float32", (5, 2))
     subject.given(f"a function that returns its input, on {shown(array)} in batches of 2")
 
     def identity(x: Any) -> Any:
-        expect_equal(isoeval.backend_of(x).name, subject.name)
+        subject.expect_own(x)
         return x
 
     run = isoeval.evaluate(identity, subject.tensor(array), backend=subject.name, batch_size=2, device=subject.device)
     expect_bits(run.read("outputs/output"), array)
 
 
-@rule("TENSOR-016", "tensors")
+@rule("TENSOR-016", "tensors", call="tensors.strides(x)")
 def strides_are_true(subject: Subject) -> None:
     """strides gives the steps, in elements, of the memory that to_host shares."""
     tensor = subject.kit.tensor(np.zeros((2, 3, 4), "float32"))

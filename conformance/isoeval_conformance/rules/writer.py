@@ -23,7 +23,7 @@ def _expect_stored(stored: Mapping[str, Any], rows: Any, complete: bool) -> None
     expect_equal({"complete": stored["complete"]}, {"complete": complete})
 
 
-@rule("WRITE-001", "tensors")
+@rule("WRITE-001", "tensors", call="writer.write(), then read(folder)")
 def each_sample_once_in_order(subject: Subject) -> None:
     """Every sample is read back once, by ascending index, however the batches were shuffled, cut and padded."""
     for size in (1, 2, 5, 12):
@@ -37,7 +37,7 @@ def each_sample_once_in_order(subject: Subject) -> None:
         expect_bits(subject.read(folder)["labels/y"], np.arange(size))
 
 
-@rule("WRITE-002", "tensors")
+@rule("WRITE-002", "tensors", call="writer.write(), then read(folder)")
 def dtypes_are_kept(subject: Subject) -> None:
     """A field of any dtype, strided or not, is read back with its bits, NaN and infinities included."""
     arrays = {dtype: array_of(dtype, (40, 4)) for dtype in subject.dtypes}
@@ -51,7 +51,7 @@ def dtypes_are_kept(subject: Subject) -> None:
         expect_bits(stored[f"outputs/{name}"], array.T)
 
 
-@rule("WRITE-003", "tensors")
+@rule("WRITE-003", "tensors", call="writer.write(), then read(folder)")
 def text_and_uneven_rows(subject: Subject) -> None:
     """Strings of any length and rows of differing shapes are read back exactly as given."""
     names, rows = ["a", "", "猫.png, and more\0"], [np.array(row, "int32") for row in ([5, 6], [], [7, -100, 9])]
@@ -66,7 +66,7 @@ def text_and_uneven_rows(subject: Subject) -> None:
         expect_bits(row, expected)
 
 
-@rule("WRITE-004", "tensors")
+@rule("WRITE-004", "tensors", call="writer.write(), then read(folder)")
 def batches_are_copied(subject: Subject) -> None:
     """A buffer that the caller reuses after write does not change what is stored."""
     subject.require_mutable()
@@ -83,7 +83,7 @@ def batches_are_copied(subject: Subject) -> None:
     _expect_stored(subject.read(folder), _ROWS, complete=True)
 
 
-@rule("WRITE-005", "tensors")
+@rule("WRITE-005", "tensors", call="writer.write(), then read(folder)")
 def bad_batches_change_nothing(subject: Subject) -> None:
     """An arbitrary object, unequal row counts or a changed dtype is refused at that write, and the writer goes on."""
     good = {"x": subject.tensor(_ROWS[2:]), "n": [2, 3]}
@@ -103,15 +103,16 @@ def bad_batches_change_nothing(subject: Subject) -> None:
     _expect_stored(subject.read(folder), _ROWS, complete=True)
 
 
-@rule("WRITE-006", "tensors")
+@rule("WRITE-006", "tensors", call="writer.flush() or close(), then read(folder)")
 def flush_stores_and_close_completes(subject: Subject) -> None:
-    """After flush the rows can be read but are not complete; after close they are, and write is an error."""
+    """After each flush the rows can be read but are not complete; after close they are, and write is an error."""
     writer = subject.make_writer(folder := subject.folder())
     try:
-        subject.given("one batch, then flush()")
-        writer.write(outputs={"x": subject.tensor(_ROWS)})
-        writer.flush()
-        _expect_stored(subject.read(folder), _ROWS, complete=False)
+        for stop in (2, 4):
+            subject.given(f"flush() after each batch of 2 rows, with {stop} written")
+            writer.write(outputs={"x": subject.tensor(_ROWS[stop - 2 : stop])})
+            writer.flush()
+            _expect_stored(subject.read(folder), _ROWS[:stop], complete=False)
     finally:
         writer.close()
     subject.given("close() twice, then write()")
@@ -120,7 +121,7 @@ def flush_stores_and_close_completes(subject: Subject) -> None:
     _expect_stored(subject.read(folder), _ROWS, complete=True)
 
 
-@rule("WRITE-007", "tensors")
+@rule("WRITE-007", "tensors", call="writer.__exit__(), then read(folder)")
 def exceptions_keep_rows(subject: Subject) -> None:
     """If the with block ends in an exception, that is raised, and the rows are kept but not marked complete."""
     for kind in (InterruptedError, KeyboardInterrupt):
@@ -134,7 +135,7 @@ def exceptions_keep_rows(subject: Subject) -> None:
         _expect_stored(subject.read(folder), _ROWS, complete=False)
 
 
-@rule("WRITE-008", "tensors")
+@rule("WRITE-008", "tensors", call="make(folder)")
 def results_are_not_overwritten(subject: Subject) -> None:
     """A second writer is refused the folder of the first, and changes nothing."""
     subject.given("a second writer on a folder that holds a result")
@@ -144,7 +145,7 @@ def results_are_not_overwritten(subject: Subject) -> None:
     _expect_stored(subject.read(folder), _ROWS, complete=True)
 
 
-@rule("WRITE-009", "tensors")
+@rule("WRITE-009", "tensors", call="writer.write(), then read(folder)")
 def repeats_keep_the_first(subject: Subject) -> None:
     """Of a repeated index the first copy is read back, and a field with fewer rows than the index is refused."""
     subject.given("the indices 0 and 1 with one row, then with two; then 1 and 0 with other rows")
@@ -153,3 +154,14 @@ def repeats_keep_the_first(subject: Subject) -> None:
         writer.write(index=[0, 1], outputs={"x": subject.tensor(_ROWS[:2])})
         writer.write(index=[1, 0], outputs={"x": subject.tensor(_ROWS[2:])})
     _expect_stored(subject.read(folder), _ROWS[:2], complete=True)
+
+
+@rule("WRITE-010", "tensors", call="writer.write(), then read(folder)")
+def many_samples(subject: Subject) -> None:
+    """Indices past 65,535 are kept apart."""
+    subject.given("70,000 samples in two batches, the later half first")
+    rows = np.arange(70_000, dtype="float32")
+    with subject.make_writer(folder := subject.folder()) as writer:
+        for index in np.split(np.arange(70_000), 2)[::-1]:
+            writer.write(index=index, outputs={"x": subject.tensor(rows[index])})
+    _expect_stored(subject.read(folder), rows, complete=True)

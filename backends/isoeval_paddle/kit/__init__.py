@@ -1,0 +1,26 @@
+"""What the conformance rules need from Paddle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from isoeval_paddle.framework import paddle
+from isoeval_paddle.kit.caching import CachingKit
+from isoeval_paddle.kit.layers import LayersKit
+from isoeval_paddle.kit.loaders import LoadersKit
+from isoeval_paddle.kit.runners import RunnersKit
+from isoeval_paddle.kit.tensors import TensorsKit
+
+
+class PaddleKit(TensorsKit, LayersKit, CachingKit, LoadersKit, RunnersKit):
+    def used_accuracy(self, classes: int) -> tuple[Any, Callable[[], float]]:
+        metric = paddle.metric.Accuracy()
+        metric.update(metric.compute(paddle.eye(classes)[:1], paddle.to_tensor([1])))
+        return metric, metric.accumulate
+
+    def subgroup(self, ranks: Sequence[int]) -> Any:
+        return paddle.distributed.new_group(list(ranks))
+
+    def data_parallel(self, model: Any) -> Any:
+        return paddle.DataParallel(model)
