@@ -16,7 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test lint test-browser test-hosts test-install test-kills test-megengine test-mutants test-pretrained test-slow bench
+.PHONY: demo docs test lint test-browser test-flax-keras test-hosts test-install test-kills test-megengine test-mutants test-pretrained test-slow bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -35,6 +35,10 @@ lint: $(VENV)/.test
 
 test-browser: $(VENV)/.test
 	$(BIN)/python -m pytest -m browser
+
+test-flax-keras: $(VENV)/.test
+	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist worksteal tests/flax_keras
+	KERAS_BACKEND=torch $(BIN)/python -m pytest -n 2 --dist worksteal tests/flax_keras
 
 test-hosts: $(VENV)/.test
 	$(BIN)/python -m pytest -m hosts

@@ -21,6 +21,6 @@ nav:
   - index.md
   - Evaluating: [evaluating.md, data.md, model-files.md, compiling.md, metrics.md, scoring.md, exporting.md, own-loop.md, trainers.md, resuming.md, many-ranks.md, gpu.md, caching.md]
   - Porting: [comparing.md, locating.md, copying-weights.md]
-  - Backends: [backends.md, write-a-backend.md, conformance.md, rules.md]
+  - Backends: [backends.md, flax-keras.md, write-a-backend.md, layers.md, conformance.md, rules.md]
   - Reference: [command-line.md, api.md, fingerprints.md, run-format.md, compatibility.md, benchmarks.md]
   - The project: [architecture.md, contributing.md]

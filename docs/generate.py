@@ -10,7 +10,7 @@ from isoeval.plugins.registry import registered_specs
 from isoeval_conformance.rules import all_rules
 
 DOCS = Path(__file__).parent
-BACKENDS = ("numpy", "torch", "paddle", "onnx", "megengine", "jax")
+BACKENDS = ("numpy", "torch", "paddle", "onnx", "megengine", "jax", "flax", "keras")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -23,12 +23,12 @@ def rules_table() -> str:
 
 
 def support_table() -> str:
-    backends = [Backend(spec) for name in BACKENDS for spec in registered_specs() if spec.name == name]
-    rows = [(name, *("yes" * (name in backend.capabilities) for backend in backends)) for name in CAPABILITIES]
+    specs = [spec for name in BACKENDS for spec in registered_specs() if spec.name == name]
+    rows = [(name, *("yes" * (name in spec.capabilities) for spec in specs)) for name in CAPABILITIES]
+    known = [Backend(spec).tensors.dtypes if "tensors" in spec.capabilities else () for spec in specs]
     dtypes: dict[tuple[str, ...], list[str]] = {}
     for dtype in DTYPES:
-        marks = tuple("yes" * ("tensors" in b.capabilities and dtype in b.tensors.dtypes) for b in backends)
-        dtypes.setdefault(marks, []).append(dtype)
+        dtypes.setdefault(tuple("yes" * (dtype in own) for own in known), []).append(dtype)
     rows += [(", ".join(names), *marks) for marks, names in dtypes.items()]
     return table(("capability or dtype", *BACKENDS), rows)
 

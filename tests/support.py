@@ -39,12 +39,12 @@ def add_plugin(folder, name, source, distribution=None):
     (folder / f"{distribution}.py").write_text(textwrap.dedent(source))
 
 
-def replace_plugin(folder, name, module):
-    """Make `folder` hide the installed isoeval's entry points, with `module` in place of one backend's plugin."""
-    info = folder / "isoeval-0.dist-info"
+def replace_plugin(folder, name, module, distribution="isoeval"):
+    """Make `folder` hide an installed distribution's entry points, with `module` in place of one backend's plugin."""
+    info = folder / f"{distribution}-0.dist-info"
     info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: isoeval\nVersion: 0\n")
-    entries = installed("isoeval").read_text("entry_points.txt")
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 0\n")
+    entries = installed(distribution).read_text("entry_points.txt")
     (info / "entry_points.txt").write_text(entries.replace(f"isoeval_{name}.plugin", module))
 
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from importlib import import_module
 from typing import Any
 
-from isoeval.plugin_api import Around, Layer, Modules, intercept_method
+from isoeval.plugin_api import Around, Layer, ModelError, Modules, intercept_method
 from isoeval_keras.framework import ENGINES, engine, keras
 from isoeval_keras.inputs import as_function
 from isoeval_keras.layers import describe, has_fused_activation
@@ -30,7 +30,10 @@ class KerasModules(Modules):
         return without_gradients
 
     def layers(self, module: Any) -> list[Layer]:
-        return describe(module)
+        layers = describe(module)
+        if not module.built and any(layer.kind != "other" and not layer.module.built for layer in layers):
+            raise ModelError("This Keras model is not built, so it has no weights yet. Call it once on a batch.")
+        return layers
 
     def intercept(self, module: Any, around: Around) -> Callable[[], None]:
         stack = ExitStack()

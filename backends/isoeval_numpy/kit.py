@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -48,3 +50,7 @@ class NumpyKit:
             "a structured array": np.zeros(2, "i4,f4"),
             "an array of dates": np.zeros(2, "datetime64[s]"),
         }
+
+    def subgroup(self, ranks: Sequence[int]) -> Any:
+        world = import_module("mpi4py.MPI").COMM_WORLD
+        return world.Create(world.group.Incl(list(ranks)))

@@ -11,7 +11,8 @@ def plant(tmp_path, monkeypatch):
 
     def plant(fault):
         backend = fault.partition(":")[0]
-        replace_plugin(tmp_path, backend, "tests.conformance.faults.plugin")
+        distribution = "isoeval_tiny" if backend == "tiny" else "isoeval"
+        replace_plugin(tmp_path, backend, "tests.conformance.faults.plugin", distribution)
         monkeypatch.setenv("FAULT", fault)
         monkeypatch.setattr("sys.path", [str(tmp_path), *sys.path])
         return backend

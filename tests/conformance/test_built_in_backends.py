@@ -3,10 +3,11 @@ import pytest
 from isoeval_conformance import check_backend
 from tests.support import BACKENDS
 
+NO_MODULES = ("MODULE", "LAYER", "CALL", "CROSS-003", "CROSS-004", "GUARD", "PRECISION", "RANK-009")
 EXPECTED_GAPS = {
-    "numpy": ("MODULE", "LOADER", "METRIC", "GUARD", "RUN", "CROSS-003", "TRANSFER", "REDUCE", "PRECISION"),
-    "torch": (),
-    "paddle": ("TENSOR-001[float8", "TENSOR-001[complex32"),
+    "numpy": (*NO_MODULES, "LOADER", "METRIC", "RUN", "TRANSFER", "REDUCE"),
+    "torch": ("CROSS-004[tiny]",),
+    "paddle": ("CROSS-004[tiny]", "TENSOR-001[float8", "TENSOR-001[complex32"),
 }
 
 
@@ -22,3 +23,15 @@ def test_every_rule_passes_or_is_for_something_that_the_backend_lacks(name):
 def test_the_onnx_backend_passes_the_rules_of_its_capabilities():
     results = check_backend("onnx").results
     assert {result.status for result in results if result.id.startswith(("RUN", "PLUGIN"))} == {"passed"}
+
+
+def test_the_jax_backend_passes_the_rules_of_its_capabilities():
+    results = check_backend("jax").results
+    immutable = ("TENSOR-001[complex32]", "TENSOR-008", "HASH-006")
+    own = [result for result in results if result.id.startswith(("TENSOR", "HASH", "DEVICE"))]
+    assert tuple(result.id for result in own if result.status != "passed") == immutable
+
+
+def test_a_kit_without_an_optional_member_gets_the_reason():
+    (result,) = check_backend("tiny", rules=["LAYER-001"]).results
+    assert (result.status, result.reason.split(";")[0]) == ("unsupported", "its kit has no nested_model()")

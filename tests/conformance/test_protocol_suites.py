@@ -1,4 +1,5 @@
 import copy
+import time
 from functools import partial
 
 import numpy as np
@@ -127,6 +128,69 @@ class WriterStoresBfloat16AsUint16(NpzWriter):
         super().write(index, **sections)
 
 
+class CacheKeepsTheOldValueOfAnOversizedPut(DictCache):
+    def put(self, key, value):
+        if getattr(value, "nbytes", 0) < 2**26:
+            super().put(key, value)
+
+
+class CacheCountsNoMisses(DictCache):
+    misses = property(lambda self: 0, lambda self, count: None)
+
+
+class CacheStagesThroughOneBuffer(DictCache):
+    def put(self, key, value):
+        self.staged = value
+        time.sleep(0.001)
+        super().put(key, self.staged)
+
+
+def accumulator_with(change):
+    """Return an accumulator whose batches go through a function first."""
+
+    def update(self, index, **fields):
+        ResultsAccumulator.update(self, **change({"index": index, **fields}))
+
+    return type("Accumulator", (ResultsAccumulator,), {"update": update})
+
+
+def writer_with(change):
+    def write(self, index=None, outputs=None, **sections):
+        fields = change({"index": index, **outputs})
+        NpzWriter.write(self, fields.pop("index"), outputs=fields, **sections)
+
+    return type("Writer", (NpzWriter,), {"write": write})
+
+
+def with_16_bit_indices(fields):
+    return fields if fields["index"] is None else {**fields, "index": np.asarray(fields["index"]).astype("uint16")}
+
+
+def without_trailing_nuls(fields):
+    return {**fields, "name": np.array(fields["name"]).tolist()} if "name" in fields else fields
+
+
+def with_bools_as_bytes(fields):
+    return {k: v.view("uint8") if getattr(v, "dtype", None) == "bool" else v for k, v in fields.items()}
+
+
+def cut_to_the_shortest(fields):
+    count = min(len(value) for value in fields.values() if value is not None)
+    return {name: value if value is None else value[:count] for name, value in fields.items()}
+
+
+class AccumulatorNeverResets(ResultsAccumulator):
+    def reset(self):
+        if not hasattr(self, "started"):
+            self.started = super().reset()
+
+
+class WriterFlushesOnce(NpzWriter):
+    def flush(self):
+        if not hasattr(self, "flushed"):
+            self.flushed = super().flush()
+
+
 def overwriting_writer(folder):
     for path in folder.iterdir():
         path.unlink()
@@ -138,26 +202,40 @@ def test_right_implementations_pass_every_rule():
         assert {result.status for result in report.results} == {"passed"}
 
 
-@pytest.mark.parametrize(
-    ("check", "faulty", "rule"),
-    [
-        (check_cache, CacheStoresFloat32, "CACHE-001"),
-        (check_cache, CacheFlattensContainers, "CACHE-002"),
-        (check_cache, CacheCutsKeys, "CACHE-003"),
-        (check_cache, CacheKeepsAReference, "CACHE-004"),
-        (check_cache, CacheHandsOutItsEntry, "CACHE-004"),
-        (check_cache, CacheKeepsTheFirstValue, "CACHE-005"),
-        (check_accumulator, AccumulatorGoesByPosition, "ACC-001"),
-        (check_accumulator, AccumulatorKeepsAReference, "ACC-004"),
-        (check_accumulator, partial(ResultsAccumulator, allow_gaps=True), "ACC-005"),
-        (check_accumulator, AccumulatorIgnoresTargets, "ACC-006"),
-        (check_writer, WriterStoresBfloat16AsUint16, "WRITE-002"),
-        (check_writer, WriterKeepsAReference, "WRITE-004"),
-        (check_writer, WriterNeverFlushes, "WRITE-006"),
-        (check_writer, WriterCompletesAfterAnError, "WRITE-007"),
-        (check_writer, overwriting_writer, "WRITE-008"),
-    ],
-)
+FAULTS = [
+    (check_accumulator, AccumulatorGoesByPosition, "ACC-001"),
+    (check_accumulator, accumulator_with(with_bools_as_bytes), "ACC-002"),
+    (check_accumulator, accumulator_with(without_trailing_nuls), "ACC-003"),
+    (check_accumulator, AccumulatorKeepsAReference, "ACC-004"),
+    (check_accumulator, partial(ResultsAccumulator, allow_gaps=True), "ACC-005"),
+    (check_accumulator, AccumulatorIgnoresTargets, "ACC-006"),
+    (check_accumulator, AccumulatorNeverResets, "ACC-007"),
+    (check_accumulator, accumulator_with(cut_to_the_shortest), "ACC-008"),
+    (check_accumulator, accumulator_with(with_16_bit_indices), "ACC-009"),
+    (check_cache, CacheStoresFloat32, "CACHE-001"),
+    (check_cache, CacheFlattensContainers, "CACHE-002"),
+    (check_cache, CacheCutsKeys, "CACHE-003"),
+    (check_cache, CacheKeepsAReference, "CACHE-004"),
+    (check_cache, CacheHandsOutItsEntry, "CACHE-004"),
+    (check_cache, CacheKeepsTheFirstValue, "CACHE-005"),
+    (check_cache, CacheCountsNoMisses, "CACHE-006"),
+    (check_cache, CacheStagesThroughOneBuffer, "CACHE-007"),
+    (check_cache, CacheKeepsTheOldValueOfAnOversizedPut, "CACHE-008"),
+    (check_writer, writer_with(lambda fields: {**fields, "index": None}), "WRITE-001"),
+    (check_writer, WriterStoresBfloat16AsUint16, "WRITE-002"),
+    (check_writer, writer_with(without_trailing_nuls), "WRITE-003"),
+    (check_writer, WriterKeepsAReference, "WRITE-004"),
+    (check_writer, writer_with(cut_to_the_shortest), "WRITE-005"),
+    (check_writer, WriterNeverFlushes, "WRITE-006"),
+    (check_writer, WriterFlushesOnce, "WRITE-006"),
+    (check_writer, WriterCompletesAfterAnError, "WRITE-007"),
+    (check_writer, overwriting_writer, "WRITE-008"),
+    (check_writer, writer_with(cut_to_the_shortest), "WRITE-009"),
+    (check_writer, writer_with(with_16_bit_indices), "WRITE-010"),
+]
+
+
+@pytest.mark.parametrize(("check", "faulty", "rule"), FAULTS)
 def test_a_fault_is_caught_by_its_rule(check, faulty, rule):
     with pytest.raises(ConformanceError, match=f"{rule} failed"):
         check(faulty)

@@ -22,7 +22,13 @@ def test_a_failure_shows_rule_input_value_and_expected_value(plant, tmp_path):
         "isoeval_conformance", plant("numpy:tensors:ScalarsBecomeVectors"), "--rule", "TENSOR-001[int8]", path=tmp_path
     )
     assert done.returncode == 1
-    parts = ("TENSOR-001[int8] failed: A declared", "input:    int8 ()", "value:    int8 (1,)", "expected: int8 ()")
+    parts = (
+        "TENSOR-001[int8] failed: A declared",
+        "call:     tensors.",
+        "input:    int8 ()",
+        "value:    int8 (1,)",
+        "expected: int8 ()",
+    )
     assert all(part in done.stdout for part in parts), done.stdout
 
 

@@ -78,4 +78,4 @@ def difference(before, after):
     before, after = " ".join(before.split()), " ".join(after.split())
     start = next((i for i, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), len(after))
     start = max(start - 20, 0)
-    return f"{before[start : start + 70]} -> {after[start : start + 50]}"
+    return f"{before[start : start + 70]} -> {after[start : start + 50]}".strip()

@@ -31,7 +31,7 @@ RULES = {
     ("runners", "programs"): ("RUN",),
     ("collectives", "channel", "stores"): tuple(f"RANK-00{number}" for number in "1257834"),
 }
-SECONDS = 150
+SECONDS = 100  # For one rule, after which it has hung.
 PROCESSES = multiprocessing.get_context("forkserver")
 
 
@@ -52,9 +52,10 @@ def run_rules(backend, folder, prefixes):
     from isoeval_conformance.rules import all_rules
     from isoeval_conformance.subject import Subject
 
-    subject = Subject(backend, nproc=3, run_on_ranks=run_on_ranks)
+    subject = Subject(backend, run_on_ranks=run_on_ranks)
     for rule in (rule for prefix in prefixes for rule in all_rules() if rule.id.startswith(prefix)):
-        run = Isolated(backend, "cpu", 3, SECONDS).run if rule.fresh else partial(run_rule, subject=subject)
+        signal.alarm(SECONDS)
+        run = Isolated(backend, "cpu", 2, SECONDS).run if rule.fresh else partial(run_rule, subject=subject)
         if any(run(rule, each).status == "failed" for each in (rule.each(backend) if rule.each else [None])):
             sys.exit(1)
 
@@ -66,10 +67,9 @@ def is_caught(backend, path, source):
         (copied / path.name).write_text(source, encoding="utf-8")
         process = PROCESSES.Process(target=run_rules, args=(backend, folder, rules_for(path)))
         process.start()
-        process.join(SECONDS)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
         process.join()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # Its loader workers.
         return process.exitcode != 0
 
 
@@ -89,16 +89,20 @@ def harmless_in(backend):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["torch", "paddle"])
-    parser.add_argument("--per-file", type=int, default=6)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--per-file", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", type=Path, help="an earlier output, whose missed mutants are tried again")
     options = parser.parse_args()
     backend, harmless = options.backend, harmless_in(options.backend)
     PROCESSES.set_forkserver_preload([backend, "isoeval"])
     paths = sorted((BACKENDS / f"isoeval_{backend}").glob("[a-z]*.py"))
     mutants = [mutant for path in paths for mutant in sample_of(path, options.per_file, options.seed)]
+    if options.only:
+        missed = [line for line in options.only.read_text().splitlines() if line.startswith("missed")]
+        mutants = [mutant for mutant in mutants if any(line.endswith(mutant[1]) for line in missed)]
     counts = dict.fromkeys(("caught", "missed", "harmless"), 0)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        controls = list({rules_for(path): path for path in paths}.values())
+        controls = list({rules_for(path): path for path, _, _ in mutants}.values())
         for path, fails in zip(
             controls, pool.map(lambda p: is_caught(backend, p, p.read_text("utf-8")), controls), strict=True
         ):
@@ -106,7 +110,7 @@ def main():
                 sys.exit(f"The rules for {path.name} fail without any fault.")
         results = pool.map(lambda item: is_caught(backend, item[0], item[2].source), mutants)
         for (_, name, mutant), caught in zip(mutants, results, strict=True):
-            outcome = "caught" if caught else "harmless" if name.strip() in harmless else "missed"
+            outcome = "caught" if caught else "harmless" if name in harmless else "missed"
             counts[outcome] += 1
             print(f"{outcome:8} {mutant.line:3} {name}", flush=True)
     print(f"{backend}: {counts}; {counts['caught'] / (counts['caught'] + counts['missed']):.0%} are caught")

@@ -53,10 +53,16 @@ def test_a_plugin_that_fails_on_import_harms_no_other(tmp_path, fault):
         (plugin(name="odd", capabilities={"tensor": "a:b"}), "unknown capabilities 'tensor'"),
         (plugin(name="odd").replace("isoeval_backend()", "isoeval_backend(extra)"), "extra"),
         (plugin(name="odd").replace("isoeval_backend()", "isoeval_bakend()"), "isoeval_bakend"),
+        (plugin(name="odd", capabilities={"modules": "a:B"}), "'modules', which cannot work without 'tensors'"),
+        (plugin(name="odd", capabilities={"devices": "a.B"}), "where 'module:Class' belongs"),
+        (plugin(name="odd", tensors_from="numpy"), "both 'tensors' and tensors_from"),
+        (plugin(name="odd", capabilities={}, tensors_from="absent"), "there is no such backend"),
+        (plugin(name="odd", capabilities={}, tensors_from="onnx"), "which has no 'tensors' of its own"),
+        (plugin(name="odd", capabilities={}, tensors_from="odd"), "which has no 'tensors', 'devices' of its own"),
         ("", "has no isoeval_backend hook"),
         ("import isoeval; isoeval.list_backends()", "while it was being loaded"),
     ],
-    ids=range(9),
+    ids=range(15),
 )
 def test_a_faulty_plugin_is_listed_with_its_reason(tmp_path, source, reason):
     add_plugin(tmp_path, "odd", source)
@@ -80,7 +86,7 @@ def test_a_capability_with_a_method_missing_is_refused(tmp_path):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(isoeval.BackendError, match=r"'pytorch'.*'numpy', 'onnx', 'paddle', 'tiny', 'torch'"):
+    with pytest.raises(isoeval.BackendError, match=r"'pytorch'.*'numpy', 'onnx', 'paddle'"):
         isoeval.get_backend("pytorch")
 
 

@@ -36,7 +36,7 @@ def test_the_generated_tables_are_current():
 
 def test_the_code_in_write_a_backend_is_the_examples():
     example = "".join(
-        path.read_text() for path in (ROOT / "examples" / "jax_backend").rglob("*.[pt][yo]*") if path.suffix != ".pyc"
+        path.read_text() for path in (ROOT / "examples" / "tiny_backend").rglob("*.[pt][yo]*") if path.suffix != ".pyc"
     )
     blocks = re.findall(r"```(?:python|toml)\n(.*?)```", (ROOT / "docs" / "write-a-backend.md").read_text(), re.DOTALL)
     assert blocks

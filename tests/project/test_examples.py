@@ -32,7 +32,7 @@ def test_the_digits_demo_ends_with_both_accuracies_and_the_verdict():
 
 @pytest.mark.slow
 def test_the_jax_port_of_the_digits_model_equals_the_original():
-    assert demo("jax_backend", "digits.py").startswith("SAME  reference vs candidate, 1,797 samples, same inputs")
+    assert demo("digits", "jax_port.py").startswith("SAME  reference vs candidate, 1,797 samples, same inputs")
 
 
 @pytest.mark.pretrained

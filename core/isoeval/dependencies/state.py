@@ -227,8 +227,9 @@ class _Walk:
             return
         number = next(self._models)
         for layer in backend.modules.layers(module):
-            name = next((part for part in reversed(layer.path.split(".")) if not part.isdigit()), "") or "class"
-            inner = _Place(name, f"{number}:{layer.path}", place.breadth)
+            path = layer.alias or layer.path  # Keras numbers its layers through the whole process.
+            name = next((part for part in reversed(path.split(".")) if not part.isdigit()), "") or "class"
+            inner = _Place(name, f"{number}:{path}", place.breadth)
             self._push(inner._replace(layer=None), [weight.tensor for weight in layer.weights.values()])
             if layer.module is not None:
                 self._record(inner, type(layer.module).__name__)
@@ -239,7 +240,7 @@ class _Walk:
     def _layer(self, place: _Place, backend: Backend, layer: Layer, is_evaluated: bool) -> None:
         module = layer.module
         if "caching" not in backend.capabilities:
-            self._skip(place, f"is a module of the {backend.name} backend, which has no 'caching' capability")
+            self._skip(_Place("model"), f"has {backend.name} layers, of which only weights and usual settings are read")
             self._attributes(place, module, layer.settings)
             return
         state = self._unpacked(module)

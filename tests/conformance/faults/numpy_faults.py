@@ -135,3 +135,34 @@ class SpellsGpu(NumpyDevices):
 class IgnoresTheDevice(NumpyDevices):
     def available(self):
         return ["cpu", "cuda:0"]
+
+
+class LendsFreedMemory(NumpyTensors):
+    def from_host(self, array):
+        return np.ctypeslib.as_array(ctypes.cast(array.ctypes.data, ctypes.POINTER(ctypes.c_float)), array.shape)
+
+
+class ForgetsOffsets(NumpyTensors):
+    def from_host(self, array):
+        return array if array.base is None else array.base[: len(array)]
+
+
+class CountsStridesInBytes(NumpyTensors):
+    def strides(self, tensor):
+        return tensor.strides
+
+
+class MovesOnlyValues(NumpyDevices):
+    def move(self, tensor, device):
+        return tensor.astype("float64")
+
+
+class CannotSynchroniseTheCpu(NumpyDevices):
+    def synchronize(self, device):
+        raise RuntimeError("no stream")
+
+
+class WaitsHalfAMinute(FaultyCollectives):
+    class channel(MpiChannel):
+        def exchange(self, sends, receives, timeout):
+            super().exchange(sends, receives, min(timeout, 30))

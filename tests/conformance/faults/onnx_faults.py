@@ -35,3 +35,38 @@ class ForgetsExternalData(OnnxRunner):
     def __init__(self, source, options):
         super().__init__(source, options)
         self.files = self.files[:1]
+
+
+@runners_of
+class SwapsInputs(OnnxRunner):
+    def run(self, inputs, outputs):
+        return super().run(dict(zip(inputs, reversed(inputs.values()), strict=True)), outputs)
+
+
+@runners_of
+class ReturnsRowsBackwards(OnnxRunner):
+    def run(self, inputs, outputs):
+        return {name: value[::-1] for name, value in super().run(inputs, outputs).items()}
+
+
+@runners_of
+class MisstatesShapes(OnnxRunner):
+    def __init__(self, source, options):
+        super().__init__(source, options)
+        self.outputs = [dataclasses.replace(spec, shape=spec.shape[::-1]) for spec in self.outputs]
+
+
+@runners_of
+class TakesOnlyPaths(OnnxRunner):
+    def __init__(self, source, options):
+        super().__init__(source.resolve(), options)
+
+
+@runners_of
+class CastsAnyInput(OnnxRunner):
+    def __init__(self, source, options):
+        super().__init__(source, options)
+        self.inputs = [dataclasses.replace(spec, dtype=None) for spec in self.inputs]
+
+    def run(self, inputs, outputs):
+        return super().run({name: value.astype("float32") for name, value in inputs.items()}, outputs)

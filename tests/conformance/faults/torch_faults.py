@@ -1,11 +1,16 @@
+import copy
 import dataclasses
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 import torch
 
+from isoeval.plugin_api import Compiled, RanksLostError
+from isoeval_torch import layers, loaders, runners
 from isoeval_torch.caching import TorchCaching
+from isoeval_torch.collectives import TorchCollectives
 from isoeval_torch.loaders import TorchLoaders
+from isoeval_torch.metrics import TorchMetrics
 from isoeval_torch.modules import TorchModules
 from isoeval_torch.precision import TorchPrecision
 from isoeval_torch.reductions import TorchReductions
@@ -150,3 +155,200 @@ class TruncatesCasts(TorchPrecision):
 class OnlyCalls(TorchPrecision):
     def in_float32(self, module, stand_in):
         return torch.no_grad()
+
+
+class MisreadsBigEndian(TorchTensors):
+    def from_host(self, array):
+        return super().from_host(array.view(array.dtype.newbyteorder("=")))
+
+
+class CloneKeepsTheGradient(TorchTensors):
+    def clone(self, tensor):
+        return tensor.clone()
+
+
+class MakesFloat64(TorchTensors):
+    def to_host(self, tensor):
+        return super().to_host(tensor).astype("float64")
+
+
+class UploadsInMemoryOrder(TorchTransfers):
+    def upload(self, tensor, device, dtype):
+        return super().upload(tensor if tensor.is_contiguous() else tensor.flatten(), device, dtype)
+
+
+class BypassesTrain(TorchModules):
+    @contextmanager
+    def inference(self, module):
+        module.training = False
+        yield
+        module.training = True
+
+
+class UsesInferenceMode(TorchModules):
+    @contextmanager
+    def inference(self, module):
+        with super().inference(module), torch.inference_mode():
+            yield
+
+
+class KeepsTheParallelWrapper(TorchModules):
+    def unwrap(self, module):
+        return module
+
+
+class LeavesTheFastPathOff(TorchModules):
+    def layer_by_layer(self):
+        torch.backends.mha.set_fastpath_enabled(False)
+        return nullcontext()
+
+
+class TakesShortcuts(TorchModules):
+    def layer_by_layer(self):
+        return nullcontext()
+
+
+class CompilesACopy(TorchModules):
+    def compile(self, function, options):
+        return Compiled(copy.deepcopy(function), lambda: {"graphs": 1}, 0)
+
+
+class PatchesWithAClosure(TorchModules):
+    def intercept(self, module, around):
+        forward = module.forward
+        module.forward = lambda *args, **kwargs: around(forward, args, kwargs)
+        return lambda: delattr(module, "forward")
+
+
+def changing_layers(change):
+    def changed(self, module):
+        return [dataclasses.replace(layer, **change(layer)) for layer in TorchModules.layers(self, module)]
+
+    return type("Modules", (TorchModules,), {"layers": changed})
+
+
+LosesPrefixes = changing_layers(lambda layer: {"path": layer.path.rpartition(".")[2]})
+MistakesEmbeddings = changing_layers(lambda layer: {"kind": layer.kind.replace("embedding", "linear")})
+MistakesLayerNorms = changing_layers(lambda layer: {"kind": layer.kind.replace("layer_norm", "other")})
+ReportsStride1 = changing_layers(lambda layer: {"settings": {**layer.settings, "stride": 1}})
+
+
+class LeavesAttentionPacked(TorchModules):
+    def __init__(self):
+        layers.with_projections = lambda layer: [layer]
+
+
+def changing_parts(**changes):
+    def take_apart(self, data):
+        return (parts := TorchLoaders.take_apart(self, data)) and dataclasses.replace(parts, **changes)
+
+    return type("Loaders", (TorchLoaders,), {"take_apart": take_apart})
+
+
+IgnoresCollate = changing_parts(collate=torch.utils.data.default_collate, stacks=True)
+IgnoresBatchSamplers = changing_parts(keeps_batches=False)
+NeverStacks = changing_parts(stacks=False)
+
+
+def without_setting(name):
+    def start(self):
+        settings = loaders._settings
+        loaders._settings = lambda *args, **kwargs: {**settings(*args, **kwargs), name: None}
+
+    return type("Loaders", (TorchLoaders,), {"__init__": start})
+
+
+IgnoresWorkerInit = without_setting("worker_init_fn")
+DrawsFromTheGlobalGenerator = without_setting("generator")
+
+
+class ReordersWithWorkers(TorchLoaders):
+    def load(self, loader, batches, collate):
+        return super().load(loader, [batch[::-1] for batch in batches] if loader.num_workers else batches, collate)
+
+
+class KnowsNoStreams(TorchLoaders):
+    def is_stream(self, data):
+        return False
+
+
+class KeepsAMetricsState(TorchMetrics):
+    def empty_copy(self, metric):
+        twin = copy.deepcopy(metric)
+        return dataclasses.replace(super().empty_copy(metric), update=twin.update, compute=twin.compute)
+
+
+class NeverTraining(TorchCaching):
+    def is_training(self, module):
+        return False
+
+
+class AlwaysObserved(TorchCaching):
+    def is_observed(self, module):
+        return True
+
+
+class OverlooksAttributes(TorchCaching):
+    def settings_of(self, module, attributes):
+        return {name: value for name, value in super().settings_of(module, attributes).items() if name != "eps"}
+
+
+class OverlooksVersions(TorchCaching):
+    def watch(self, tensors):
+        return super().watch([tensor.data for tensor in tensors])
+
+
+class OverlooksPreHooks(TorchCaching):
+    def is_observed(self, module):
+        return bool(module._forward_hooks)
+
+
+class OverlooksTheGradientOfInputs(TorchCaching):
+    def needs_gradient(self, tensors):
+        return super().needs_gradient([tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)])
+
+
+class OverlooksDraws(TorchCaching):
+    def random_state(self):
+        return torch.initial_seed()
+
+
+class OverlooksScriptedState(TorchCaching):
+    def state_of(self, value):
+        return {} if isinstance(value, torch.jit.ScriptModule) else super().state_of(value)
+
+
+class OutputsKeepGradients(runners.TorchRunners):
+    def load(self, source, options):
+        torch.no_grad = nullcontext
+        return super().load(source, options)
+
+
+class IgnoresThreads(runners.TorchRunners):
+    def load(self, source, options):
+        return super().load(source, dataclasses.replace(options, threads=None))
+
+
+class LocalRankIs0(TorchCollectives):
+    def commands(self, command, count, scratch):
+        return [(words, {**env, "LOCAL_RANK": "0"}) for words, env in super().commands(command, count, scratch)]
+
+
+class SubgroupIsTheWorld(TorchCollectives):
+    def wrap(self, group):
+        return super().wrap(group) and super().wrap(torch.distributed.group.WORLD)
+
+
+class OverlooksDeadPeers(TorchCollectives):
+    def join(self, launch, timeout):
+        channel = super().join(launch, timeout)
+        channel.exchange = suppressing(channel.exchange)
+        return channel
+
+
+def suppressing(exchange):
+    def quiet(*arguments):
+        with suppress(RanksLostError):
+            exchange(*arguments)
+
+    return quiet

@@ -1,0 +1,14 @@
+from isoeval_conformance import check_backend
+
+OWN = ("PLUGIN", "MODULE", "LAYER", "CALL", "CROSS-003", "CROSS-004", "RUN")
+# The rules for what a framework lacks: gradients on outputs, files, adapters, copies to a device, or shortcuts.
+GAPS = {
+    "flax": ("MODULE-003", "RUN", "CROSS-004[tiny]"),
+    "keras": ("MODULE-003", "MODULE-009", "MODULE-013", "MODULE-014", "CALL-005", "RUN-012", "CROSS-004[tiny]"),
+}
+
+
+def test_every_rule_passes_beside_the_other_backends(ported):
+    results = check_backend(ported, timeout=120).results
+    skipped = [result.id for result in results if result.status != "passed" and result.id.startswith(OWN)]
+    assert [id for id in skipped if not id.startswith(GAPS[ported])] == []

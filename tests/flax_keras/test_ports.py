@@ -1,0 +1,113 @@
+import runpy
+
+import keras
+import numpy as np
+import pytest
+
+import isoeval
+from tests.flax_keras.ports import IMAGES, TOKENS, KerasTransformer, cnn, transformer
+from tests.support import ROOT
+
+MODELS = pytest.mark.parametrize(("build", "data"), [(transformer, TOKENS), (cnn, IMAGES)], ids=["transformer", "cnn"])
+
+
+def weights_of(model):
+    layers = isoeval.backend_of(model).modules.layers(model)
+    return {f"{layer.path}.{role}": weight for layer in layers for role, weight in layer.weights.items()}
+
+
+def randomised(model):
+    """Give every weight and statistic a value that is not its initial one."""
+    random = np.random.default_rng(0)
+    for name, weight in weights_of(model).items():
+        values = random.normal(0, 0.4, weight.shape).astype("float32")
+        weight.write(np.abs(values) + 0.5 if name.endswith("var") else values)
+    return model
+
+
+def found_in_both_orders(original, port, data):
+    findings = [isoeval.locate(*pair, data).findings for pair in ((original, port), (port, original))]
+    assert [finding.layer for finding in findings[0]] == [finding.layer for finding in findings[1]]
+    return {finding.layer: " ".join(finding.causes) for finding in findings[0]}
+
+
+@MODELS
+def test_weights_cross_in_both_directions(build, data, framework, ported):
+    original, port, back = randomised(build(framework)), build(ported), build(framework)
+    isoeval.copy_weights(original, port)
+    assert isoeval.compare(original, port, data=data).passed
+    assert found_in_both_orders(original, port, data) == {}
+    isoeval.copy_weights(port, back)
+    for name, weight in weights_of(back).items():
+        np.testing.assert_array_equal(weight.read(), weights_of(original)[name].read())
+
+
+def test_a_wrong_epsilon_and_a_transposed_weight_are_named(framework, ported):
+    original, port = randomised(transformer(framework)), transformer(ported, epsilon=1e-3)
+    isoeval.copy_weights(original, port)
+    weights_of(port)["mix.weight"].write(weights_of(original)["mix.weight"].read().T)
+    found = found_in_both_orders(original, port, TOKENS)
+    assert list(found) == ["norm", "mix"]
+    assert "epsilon 1e-05 vs 0.001" in found["norm"]
+    assert "weight matches if transposed" in found["mix"]
+
+
+def test_same_padding_at_stride_2_is_named(framework, ported):
+    original, port = randomised(cnn(framework)), cnn(ported, same=True)
+    isoeval.copy_weights(original, port)
+    assert not isoeval.compare(original, port, data=IMAGES).passed
+    found = found_in_both_orders(original, port, IMAGES)
+    assert list(found) == ["conv"]
+    assert "padding 1 vs same" in found["conv"]
+
+
+def test_the_digits_cnn_is_ported_with_channels_last(ported):
+    example = runpy.run_path(str(ROOT / "examples" / "digits" / "flax_keras.py"))
+    original, data = example["ORIGINAL"]["torch_net"](), example["ORIGINAL"]["digits"]()
+    port = example[f"{ported}_cnn"]()
+    pairs = isoeval.copy_weights(original, port, names="auto", data=data)
+    result = isoeval.compare(original, port, data=data, metrics="accuracy")
+    assert result.passed, result
+    assert not isoeval.locate(original, port, data, pairs=pairs, samples=8).findings
+    assert not isoeval.locate(original, port, data, samples=8).findings
+
+
+@MODELS
+def test_evaluating_is_inference_and_changes_nothing(build, data, ported):
+    model = randomised(build(ported))
+    before = {name: weight.read().copy() for name, weight in weights_of(model).items()}
+    first, second = (isoeval.evaluate(model, data, batch_size=size).read("outputs/output") for size in (8, 3))
+    np.testing.assert_allclose(first, second, atol=1e-5)
+    for name, weight in weights_of(model).items():
+        np.testing.assert_array_equal(weight.read(), before[name])
+    if ported == "flax":
+        assert (model.drop.deterministic if build is transformer else model.norm.use_running_average) is False
+
+
+def test_a_run_resumes_with_the_same_model_and_no_other(ported, tmp_path):
+    isoeval.evaluate(randomised(cnn(ported)), IMAGES, out=tmp_path / "run", resume=True)
+    with pytest.warns(isoeval.IsoevalWarning, match="only weights and usual settings"):
+        isoeval.evaluate(randomised(cnn(ported)), IMAGES, out=tmp_path / "run", resume=True)
+    with pytest.raises(isoeval.RunError):
+        isoeval.evaluate(cnn(ported), IMAGES, out=tmp_path / "run", resume=True)
+
+
+def test_an_unbuilt_keras_model_is_refused():
+    with pytest.raises(isoeval.ModelError, match="Call it once"):
+        isoeval.copy_weights(transformer("torch"), KerasTransformer())
+
+
+def test_a_keras_file_equals_its_model(tmp_path):
+    model = randomised(cnn("keras"))
+    model.save(tmp_path / "model.keras")
+    assert isoeval.compare(model, tmp_path / "model.keras", data=IMAGES).passed
+
+
+def test_a_keras_file_with_code_is_not_run(tmp_path):
+    mark = str(tmp_path / "ran")
+    layer = keras.layers.Lambda(lambda x, mark=mark: open(mark, "w").close() or x, output_shape=(3,))
+    keras.Sequential([keras.Input((3,)), layer]).save(tmp_path / "code.keras")
+    (tmp_path / "ran").unlink(missing_ok=True)
+    with pytest.raises(isoeval.ModelError, match="safe mode"):
+        isoeval.evaluate(tmp_path / "code.keras", np.ones((2, 3), "float32"))
+    assert not (tmp_path / "ran").exists()
