@@ -9,6 +9,7 @@ OLD := .venv-megengine
 # pyenv lists the versions that it has but has not made current.
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python; do \
 	"$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
+NEW := .venv-newest
 CORE_TESTS := $(addprefix tests/,accumulate cache/test_stores.py cache/test_memoize.py comparison/test_compare.py \
 	comparison/test_verdict.py data evaluation metrics plugins ranks/test_merge.py runs tensors)
 
@@ -16,7 +17,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test lint test-browser test-flax-keras test-hosts test-install test-kills test-megengine test-mutants test-pretrained test-slow bench
+.PHONY: demo docs test lint test-browser test-flax-keras test-hosts test-install test-kills test-megengine test-mutants test-newest test-pretrained test-slow bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -61,6 +62,9 @@ test-mutants: $(VENV)/.test
 	$(BIN)/python -m tests.mutation.score torch
 	$(BIN)/python -m tests.mutation.score paddle
 
+test-newest: $(NEW)/.test
+	ISOEVAL_CORE_ONLY=1 $(NEW)/bin/python -m pytest -n 2 -m "not frameworks and not kills" $(CORE_TESTS)
+
 test-pretrained: $(VENV)/.test
 	$(BIN)/python -m pytest -m pretrained
 
@@ -85,8 +89,14 @@ $(VENV)/.bench: $(VENV)/.test requirements/bench.txt
 	$(INSTALL) -r requirements/bench.txt
 	@touch $@
 
-$(OLD)/.test: pyproject.toml requirements/megengine.txt
+$(OLD)/.test: pyproject.toml requirements/megengine.txt requirements/core.txt
 	@test -n "$(PYTHON310)" || { echo "MegEngine needs Python 3.10. Install it, or set PYTHON310."; exit 1; }
 	"$(PYTHON310)" -m venv $(OLD)
 	$(OLD)/bin/python -m pip install --quiet -r requirements/megengine.txt -e .
+	@touch $@
+
+$(NEW)/.test: pyproject.toml requirements/core.txt
+	@command -v micromamba >/dev/null || { echo "The newest Python comes from conda-forge. Install micromamba."; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(NEW)" --channel conda-forge python=3.15 pip
+	$(NEW)/bin/python -m pip install --quiet -r requirements/core.txt -e .
 	@touch $@
