@@ -32,7 +32,7 @@ def test_a_disk_cache_without_locks_stands_aside(tmp_path, monkeypatch):
 
     monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
     with pytest.warns(isoeval.IsoevalWarning, match="no locks"):
-        assert isoeval.memoize(lambda x: x + 1, store=isoeval.DiskCache(tmp_path))(X).sum() == 78
+        assert isoeval.memoize(isoeval.DiskCache(tmp_path))(lambda x: x + 1)(X).sum() == 78
 
 
 def test_an_index_is_right_where_arange_gives_int32(tmp_path, monkeypatch):

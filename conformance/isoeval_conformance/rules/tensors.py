@@ -105,7 +105,7 @@ def no_copy_on_the_cpu(subject: Subject) -> None:
 
 @rule("TENSOR-007", "tensors", call="tensors.from_host(array)")
 def takes_any_host_layout(subject: Subject) -> None:
-    """from_host takes reversed, transposed, broadcast, unaligned, read-only and big-endian arrays."""
+    """from_host takes reversed, transposed, broadcast, unaligned and read-only arrays, and misreads no byte order."""
     for dtype in subject.dtypes:
         array = array_of(dtype, (4, 6))
         layouts = {
@@ -122,7 +122,8 @@ def takes_any_host_layout(subject: Subject) -> None:
             subject.expect_tensor(subject.tensors.from_host(view), view)
         if dtype not in CARRIERS:
             subject.given(f"big-endian: {shown(array)}")
-            subject.expect_tensor(subject.tensors.from_host(array.byteswap().view(array.dtype.newbyteorder())), array)
+            with suppress(TypeError, ValueError, UnsupportedError):  # It may refuse: isoeval gives it none.
+                subject.expect_tensor(subject.tensors.from_host(array.astype(array.dtype.newbyteorder())), array)
 
 
 @rule("TENSOR-008", "tensors", call="tensors.from_host(array), and a write to the result")
