@@ -116,6 +116,10 @@ class ModulesKit(Protocol):
     def shortcuts(self) -> Mapping[str, tuple[Any, str]]:
         """Return modules for inputs of shape (2, 3, 4) that may skip calling a layer, each with that layer's path."""
 
+    @optional
+    def narrowing_models(self) -> Mapping[str, Any]:
+        """For ``precision``: return modules that give back an input of shape (2, 4), but rounded to 16 bits."""
+
 
 class CachingKit(Protocol):
     """For the capability ``caching``."""
@@ -210,6 +214,10 @@ class MetricsKit(Protocol):
 
     def used_accuracy(self, classes: int) -> tuple[Any, Callable[[], float]]:
         """Return an accuracy object that has seen one wrong sample, and a function that returns its present value."""
+
+    @optional
+    def metric_samples(self) -> Mapping[str, tuple[Any, Mapping[str, Any], int, float]]:
+        """Return metric objects, each with one batch by the names of its parameters, its class axis and its value."""
 
 
 class CheckedKit:

@@ -19,7 +19,11 @@ BACKENDS = Path(__file__).parents[2] / "backends"
 RULES = {
     ("tensors",): ("TENSOR", "HASH"),
     ("devices",): ("DEVICE",),
-    ("framework", "plugin"): ("PLUGIN", "TENSOR", "DEVICE", "MODULE-001", "RUN-001", "RUN-005", "RANK-001"),
+    ("framework", "plugin"): (
+        *("PLUGIN", "TENSOR", "RUN-005"),
+        *(f"{kind}-001" for kind in ("DEVICE", "MODULE", "LOADER", "GUARD", "METRIC", "TRANSFER", "REDUCE")),
+        *("PRECISION-001", "RUN-001", "RANK-001"),
+    ),
     ("layers",): ("LAYER", "MODULE-00", "MODULE-012", "RANK-009"),
     ("modules",): ("MODULE", "LAYER", "CALL", "RANK-009"),
     ("caching", "state"): ("GUARD",),
@@ -40,7 +44,7 @@ def rules_for(path):
 
 
 def run_rules(backend, folder, prefixes):
-    """Exit with 1 at the first rule that fails, with the backend that is in the folder."""
+    """Exit with 1 at the first rule that does not pass, with the backend that is in the folder."""
     os.setsid()
     os.environ["TMPDIR"] = tempfile.tempdir = folder
     sys.path.insert(0, folder)
@@ -56,7 +60,9 @@ def run_rules(backend, folder, prefixes):
     for rule in (rule for prefix in prefixes for rule in all_rules() if rule.id.startswith(prefix)):
         signal.alarm(SECONDS)
         run = Isolated(backend, "cpu", 2, SECONDS).run if rule.fresh else partial(run_rule, subject=subject)
-        if any(run(rule, each).status == "failed" for each in (rule.each(backend) if rule.each else [None])):
+        # A rule with cases is unsupported for the dtypes that the framework lacks.
+        allowed = ("passed", "unsupported") if rule.each else ("passed",)
+        if any(run(rule, each).status not in allowed for each in (rule.each(backend) if rule.each else [None])):
             sys.exit(1)
 
 

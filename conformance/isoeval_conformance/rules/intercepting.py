@@ -76,7 +76,7 @@ def replicas_share_weights(subject: Subject) -> None:
     expect_outputs(subject, replica, doubled)
 
 
-@rule("CALL-004", *NEEDS, call="modules.layer_by_layer()")
+@rule("CALL-004", *NEEDS, fresh=True, call="modules.layer_by_layer()")
 def switches_are_restored(subject: Subject) -> None:
     """layer_by_layer keeps the result, and restores the framework's switches, also after an error."""
     model, modules = new_model(subject), subject.backend.modules

@@ -73,6 +73,8 @@ def loaders_keep_their_own_ways(subject: Subject) -> None:
         expect_bits(run.read("outputs/output"), _X[positions])
         expect_equal({"index": run.index.tolist()}, {"index": positions})
         expect_equal({"batches": sorted(map(sorted, seen))}, {"batches": sorted(map(sorted, batches))})
+        if subject.backend.loaders.is_stream(loader) and (parts := subject.backend.loaders.take_stream_apart(loader)):
+            expect_equal({"shuffles": parts.shuffles, "length": parts.length or 11}, {"shuffles": False, "length": 11})
 
 
 def _noting(seen: list[list[int]], x: Any) -> Any:

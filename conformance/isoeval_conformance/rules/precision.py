@@ -65,3 +65,18 @@ def settings_do_not_lower_it(subject: Subject) -> None:
                 result = model(given)
             expect_equal(modules.numeric_state(), before)
         expect_close(subject.kit.values(result), expected, 1e-5)
+
+
+@rule("PRECISION-004", *NEEDS, call="model(x) within precision.in_float32()")
+def models_do_not_lower_it(subject: Subject) -> None:
+    """Within in_float32, a model that would round to 16 bits does not. Afterwards it does again."""
+    x, precision = np.random.default_rng(0).standard_normal((2, 4), "float32"), subject.backend.precision
+    for name, model in subject.kit.narrowing_models().items():
+        subject.given(f"a model that {name}")
+        moved = model if subject.device == "cpu" else subject.backend.modules.copy_to(model, subject.device)
+        rounded = subject.kit.values(subject.run(moved, x))
+        with precision.in_float32(moved, lambda tensor: precision.cast(tensor, "float32")):
+            result = subject.run(moved, x)
+        expect_close(subject.kit.values(result), x, 1e-6)
+        subject.given(f"a model that {name}, after in_float32")
+        subject.expect_tensor(subject.run(moved, x), rounded)

@@ -352,3 +352,13 @@ def suppressing(exchange):
             exchange(*arguments)
 
     return quiet
+
+
+class TakesTwoArguments(TorchMetrics):
+    def empty_copy(self, metric):
+        return dataclasses.replace(super().empty_copy(metric), parameters=["preds", "target"])
+
+
+class OverlooksAutocastModes(TorchTransfers):
+    def thread_modes(self):
+        return torch.is_grad_enabled()
