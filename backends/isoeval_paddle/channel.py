@@ -30,11 +30,12 @@ class PaddleChannel:
         self._group = group
         self._store, self._address = stores.connect_to_job()
         self._place = paddle.framework._current_expected_place()
-        self._on_host = group.backend.lower() == "gloo"
+        # A group of one rank has no engine, and -1 as its rank.
+        self._on_host = group.nranks == 1 or group.backend.lower() == "gloo"
         self._pairs: dict[int, Any] = {}
         self._meetings = dict.fromkeys(range(group.nranks), 0)
         self._host = _host_number()
-        self.rank: int = group.rank
+        self.rank: int = group.ranks.index(paddle.distributed.get_rank())
         self.size: int = group.nranks
         self._store.add(self._key("process", self.rank), self._host << 32 | os.getpid())
 

@@ -30,7 +30,7 @@ class PaddleCollectives:
 
     def wrap(self, group: Any) -> PaddleChannel | None:
         dist = _initialised()
-        if dist is None or not isinstance(group, dist.communication.group.Group) or group.rank < 0:
+        if dist is None or not isinstance(group, dist.communication.group.Group) or dist.get_rank() not in group.ranks:
             return None
         if group.id not in self._channels:
             from isoeval_paddle.channel import PaddleChannel

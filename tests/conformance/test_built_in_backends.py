@@ -35,3 +35,9 @@ def test_the_jax_backend_passes_the_rules_of_its_capabilities():
 def test_a_kit_without_an_optional_member_gets_the_reason():
     (result,) = check_backend("tiny", rules=["LAYER-001"]).results
     assert (result.status, result.reason.split(";")[0]) == ("unsupported", "its kit has no nested_model()")
+
+
+@pytest.mark.parametrize("name", ["torch", "paddle"])
+def test_a_group_may_have_one_rank(name):
+    (result,) = check_backend(name, rules=["RANK-007"], nproc=2).results
+    assert result.status == "passed"
