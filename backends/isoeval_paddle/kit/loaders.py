@@ -42,6 +42,10 @@ class LoadersKit:
             "a worker_init_fn": (load(shifted, num_workers=1, worker_init_fn=_start_worker), fours),
             "its own loop": (_OwnLoop(shifted, batch_size=4, shuffle=True), fours),
             "a loop that does without its base": (_OpaqueLoop(plain, batch_size=4), [range(6), range(6, 11)]),
+            "such a loop and shards in order": (
+                _OpaqueLoop(plain, batch_sampler=io.DistributedBatchSampler(plain, 4)),
+                [range(6), range(6, 11)],
+            ),
             "a sampler of the first five": (picking(io.SequenceSampler(range(5))), [range(4), [4]]),
             "a random sampler of the first four": (picking(io.RandomSampler(range(4))), fours[:1]),
             "shards of the first four": (sharded(io.DistributedBatchSampler, 4), fours[:1]),

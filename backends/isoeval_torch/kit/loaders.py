@@ -35,6 +35,10 @@ class LoadersKit:
             "a worker_init_fn": (load(shifted, num_workers=1, worker_init_fn=_start_worker), fours),
             "its own loop": (_OwnLoop(shifted, batch_size=4, shuffle=True), fours),
             "a loop that does without its base": (_OpaqueLoop(samples, batch_size=4), [range(6), range(6, 11)]),
+            "such a loop and shards in order": (
+                _OpaqueLoop(samples, 4, sampler=io.DistributedSampler(samples, 1, 0, shuffle=False)),
+                [range(6), range(6, 11)],
+            ),
             "a sampler of the first five": (load(samples, sampler=io.SequentialSampler(range(5))), [range(4), [4]]),
             "a random sampler of the first four": (load(samples, sampler=io.RandomSampler(range(4))), fours[:1]),
             "shards of the first four": (load(samples, sampler=io.DistributedSampler(range(4), 2, 1)), fours[:1]),

@@ -23,6 +23,7 @@ def nested_layers_are_described(subject: Subject) -> None:
     kinds = {path: layer.kind for path, layer in layers.items() if layer.weights or path in nested.KINDS}
     expect_equal(kinds, nested.KINDS)
     expect_equal([path for path in layers if path and "." not in path], ["stem", "embed", "block", "head"])
+    expect_equal({"aliases": {layers[path].alias for path in nested.KINDS}}, {"aliases": {None}})
     for path, expected in nested.SETTINGS.items():
         subject.given(f"the settings of {path} in the kit's nested model")
         expect_equal({name: layers[path].settings.get(name) for name in expected}, expected)

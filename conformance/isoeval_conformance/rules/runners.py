@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import numpy as np
 
 import isoeval
 from isoeval.plugin_api import Array, RunnerOptions, named_leaves
+from isoeval.plugins.registry import registered_specs
 from isoeval_conformance.expectations import expect, expect_bits, expect_close, expect_equal, expect_refusal
 from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
 from isoeval_conformance.rule import rule
@@ -94,7 +96,13 @@ def _output(subject: Subject, path: Path) -> str:
 
 @rule("RUN-005", "runners", call="isoeval.load_model(bytes)(x)")
 def bytes_load(subject: Subject) -> None:
-    """A model in one file loads from its bytes, which say whose they are."""
+    """A model in one file loads from its bytes, which say whose they are. Text and NumPy's files are not claimed."""
+    arrays = io.BytesIO()
+    np.savez(arrays, x=np.zeros(3))
+    recognises = next(spec for spec in registered_specs() if spec.name == subject.name).recognises
+    for kind, data in {"text": b"name,label\n" * 40, "a .npz file": arrays.getvalue()}.items():
+        subject.given(f"recognises() of {kind}")
+        expect(recognises is None or not recognises(data), "True", "False")
     for path in _files(subject, "its bytes"):
         parts = tuple(file.read_bytes() for file in _files_of(subject, path))
         try:
