@@ -96,7 +96,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["torch", "paddle"])
     parser.add_argument("--per-file", type=int, default=5)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", type=Path, help="an earlier output, whose missed mutants are tried again")
     options = parser.parse_args()
     backend, harmless = options.backend, harmless_in(options.backend)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from isoeval.plugin_api import Array, host_dtype
-from isoeval_conformance.expectations import expect, expect_bits, expect_equal, shown
+from isoeval_conformance.expectations import NotApplicable, expect, expect_bits, expect_equal, shown
 from isoeval_conformance.inputs import array_of
 from isoeval_conformance.rule import rule
 from isoeval_conformance.subject import Subject
@@ -128,6 +128,7 @@ def likelihoods_are_precise(subject: Subject) -> None:
 def row_hashes_are_exact(subject: Subject) -> None:
     """The products of a tensor's words with a key are exact, for any layout and for rows that end within a block."""
     random, reductions = np.random.default_rng(0), subject.backend.reductions
+    _require_reducing(subject)
     large = random.integers(-(2**15), 2**15, (3, 40_000), "int16").view("float32")
     for tensor, array in [*subject.views(), (subject.tensor(large), large)]:
         if not (array.size and array.ndim and reductions.can_reduce(tensor)):
@@ -153,6 +154,7 @@ def differences_are_measured(subject: Subject) -> None:
 
 def _scores(subject: Subject) -> Iterator[tuple[Any, Array, int, Array]]:
     """Yield scores with ties, a far outlier or a NaN: as a tensor and in float64, with a class axis and labels."""
+    _require_reducing(subject)
     random = np.random.default_rng(0)
     for dtype in [dtype for dtype in _FLOATS if dtype in subject.dtypes]:
         for shape, axis, odd in [
@@ -167,3 +169,8 @@ def _scores(subject: Subject) -> Iterator[tuple[Any, Array, int, Array]]:
             subject.given(f"{dtype} scores of the shape {shape} with a {odd}, and the classes on axis {axis}")
             if subject.backend.reductions.can_reduce(tensor):
                 yield tensor, scores, axis, random.integers(shape[axis], size=(*shape[:axis], *shape[axis + 1 :]))
+
+
+def _require_reducing(subject: Subject) -> None:
+    if not subject.backend.reductions.can_reduce(subject.tensor(np.ones(2, "float32"))):
+        raise NotApplicable(f"it reduces no float32 tensor on {subject.device}")
