@@ -30,6 +30,10 @@ class FlaxModules(Modules):
         modes = [(inner, name, vars(inner)[name]) for inner in modules for name in _MODES if name in vars(inner)]
         # Attention refuses to run until it is told whether it decodes.
         undecided = [m for m in modules if isinstance(m, nnx.MultiHeadAttention) and m.decode is None]
+        # A model's own code may still ask for the batch's statistics, or sow.
+        variables = [(inner, name, value) for inner in modules for name, value in vars(inner).items()]
+        kept = [(v, v.get_value()) for _, _, v in variables if isinstance(v, (nnx.BatchStat, nnx.Intermediate))]
+        known = {(id(inner), name) for inner, name, _ in variables}
         try:
             if module is not None:
                 module.eval()
@@ -37,6 +41,13 @@ class FlaxModules(Modules):
                 inner.decode = False
             yield
         finally:
+            for variable, before in kept:
+                if variable.get_value() is not before:
+                    variable.set_value(before)
+            for inner in modules:
+                for name, value in list(vars(inner).items()):
+                    if isinstance(value, nnx.Intermediate) and (id(inner), name) not in known:
+                        delattr(inner, name)
             if module is not None and any(value is False for _, _, value in modes):
                 module.train()  # A module may override it, to undo what its eval() did.
             for inner, name, value in (*modes, *((inner, "decode", None) for inner in undecided)):

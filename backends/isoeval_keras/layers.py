@@ -23,10 +23,11 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "batch_norm": (nn.BatchNormalization,),
     "layer_norm": (nn.LayerNormalization,),
     "group_norm": (nn.GroupNormalization,),
+    "prelu": (nn.PReLU,),
     "attention": (nn.MultiHeadAttention, nn.GroupQueryAttention),
 }
 _ROLES = {
-    **dict.fromkeys(("kernel", "gamma", "scale", "embeddings"), "weight"),
+    **dict.fromkeys(("kernel", "gamma", "scale", "embeddings", "alpha"), "weight"),
     "beta": "bias",
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
@@ -160,7 +161,7 @@ def _weight(name: str, variable: Any) -> Weight:
 
 def _canonical(weight: Weight, layer: Any, kind: str, is_output: bool) -> Weight:
     axes, shape = list(range(len(weight.shape))), weight.shape
-    if kind == "linear" and weight.name == "bias":
+    if kind == "prelu" or (kind == "linear" and weight.name == "bias"):
         return rearranged(weight, axes, [math.prod(shape)])
     if weight.name != "kernel":
         return weight

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -37,7 +38,7 @@ class KerasModules(Modules):
 
     def intercept(self, module: Any, around: Around) -> Callable[[], None]:
         stack = ExitStack()
-        stack.callback(intercept_method(module, "call", around))
+        stack.callback(intercept_method(module, "call", partial(_with_masks, around)))
         if has_fused_activation(module):
             # In other frameworks the activation is no part of the layer, so it is applied outside the interception.
             attributes, activation = vars(module), module.activation
@@ -61,3 +62,17 @@ class KerasModules(Modules):
     def layer_by_layer(self) -> AbstractContextManager[None]:
         eager: AbstractContextManager[None] = import_module("jax").disable_jit() if engine == "jax" else nullcontext()
         return eager
+
+
+def _with_masks(around: Around, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Keras hangs a mask on a tensor, and has no public way to it. Tensors that are put in its place get it too."""
+    masking = import_module("keras.src.backend.common.masking")
+    masks = [masking.get_keras_mask(leaf) for leaf in keras.tree.flatten((args, kwargs))]
+
+    def masked(*args: Any, **kwargs: Any) -> Any:
+        for leaf, mask in zip(keras.tree.flatten((args, kwargs)), masks, strict=False):
+            if mask is not None:
+                masking.set_keras_mask(leaf, mask)
+        return call(*args, **kwargs)
+
+    return around(masked, args, kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import tempfile
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,8 @@ def _on(device: str) -> Any:
 
 
 def _read(path: Path, options: RunnerOptions) -> Any:
+    if path.is_file() and not zipfile.is_zipfile(path):  # Keras would say that it is not found.
+        raise ValueError("it is cut short, or no .keras file")
     try:
         with _on(options.device):
             return keras.saving.load_model(path, compile=False, safe_mode=True)

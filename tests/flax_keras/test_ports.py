@@ -1,8 +1,11 @@
 import runpy
 
+import jax
 import keras
 import numpy as np
 import pytest
+import torch
+from flax import nnx
 
 import isoeval
 from tests.flax_keras.ports import IMAGES, TOKENS, KerasTransformer, cnn, transformer
@@ -111,3 +114,63 @@ def test_a_keras_file_with_code_is_not_run(tmp_path):
     with pytest.raises(isoeval.ModelError, match="safe mode"):
         isoeval.evaluate(tmp_path / "code.keras", np.ones((2, 3), "float32"))
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_fault_between_channels_last_layers_is_blamed_on_neither():
+    nn, layers = torch.nn, keras.layers
+    original = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.ReLU(), nn.Conv2d(4, 6, 3, padding=1))
+    padded = [layers.ZeroPadding2D(1), layers.Conv2D(4, 3, 2, activation="tanh", name="a")]
+    inner = [layers.Permute((2, 3, 1)), *padded, layers.Conv2D(6, 3, padding="same", name="b")]
+    port = keras.Sequential([keras.Input((3, 10, 10)), *inner, layers.Permute((3, 1, 2))])
+    isoeval.copy_weights(original, port, names={"0": "a", "2": "b"})
+    (finding,) = isoeval.locate(original, port, np.random.default_rng(0).random((4, 3, 10, 10), "float32")).findings
+    assert finding.layer == ""
+    assert "it gives '2' another input than the reference does" in finding.causes
+
+
+def test_a_keras_mask_stays_with_the_tensors_that_locate_hands_on():
+    def masked(epsilon):
+        tokens = keras.Input((6,), dtype="int32")
+        x = keras.layers.Embedding(20, 8, mask_zero=True, name="embed")(tokens)
+        x = keras.layers.LayerNormalization(epsilon=epsilon, name="norm")(x)
+        return keras.Model(tokens, keras.layers.MultiHeadAttention(2, 4, name="attn")(x, x))
+
+    original, port = masked(1e-3), masked(1e-5)
+    isoeval.copy_weights(original, port)
+    found = isoeval.locate(original, port, np.int32([[1, 2, 3, 4, 0, 0], [5, 6, 7, 0, 0, 0]]))
+    assert [finding.layer for finding in found.findings] == ["norm"]
+
+
+def test_prelu_crosses_to_keras():
+    original = randomised(torch.nn.Sequential(torch.nn.PReLU(4)))
+    port = keras.Sequential([keras.Input((4,)), keras.layers.PReLU()])
+    isoeval.copy_weights(original, port)
+    assert isoeval.compare(original, port, data=-np.ones((2, 4), "float32")).passed
+
+
+class Normed(nnx.Module):
+    def __init__(self):
+        self.norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        return self.norm(x)
+
+
+def test_a_flax_model_that_insists_on_training_or_sows_is_left_as_it_was():
+    class Insisting(Normed):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "seen", x)
+            return self.norm(x, use_running_average=False)
+
+    model = Insisting()
+    isoeval.evaluate(model, np.ones((8, 4), "float32"), batch_size=4)
+    assert (model.norm.mean[...].tolist(), hasattr(model, "seen")) == ([0, 0, 0, 0], False)
+
+
+def test_layers_within_vmap_are_not_said_to_agree():
+    class Mapped(Normed):
+        def __call__(self, x):
+            return jax.vmap(lambda row: 2 * self.norm(row))(x)
+
+    (finding,) = isoeval.locate(Normed(), Mapped(), np.ones((8, 4), "float32")).findings
+    assert finding.causes[0] == "the fault is within it, and none of its layers was seen to run"

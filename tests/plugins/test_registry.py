@@ -134,3 +134,22 @@ def test_backend_of_knows_tensors_modules_and_models(framework):
     assert {isoeval.backend_of(thing).name for thing in things} == {framework}
     with pytest.raises(isoeval.BackendError, match="list"):
         isoeval.backend_of([1])
+
+
+@pytest.mark.parametrize(
+    "fault", [{"api_version": 2}, {"capabilities": {"modules": "isoeval_torch.modules:TorchModules"}}]
+)
+def test_the_models_of_a_refused_backend_do_not_run_as_plain_functions(tmp_path, fault):
+    add_plugin(tmp_path, "refused", plugin(name="refused", owns=("__main__", "numpy"), **fault))
+    code = """
+        import isoeval, numpy as np
+        class Module:
+            def __call__(self, x):
+                return x
+        assert len(isoeval.evaluate(lambda x: x, np.ones((2, 2)))) == 2
+        try:
+            isoeval.evaluate(Module(), np.ones((2, 2)))
+        except isoeval.BackendError as error:
+            print(error)
+    """
+    assert "The refused backend is not available" in run_python(code, path=tmp_path).stdout

@@ -233,6 +233,7 @@ def settings_are_canonical(subject: Subject) -> None:
     weights = {**model_weights(), "conv.weight": model_weights()["conv.weight"].transpose(1, 0, 2, 3).copy()}
     found = isoeval.locate(model, new_model(subject, weights), model_inputs())
     expect_equal([finding.layer for finding in found.findings], ["conv"])
+    subject.given("the layers whose calls locate saw, through modules.intercept()")
     expect_equal([layer.layer for layer in found.layers if layer.error is not None], [*list(layers)[1:], ""])
 
 

@@ -77,6 +77,8 @@ class Replay:
         self._frames: list[_Frame] = []
         self._clock = itertools.count()
         self._muted = False
+        # The order of axes in which the candidate was last seen to hold the reference's values.
+        self._axes: Axes = None
 
     def __call__(self, partner: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         path = self._paths.get(partner)
@@ -88,6 +90,7 @@ class Replay:
         if any(found.error > FAR for found in inputs):
             return self._off_track(path, call, inputs, forward, args, kwargs)
         self._check_given(path, inputs)
+        self._axes = inputs[0].axes if inputs else self._axes
         if inputs and inputs[0].expected is not inputs[0].plain and inputs[0].plain.shape == inputs[0].shape:
             # Another order of axes in the same shape is a layout only if the layer works in it.
             plain_run = self._quietly(forward, *replaced((args, kwargs), inputs, plain=True))
@@ -117,7 +120,7 @@ class Replay:
         self._counts[path] += 1
         tried = []
         for call in (*calls[number:], *reversed(calls[:number]))[:8]:
-            tried.append((call, match(call.inputs, arguments, self._rule)))
+            tried.append((call, match(call.inputs, arguments, self._rule, usual=self._axes)))
             if all(found.error <= FAR for found in tried[-1][1]):
                 return tried[-1]
         return tried[0]
@@ -178,16 +181,21 @@ class Replay:
         frame.drift = frame.drift or (path, next(self._clock))
         frame.first_input_mismatch = frame.first_input_mismatch or frame.drift
         # A layer that has no others within takes any shape, and the reference's is then the one to trust.
-        given = replaced((args, kwargs), inputs, plain=plain or (path in self._leaves and inputs[0].error > FAR))
+        axes = self._axes if inputs[0].axes == self._axes else None
+        is_foreign = path in self._leaves and inputs[0].error > FAR and axes is None
+        given = replaced((args, kwargs), inputs, plain=plain or is_foreign)
         self._muted = True
         try:
             result = forward(*args, **kwargs)
         finally:
             self._muted = False
         if self._is_right(call, result):
+            frame.first_input_mismatch = (
+                None if frame.first_input_mismatch is frame.drift else frame.first_input_mismatch
+            )
             self._outcome(path).compensated, frame.drift = True, None
         else:
-            self._judge(path, call, forward, given[0], given[1], sure=False)
+            self._judge(path, call, forward, given[0], given[1], sure=False, axes=None if plain else axes)
         return result
 
     def _quietly(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:

@@ -25,6 +25,7 @@ from isoeval.weights.names import Names, outer_paths
 
 _RAISED = object()
 _OWN_CODE = "the fault is in its own code: the layers within it agree"
+_UNSEEN = "the fault is within it, and none of its layers was seen to run"
 
 
 class Search:
@@ -139,6 +140,8 @@ class Search:
             return [] if outcome is not None and outcome.compensated else stated
         if not stated and is_explained:
             return []
+        if not (is_leaf or stated or orders[1] or self._misfit) and orders[0] and math.isfinite(self.output_error):
+            return [_UNSEEN, *outcome.causes]
         clues = [] if stated else [*self._inspector.clues(path, self.pairs[path]), *self._order_clue(*orders)]
         causes = [*stated, *clues, *outcome.causes]
         return (causes or ["it computes something else"]) if is_leaf or stated else [_OWN_CODE, *causes]

@@ -97,7 +97,10 @@ def _load(entry: EntryPoint) -> Plugin:
         problem = _problem_with(spec, entry.name)
     except (Exception, SystemExit) as cause:
         return _broken(entry.name, f"its plugin {origin} failed to load ({summary_of(cause)})", cause=cause)
-    return _broken(entry.name, f"its plugin {origin} {problem}") if problem else Plugin(spec, Backend(spec))
+    if problem:  # It keeps its claim, so that its modules get this reason and do not run as plain functions.
+        owns = spec.owns if isinstance(spec, BackendSpec) and isinstance(spec.owns, (tuple, list)) else ()
+        return _broken(entry.name, f"its plugin {origin} {problem}", tuple(owns))
+    return Plugin(spec, Backend(spec))
 
 
 def _problem_with(spec: object, name: str) -> str | None:

@@ -117,6 +117,8 @@ def _owner_of_type(kind: type, capability: str | None) -> Backend | None:
         if top == "builtins":
             continue
         claims = [spec for spec in specs if top in spec.owns]
+        if any(not _registered()[spec.name].problem and top in spec.owns for spec in registered_specs()):
+            claims = [spec for spec in claims if not _registered()[spec.name].problem]
         owners = [spec.name for spec in claims if not spec.fallback] or [spec.name for spec in claims]
         # Where an add-on claims a framework's types too, the backend named after the framework has them.
         if top in owners or len(owners) == 1:
