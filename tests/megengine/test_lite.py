@@ -34,7 +34,8 @@ def test_this_environment_has_numpy_1_and_no_other_framework():
 
 def test_the_backend_conforms():
     results = check_backend("megengine").results
-    assert {result.status for result in results if result.id.startswith(("RUN", "PLUGIN"))} == {"passed"}
+    others = {r.id: r.status for r in results if r.id.startswith(("RUN", "PLUGIN")) and r.status != "passed"}
+    assert others == {"RUN-011": "unsupported", "RUN-012": "unsupported"}  # Its kit has no optional member.
 
 
 @pytest.mark.parametrize(

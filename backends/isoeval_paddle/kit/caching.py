@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from isoeval.plugin_api import Array
@@ -46,7 +47,7 @@ class CachingKit:
     def odd_models(self) -> dict[str, Callable[[int], Any]]:
         def hooked(number: int) -> Any:
             layer = _linear(1)
-            layer.register_forward_post_hook(lambda _, inputs, output: output * number)
+            layer.register_forward_post_hook(partial(_scaled, number))
             return layer
 
         return {
@@ -72,6 +73,10 @@ class _Holder(nn.Layer):
 
     def forward(self, x: Any) -> Any:
         return x @ self.held[0].to_dense()
+
+
+def _scaled(number: int, layer: Any, inputs: Any, output: Any) -> Any:
+    return output * number
 
 
 def _linear(number: int) -> Any:

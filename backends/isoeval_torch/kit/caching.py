@@ -63,7 +63,7 @@ class CachingKit:
 
         def hooked(number: int) -> Any:
             layer = _linear(1)
-            layer.register_forward_hook(lambda _, inputs, output: output * number)
+            layer.register_forward_hook(partial(_scaled, number))
             return layer
 
         x, dense, plain = torch.ones(3, 4), torch.Tensor.to_dense, torch.Tensor.dequantize
@@ -112,6 +112,10 @@ class _Holder(torch.nn.Module):
 
     def forward(self, x: Any) -> Any:
         return x @ self.read(self.weight)
+
+
+def _scaled(number: int, layer: Any, inputs: Any, output: Any) -> Any:
+    return output * number
 
 
 def _linear(number: int) -> Any:
