@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -17,6 +19,7 @@ from isoeval.plugin_api import Around
 
 NUMBER = "_isoeval_interception"
 
+_sees_tracers = ContextVar("sees_tracers", default=False)
 _numbers = itertools.count()
 _arounds: dict[int, dict[object, Around]] = {}
 
@@ -41,6 +44,16 @@ def intercept(module: Any, around: Around) -> Callable[[], None]:
     return undo
 
 
+@contextmanager
+def seeing_tracers() -> Iterator[None]:
+    """Intercept calls within a transform too, for a function that needs no values."""
+    token = _sees_tracers.set(True)
+    try:
+        yield
+    finally:
+        _sees_tracers.reset(token)
+
+
 def own_class(module: Any) -> type:
     """Return a module's class, whether or not it is intercepted."""
     return type(module).__mro__[1] if NUMBER in vars(module) else type(module)
@@ -52,7 +65,9 @@ def _subclass(cls: Any) -> type:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         call: Any = functools.partial(cls.__call__, self)
         # Within vmap or grad there are no values to see.
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs))):
+        if _sees_tracers.get() or not any(
+            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs))
+        ):
             for around in list(_arounds.get(vars(self).get(NUMBER, -1), {}).values()):
                 call = functools.partial(_through, around, call)
         return call(*args, **kwargs)

@@ -47,7 +47,8 @@ def describe(path: str, module: Any, around: tuple[int, ...] = ()) -> Iterator[L
         for name, value in members.items()
         if isinstance(value, nnx.Variable) and not isinstance(value, _NO_WEIGHTS) and value.get_value() is not None
     }
-    yield Layer(path, kind, weights, module, _operation(module, kind), _settings_of(module, kind) if is_known else {})
+    settings = _settings_of(module, kind) if is_known else {}
+    yield Layer(path, kind, weights, module, _operation(module, kind), settings, training=_training(module, kind))
     for name, value in members.items():
         if isinstance(value, nnx.Module) and id(value) not in (*around, id(module)):
             own = _PROJECTIONS.get(name, name) if kind == "attention" else name
@@ -91,6 +92,14 @@ def _settings_of(module: Any, kind: str) -> dict[str, Any]:
     return canonical_settings(**settings)
 
 
+def _training(module: Any, kind: str) -> dict[str, float]:
+    if kind == "batch_norm":
+        return {"momentum": round(1 - module.momentum, 9)}
+    if kind == "attention":
+        return {"dropout": module.dropout_rate}
+    return {"dropout": module.rate} if isinstance(module, nnx.Dropout) else {}
+
+
 def _weight(name: str, variable: Any) -> Weight:
     def write(array: Array) -> None:
         variable.set_value(jax.device_put(array.copy(), getattr(variable.get_value(), "sharding", None)))
@@ -115,5 +124,8 @@ def _canonical(weight: Weight, module: Any, kind: str) -> Weight:
     # By default it is a plain convolution of the dilated input, so its kernel is the mirror image of torch's.
     turned, spatial = rearranged(weight, [axes[-2], axes[-1], *axes[:-2]]), tuple(axes[2:])
     return dataclasses.replace(
-        turned, read=lambda: np.flip(turned.read(), spatial), write=lambda array: turned.write(np.flip(array, spatial))
+        turned,
+        read=lambda: np.flip(turned.read(), spatial),
+        write=lambda array: turned.write(np.flip(array, spatial)),
+        arrange=lambda array: np.flip(turned.arrange(array), spatial),
     )

@@ -11,7 +11,10 @@ def isoeval_backend() -> BackendSpec:
         requires=("flax", "jax"),
         install='pip install "isoeval[flax]"',
         owns=("flax",),
-        capabilities={"modules": "isoeval_flax.modules:FlaxModules"},
+        capabilities={
+            "modules": "isoeval_flax.modules:FlaxModules",
+            "gradients": "isoeval_flax.gradients:FlaxGradients",
+        },
         tensors_from="jax",
         fallback=True,
     )

@@ -62,9 +62,8 @@ def _describe(path: str, alias: str, value: Any, around: tuple[int, ...], is_pro
         inner = {id(weight) for _, _, member in members for layer in _layers_in(member) for weight in layer.weights}
         weights = _weights_of(value, kind, [weight for weight in value.weights if id(weight) not in inner], path)
         quantised = getattr(value, "quantization_mode", None) is not None and bool(weights)
-        yield Layer(
-            path, kind, weights, value, _operation(value, kind), _settings_of(value, kind), other_path, quantised
-        )
+        operation, settings = _operation(value, kind), _settings_of(value, kind)
+        yield Layer(path, kind, weights, value, operation, settings, other_path, quantised, _training(value, kind))
     else:
         yield Layer(path, kind, {}, None, "modulelist", alias=other_path)
     for name, other, member in members:
@@ -130,6 +129,14 @@ def _settings_of(layer: Any, kind: str) -> dict[str, Any]:
     if kind == "group_norm" and layer.groups == -1:
         del settings["groups"]
     return canonical_settings(**settings, negative_slope=getattr(layer, "negative_slope", None) or None)
+
+
+def _training(layer: Any, kind: str) -> dict[str, float]:
+    if kind == "batch_norm":
+        return {"momentum": round(1 - layer.momentum, 9)}
+    if kind == "attention":
+        return {"dropout": layer.dropout}
+    return {"dropout": layer.rate} if isinstance(layer, nn.Dropout) else {}
 
 
 def _weights_of(layer: Any, kind: str, variables: list[Any], path: str) -> dict[str, Weight]:

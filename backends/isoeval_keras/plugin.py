@@ -15,6 +15,7 @@ def isoeval_backend() -> BackendSpec:
         owns=("keras",),
         capabilities={
             "modules": "isoeval_keras.modules:KerasModules",
+            "gradients": "isoeval_keras.gradients:KerasGradients",
             "runners": "isoeval_keras.runners:KerasRunners",
         },
         suffixes=(".keras",),

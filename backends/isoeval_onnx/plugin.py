@@ -13,6 +13,7 @@ def isoeval_backend() -> BackendSpec:
         capabilities={
             "devices": "isoeval_onnx.devices:OnnxDevices",
             "runners": "isoeval_onnx.runners:OnnxRunners",
+            "operations": "isoeval_onnx.operations:OnnxOperations",
         },
         suffixes=(".onnx",),
         # The first field of the protocol buffer is the format's version, a small number.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,6 +32,8 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "attention": (nn.MultiHeadAttention, paddle.compat.nn.MultiheadAttention),
 }
 
+_DROPOUTS = (nn.Dropout, nn.Dropout2D, nn.Dropout3D, nn.AlphaDropout)
+
 _ROLES = {
     ("batch_norm", "_mean"): "running_mean",
     ("batch_norm", "_variance"): "running_var",
@@ -46,6 +49,9 @@ _SETTINGS = {
     "norm_first": "normalize_before",
     **{name: name for name in ("epsilon", "stride", "padding", "padding_mode", "dilation", "ceil_mode")},
     **{name: name for name in ("count_include_pad", "output_size", "negative_slope", "alpha")},
+    **{name: name for name in ("beta", "threshold", "upscale_factor", "downscale_factor")},
+    "minimum": "min",
+    "maximum": "max",
 }
 
 
@@ -73,7 +79,9 @@ def describe_layer(path: str, module: Any, alias: str) -> list[Layer]:
             shape = tuple(module._normalized_shape)
         weights[_ROLES.get((kind, name), name)] = _weight(name, tensor, shape, transposed)
     operation, settings = type(module).__name__.lower(), _settings_of(module, kind)
-    layer = Layer(path, kind, weights, module, operation, settings, alias if alias != path else None)
+    layer = Layer(
+        path, kind, weights, module, operation, settings, alias if alias != path else None, training=_training(module)
+    )
     return with_projections(layer) if kind == "attention" else [layer]
 
 
@@ -98,19 +106,44 @@ def _settings_of(module: Any, kind: str) -> dict[str, Any]:
         settings["output_padding"] = own["output_padding"]
     settings["activation"] = own.get("activation")
     if kind == "embedding":
-        settings["max_norm"] = own.get("max_norm") or 0
+        index = own.get("padding_idx")  # In torch it only stops the gradient.
+        settings.update(max_norm=own.get("max_norm") or 0, zeroed_padding_index="none" if index is None else index)
     if kind == "batch_norm" and not isinstance(module, nn.BatchNorm):
         settings["batch_statistics"] = own.get("use_global_stats") is False
     if isinstance(module, nn.GELU):
         settings["approximation"] = "tanh" if own["approximate"] in (True, "tanh") else "none"
     if isinstance(module, nn.Upsample):
         settings.update(interpolation=module.mode.lower(), align_corners=bool(module.align_corners))
+        settings.update(align_mode=module.align_mode, output_size=module.size, scale_factor=module.scale_factor)
+    if isinstance(module, nn.AvgPool2D | nn.AvgPool3D):
+        settings["divisor"] = own.get("divisor") or "none"
+    if isinstance(module, nn.Softshrink | nn.Hardshrink):
+        settings.update({"lambda": settings.pop("threshold")})
+    if kind in ("conv", "conv_transpose") or "pool" in type(module).__name__.lower():
+        settings["padding"] = _padding_of(settings["padding"], type(module).__name__, own.get("data_format") or "NC")
     return canonical_settings(**settings)
 
 
+def _padding_of(padding: Any, name: str, data_format: str) -> Any:
+    """Paddle also takes a number for each side of each axis, in a row or in pairs, and pairs for all of the axes."""
+    if not isinstance(padding, (list, tuple)) or (axes := re.search(r"(\d)D", name)) is None:
+        return padding
+    sides, count = np.ravel(padding), int(axes[1])
+    if len(sides) == 2 * count + 4:
+        sides = sides[4:] if data_format.startswith("NC") else sides[2:-2]
+    return (sides.reshape(count, 2) if len(sides) == 2 * count else sides).tolist()
+
+
+def _training(module: Any) -> dict[str, float]:
+    if isinstance(module, _KINDS["batch_norm"]):
+        return {"momentum": round(1 - vars(module)["_momentum"], 9)}
+    if isinstance(module, (*_KINDS["attention"], nn.layer.rnn.RNNBase)):
+        return {"dropout": vars(module)["dropout"]}
+    return {"dropout": module.p} if isinstance(module, _DROPOUTS) else {}
+
+
 def _weight(name: str, tensor: Any, shape: tuple[int, ...], transposed: bool) -> Weight:
-    def read() -> Array:
-        array = _tensors.to_host(tensor)
+    def arrange(array: Array) -> Array:
         return array.T if transposed else array.reshape(shape)
 
     def write(array: Array) -> None:
@@ -118,4 +151,4 @@ def _weight(name: str, tensor: Any, shape: tuple[int, ...], transposed: bool) ->
         values = _tensors.from_host(np.array(array.T if transposed else array.reshape(tensor.shape), order="C"))
         tensor.set_value(_devices.move(values, _devices.device_of(tensor)))
 
-    return Weight(name, tensor, shape, read, write)
+    return Weight(name, tensor, shape, lambda: arrange(_tensors.to_host(tensor)), write, arrange=arrange)

@@ -23,6 +23,8 @@ def isoeval_backend() -> BackendSpec:
             "transfers": "isoeval_paddle.transfers:PaddleTransfers",
             "reductions": "isoeval_paddle.reductions:PaddleReductions",
             "precision": "isoeval_paddle.precision:PaddlePrecision",
+            "operations": "isoeval_paddle.operations:PaddleOperations",
+            "gradients": "isoeval_paddle.gradients:PaddleGradients",
         },
         launchers=(
             Launcher(

@@ -36,6 +36,10 @@ _SETTINGS = {
     "heads": "num_heads",
     **{name: name for name in ("kernel_size", "stride", "padding", "padding_mode", "dilation", "groups", "ceil_mode")},
     **{name: name for name in ("count_include_pad", "output_size", "negative_slope", "alpha", "norm_first")},
+    **{name: name for name in ("beta", "threshold", "upscale_factor", "downscale_factor")},
+    "lambda": "lambd",
+    "minimum": "min_val",
+    "maximum": "max_val",
 }
 
 
@@ -82,7 +86,7 @@ def describe_layer(path: str, module: torch.nn.Module) -> list[Layer]:
         weights["weight"] = dataclasses.replace(weights["weight"], transposed=True)
     quantised = hasattr(module, "_packed_params") if is_script else _is_quantised(module)
     settings = {} if is_script or quantised else _settings_of(module, kind)
-    layer = Layer(path, kind, weights, module, name.lower(), settings, quantised=quantised)
+    layer = Layer(path, kind, weights, module, name.lower(), settings, quantised=quantised, training=_training(module))
     return with_projections(layer) if kind == "attention" else [layer]
 
 
@@ -102,12 +106,24 @@ def _settings_of(module: torch.nn.Module, kind: str) -> dict[str, Any]:
         settings["output_padding"] = own["output_padding"]
     settings["activation"] = own.get("activation", own.get("nonlinearity"))
     if kind == "embedding":
-        settings["max_norm"] = own.get("max_norm") or 0
+        settings.update(max_norm=own.get("max_norm") or 0, zeroed_padding_index="none")
     if kind == "batch_norm":
         settings["batch_statistics"] = module.running_mean is None
     if isinstance(module, nn.Upsample):
-        settings.update(interpolation=module.mode, align_corners=bool(module.align_corners))
+        settings.update(interpolation=module.mode, align_corners=bool(module.align_corners), align_mode=0)
+        settings.update(output_size=module.size, scale_factor=module.scale_factor)
+    if isinstance(module, nn.AvgPool2d | nn.AvgPool3d):
+        settings["divisor"] = module.divisor_override or "none"
     return canonical_settings(**{**settings, "groups": own.get("num_groups", settings["groups"])})
+
+
+def _training(module: torch.nn.Module) -> dict[str, float]:
+    own = vars(module)
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return {"momentum": float("inf") if own["momentum"] is None else own["momentum"]}
+    if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+        return {"dropout": own["dropout"]}
+    return {"dropout": own["p"]} if isinstance(module, nn.modules.dropout._DropoutNd) else {}
 
 
 def _weight(name: str, tensor: torch.Tensor) -> Weight:

@@ -23,6 +23,8 @@ def isoeval_backend() -> BackendSpec:
             "transfers": "isoeval_torch.transfers:TorchTransfers",
             "reductions": "isoeval_torch.reductions:TorchReductions",
             "precision": "isoeval_torch.precision:TorchPrecision",
+            "operations": "isoeval_torch.operations:TorchOperations",
+            "gradients": "isoeval_torch.gradients:TorchGradients",
         },
         launchers=(Launcher("torchrun", rank="RANK", size="WORLD_SIZE", local_rank="LOCAL_RANK"),),
         engine_priority=30,

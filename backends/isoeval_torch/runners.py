@@ -61,16 +61,16 @@ class TorchRunner:
         self._options = options
         self._scripted = scripted
         self._trace = None if options.profile is None else Trace(options.profile)
-        self._arrange: Callable[[Mapping[str, Any]], Any] = lambda inputs: ((), inputs)
+        self.arrange: Callable[[Mapping[str, Any]], Any] = lambda inputs: ((), inputs)
         self.inputs: list[TensorSpec] = []
         self.outputs: list[TensorSpec] = []
         self.bounds: dict[str, range] = {}
         with warnings.catch_warnings():  # Of TorchScript being deprecated, and of torch's own read-only buffers.
             warnings.simplefilter("ignore")
-            self._module: Any = self._load_script(file) if scripted else self._load_program(file)
+            self.module: Any = self._load_script(file) if scripted else self._load_program(file)
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None) -> dict[str, Any]:
-        return self._run(self._module, inputs, outputs)
+        return self._run(self.module, inputs, outputs)
 
     def clone(self) -> TorchRunner:
         twin = copy.copy(self)  # The module has no mode to switch, and so serves any number of threads.
@@ -80,16 +80,16 @@ class TorchRunner:
     def compile(self, options: Mapping[str, Any]) -> Compiled:
         if self._scripted:
             raise UnsupportedError("torch.compile does not take TorchScript. Leave mode= out, and see optimization=.")
-        compiled = _modules.compile(self._module, options)
+        compiled = _modules.compile(self.module, options)
         return Compiled(partial(self._run, compiled.function), compiled.counts, compiled.seconds)
 
     def close(self) -> None:
         if self._trace is not None:
             self._trace.save()
-        del self._module
+        del self.module
 
     def _run(self, module: Any, inputs: Mapping[str, Any], outputs: Sequence[str] | None) -> dict[str, Any]:
-        args, kwargs = self._arrange(inputs)
+        args, kwargs = self.arrange(inputs)
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             if self._options.threads is not None:
@@ -132,7 +132,7 @@ class TorchRunner:
         # An argument that is no tensor was fixed at the export, and stands in the signature as its value.
         inputs = [part.arg for part in signature.input_specs if part.kind.name == "USER_INPUT"]
         self.inputs = [_spec_of(arg.name, values[arg.name]) for arg in inputs if not hasattr(arg, "value")]
-        self._arrange = lambda given: _trees.tree_unflatten(
+        self.arrange = lambda given: _trees.tree_unflatten(
             [arg.value if hasattr(arg, "value") else given[arg.name] for arg in inputs], spec.in_spec
         )
         outputs = [part.arg for part in signature.output_specs if part.kind.name == "USER_OUTPUT"]

@@ -120,6 +120,10 @@ class ModulesKit(Protocol):
     def narrowing_models(self) -> Mapping[str, Any]:
         """For ``precision``: return modules that give back an input of shape (2, 4), but rounded to 16 bits."""
 
+    @optional
+    def sgd(self, parameters: Sequence[Any]) -> Any:
+        """For ``gradients``: return an optimizer that subtracts half of each parameter's gradient."""
+
 
 class CachingKit(Protocol):
     """For the capability ``caching``."""

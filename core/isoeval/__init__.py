@@ -35,6 +35,8 @@ if _TYPE_CHECKING:
     from isoeval.locating.locate import locate as locate
     from isoeval.locating.results import LayerComparison as LayerComparison
     from isoeval.locating.results import Location as Location
+    from isoeval.locating.results import TrainingComparison as TrainingComparison
+    from isoeval.locating.training import compare_training as compare_training
     from isoeval.metrics.definitions import Metric as Metric
     from isoeval.models.choosing import Decision as Decision
     from isoeval.models.loading import load_model as load_model
@@ -50,6 +52,7 @@ if _TYPE_CHECKING:
     from isoeval.protocols import CacheStats as CacheStats
     from isoeval.protocols import Writer as Writer
     from isoeval.ranks.gather import gather as gather
+    from isoeval.recording.record import record as record
     from isoeval.runs.folder_writers import NpzWriter as NpzWriter
     from isoeval.runs.folder_writers import ParquetWriter as ParquetWriter
     from isoeval.runs.reader import open_run as open_run
@@ -72,7 +75,8 @@ _MODULES = {
     "comparison.compare": ("compare",),
     "locating.asserting": ("assert_same",),
     "locating.locate": ("locate",),
-    "locating.results": ("LayerComparison", "Location"),
+    "locating.results": ("LayerComparison", "Location", "TrainingComparison"),
+    "locating.training": ("compare_training",),
     "comparison.results": ("Comparison", "FieldComparison"),
     "weights.copying": ("copy_weights",),
     "errors": (
@@ -96,6 +100,7 @@ _MODULES = {
     "plugins.backend": ("Backend",),
     "plugins.registry": ("BackendInfo", "backend_of", "get_backend", "list_backends"),
     "protocols": ("Accumulator", "Cache", "CacheStats", "Writer"),
+    "recording.record": ("record",),
     "ranks.gather": ("gather",),
     "runs.reader": ("open_run",),
     "runs.run": ("Run",),

@@ -303,7 +303,7 @@ def test_assert_same_finds_the_layer_on_data_with_an_index_and_with_preprocess()
 
 @pytest.mark.parametrize(("room", "size"), [(2**30, 8), (600, 2), (0, 1)])
 def test_batches_shrink_until_their_tensors_fit(monkeypatch, room, size):
-    monkeypatch.setattr(import_module("isoeval.locating.locate"), "HOST_BYTES", room)
+    monkeypatch.setattr(import_module("isoeval.recording.batches"), "HOST_BYTES", room)
     port = classifier("torch")
     port[3].bias.data += 1
     found = locate(classifier("torch"), port, X)

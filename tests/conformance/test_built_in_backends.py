@@ -3,11 +3,22 @@ import pytest
 from isoeval_conformance import check_backend
 from tests.support import BACKENDS
 
-NO_MODULES = ("MODULE", "LAYER", "CALL", "CROSS-003", "CROSS-004", "GUARD", "PRECISION", "RANK-009")
+NO_MODULES = (
+    "MODULE",
+    "LAYER",
+    "CALL",
+    "CROSS-003",
+    "CROSS-004",
+    "GUARD",
+    "PRECISION",
+    "RANK-009",
+    "OPERATION",
+    "GRADIENT",
+)
 EXPECTED_GAPS = {
     "numpy": (*NO_MODULES, "LOADER", "METRIC", "RUN", "TRANSFER", "REDUCE"),
     "torch": ("CROSS-004[tiny]",),
-    "paddle": ("CROSS-004[tiny]", "TENSOR-001[float8", "TENSOR-001[complex32"),
+    "paddle": ("CROSS-004[tiny]", "TENSOR-001[float8", "TENSOR-001[complex32", "OPERATION-004"),
 }
 
 
@@ -22,7 +33,9 @@ def test_every_rule_passes_or_is_for_something_that_the_backend_lacks(name):
 
 def test_the_onnx_backend_passes_the_rules_of_its_capabilities():
     results = check_backend("onnx").results
-    assert {result.status for result in results if result.id.startswith(("RUN", "PLUGIN"))} == {"passed"}
+    assert {result.status for result in results if result.id.startswith(("RUN", "PLUGIN", "OPERATION-004"))} == {
+        "passed"
+    }
 
 
 def test_the_jax_backend_passes_the_rules_of_its_capabilities():

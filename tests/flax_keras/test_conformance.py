@@ -1,6 +1,17 @@
 from isoeval_conformance import check_backend
 
-OWN = ("PLUGIN", "MODULE", "LAYER", "CALL", "CROSS-003", "CROSS-004", "RUN")
+OWN = (
+    "PLUGIN",
+    "MODULE",
+    "LAYER",
+    "CALL",
+    "CROSS-003",
+    "CROSS-004",
+    "RUN",
+    "OPERATION-005",
+    "GRADIENT-001",
+    "GRADIENT-002",
+)
 # The rules for what a framework lacks: gradients on outputs, files, adapters, copies to a device, or shortcuts.
 GAPS = {
     "flax": ("MODULE-003", "RUN", "CROSS-004[tiny]"),

@@ -174,3 +174,17 @@ def test_layers_within_vmap_are_not_said_to_agree():
 
     (finding,) = isoeval.locate(Normed(), Mapped(), np.ones((8, 4), "float32")).findings
     assert finding.causes[0] == "the fault is within it, and none of its layers was seen to run"
+
+
+@MODELS
+def test_gradients_are_the_same_and_a_stopped_one_is_named(build, data, ported):
+    original, port = randomised(build("torch")), build(ported)
+    isoeval.copy_weights(original, port)
+    for pair in ((original, port), (port, original)):
+        found = isoeval.locate(*pair, data, backward=True)
+        assert [f for f in found.findings if "gradient" in str(f.causes) or "frozen" in str(f.causes)] == []
+        assert found.notes[-1] == "the gradients were compared on the first batch"
+    layer = [layer for layer in original.children() if hasattr(layer, "weight")][-1]
+    layer.register_forward_pre_hook(lambda _, given: given[0].detach())
+    found = isoeval.locate(original, port, data, backward=True)
+    assert [f.layer for f in found.findings if "is 0 in the reference, as after a detach" in str(f.causes)] == [""]

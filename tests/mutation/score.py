@@ -29,6 +29,8 @@ RULES = {
     ("caching", "state"): ("GUARD",),
     ("loaders", "samplers"): ("LOADER",),
     ("metrics",): ("METRIC",),
+    ("operations",): ("OPERATION-001", "OPERATION-002", "OPERATION-003", "OPERATION-005"),
+    ("gradients",): ("GRADIENT",),
     ("precision",): ("PRECISION",),
     ("reductions",): ("REDUCE",),
     ("transfers",): ("TRANSFER",),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -60,6 +60,9 @@ class ModulesKit:
         }
         # On the CPU, auto_cast does nothing.
         return switches if paddle.get_device() == "cpu" else {**switches, "auto_cast": paddle.amp.auto_cast}
+
+    def sgd(self, parameters: Sequence[Any]) -> Any:
+        return paddle.optimizer.SGD(0.5, parameters)
 
     def adapter(self) -> tuple[Any, Callable[[], bool]]:
         adapter = _Adapter()

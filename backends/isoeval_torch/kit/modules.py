@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from typing import Any
@@ -57,6 +57,9 @@ class ModulesKit:
             "the fast path of attention": lambda: _switched(torch.backends.mha.set_fastpath_enabled, False, True),
             "the precision of matmul": lambda: _switched(torch.set_float32_matmul_precision, "medium", "highest"),
         }
+
+    def sgd(self, parameters: Sequence[Any]) -> Any:
+        return torch.optim.SGD(parameters, lr=0.5)
 
     def adapter(self) -> tuple[Any, Callable[[], bool]]:
         adapter = _Adapter()

@@ -13,6 +13,8 @@ _MODULES = (
     "modules",
     "layers",
     "intercepting",
+    "operations",
+    "gradients",
     "precision",
     "loaders",
     "metrics",

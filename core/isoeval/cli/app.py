@@ -14,6 +14,7 @@ from isoeval.cli.locate import locate
 from isoeval.cli.options import (
     Debug,
 )
+from isoeval.cli.record import record
 from isoeval.cli.run import run
 from isoeval.cli.score import score
 from isoeval.cli.shell import print_result, unwind_on_sigterm
@@ -47,7 +48,7 @@ def _root(
     context.obj = debug
 
 
-for command in (backends, run, score, compare, locate, show, export):
+for command in (backends, run, score, compare, locate, record, show, export):
     app.command()(command)
 
 

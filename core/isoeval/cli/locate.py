@@ -33,9 +33,12 @@ from isoeval.reports import summaries
 
 def locate(
     context: typer.Context,
-    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="A module, as file.py:name.")],
+    reference: Annotated[
+        str, typer.Argument(metavar="REFERENCE", help="file.py:name, an .onnx or .pt2 file, or a recording.")
+    ],
     candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="Likewise.")],
-    data: Annotated[str, option("--data", "DATA", DATA_HELP)],
+    data: Annotated[str | None, option("--data", "DATA", DATA_HELP)] = None,
+    backward: Annotated[bool, typer.Option("--backward", help="Compare the gradients too.")] = False,
     pair: Annotated[
         list[str] | None, option("--pair", "A=B", "Pair two layers; A= leaves one out. Repeatable.")
     ] = None,
@@ -59,7 +62,7 @@ def locate(
     no_check_float32: NoFloat32 = False,
     debug: Debug = False,
 ) -> None:
-    """Find the layers at which two models part."""
+    """Find the layers and operations at which two models part."""
     with guarded(debug or context.obj):
         from isoeval.cli.parsing import parse_pairs, parse_tolerances
 
@@ -73,6 +76,7 @@ def locate(
             tolerance=cast(Any, largest),
             mask=False if no_mask else mask,
             check_float32=not no_check_float32,
+            backward=backward,
             batch_size=batch_size,
             device=device,
             preprocess=preprocess,

@@ -18,12 +18,16 @@ from isoeval.host import Array, as_numbers, dtype_name
 from isoeval.locating.pairs import LayerTree
 from isoeval.plugin_api import Layer
 from isoeval.recording.held import gap_on_device, held
+from isoeval.recording.settings import settings_of
 from isoeval.tensors.closeness import default_tolerance, is_rounding_of
 from isoeval.tensors.fingerprint import fingerprint
 from isoeval.tensors.on_device import reducing_backend
 from isoeval.weights.names import is_within, outer_paths
 
 _AXES = {(1, 0, 2, 3): "in and out", (0, 1, 3, 2): "height and width", (1, 0, 2): "in and out"}
+
+# These matter only for some inputs or weights.
+_UNCERTAIN = ("zeroed padding index", "align mode")
 
 
 class Inspector:
@@ -33,13 +37,15 @@ class Inspector:
     def causes(self, path: str, partner: str) -> list[str]:
         """Return the differences that are faults in themselves."""
         one, other = self._sides[0].layers[path], self._sides[1].layers[partner]
-        if one.kind != other.kind or (one.kind == "other" and one.operation != other.operation and one.weights):
+        if one.kind != other.kind:
             return []
-        causes = _settings_that_differ(one, other, certain=True)
+        causes = settings_that_differ(one, other, certain=True)
+        if one.kind == "other" and one.operation != other.operation and one.weights:
+            return causes
         if {one.operation, other.operation} == {"relu", "relu6"}:  # They agree on most inputs.
             causes.append(f"{one.operation} vs {other.operation}")
         with suppress(UnsupportedError):
-            weights = list(_weight_causes(one, other))
+            weights = list(weight_causes(one, other))
             source = weights and self.source_of(path, partner)
             causes += [f"it has the weights of the reference's {source!r}"] if source else weights
         return causes
@@ -49,7 +55,7 @@ class Inspector:
         one, other = self._sides[0].layers[path], self._sides[1].layers[partner]
         leaves = self._sides[0].is_leaf(path) and self._sides[1].is_leaf(partner)
         clues = [f"{one.operation} vs {other.operation}"] * (leaves and one.operation != other.operation)
-        clues += _settings_that_differ(one, other, certain=False)
+        clues += settings_that_differ(one, other, certain=False)
         if one.kind == other.kind == "other" and not one.settings and None not in (one.module, other.module):
             theirs = vars(other.module)
             for name, value in vars(one.module).items():
@@ -87,29 +93,36 @@ class Inspector:
         return found
 
 
-def _settings_that_differ(one: Layer, other: Layer, certain: bool) -> list[str]:
+def settings_that_differ(one: Layer, other: Layer, certain: bool) -> list[str]:
     """A padding with a name, such as "same", may come to the other's number on some inputs, so it is not certain."""
-    pairs = {name: (value, other.settings[name]) for name, value in one.settings.items() if name in other.settings}
+    ours, theirs = settings_of(one), settings_of(other)
+    pairs = {name: (value, theirs[name]) for name, value in ours.items() if name in theirs}
     return [
         f"{name} {a} vs {b}"
         for name, (a, b) in pairs.items()
-        if not _same_setting(a, b) and certain != (name == "padding" and str in (type(a), type(b)))
+        if not same_setting(a, b)
+        and certain != (name in _UNCERTAIN or (name == "padding" and str in (type(a), type(b))))
     ]
 
 
-def _same_setting(one: Any, other: Any) -> bool:
+def same_setting(one: Any, other: Any) -> bool:
+    """Say whether two settings are equal, as far as float32 holds them."""
     if isinstance(one, float) and isinstance(other, (int, float)):
         return math.isclose(one, other, rel_tol=1e-5)
     return bool(one == other)
 
 
-def _weight_causes(one: Layer, other: Layer) -> Iterator[str]:
+def weight_causes(one: Layer, other: Layer) -> Iterator[str]:
+    """Say how two layers' weights differ."""
     for role in {**one.weights, **other.weights}:
         if role not in one.weights or role not in other.weights:
             owner, weight = (
                 ("reference", one.weights[role]) if role in one.weights else ("candidate", other.weights[role])
             )
-            idle = one.kind == "other" or (as_numbers(weight.read()) == (role == "weight")).all()
+            is_unused = role.startswith("running_") and all(
+                own.settings.get("batch statistics") for own in (one, other)
+            )
+            idle = is_unused or one.kind == "other" or (as_numbers(weight.read()) == (role == "weight")).all()
             yield from [] if idle else [f"only the {owner} has a {role}"]
             continue
         if _are_equal_on_device(one, other, role):

@@ -5,40 +5,39 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from isoeval.comparison.sides import title_of
-from isoeval.data.adapters import made_data
 from isoeval.data.classes import Classes
 from isoeval.data.options import DataOptions, Preprocess
-from isoeval.data.padding import mask_name, mask_of
+from isoeval.data.padding import mask_name
 from isoeval.data.roles import Key, Keys
-from isoeval.data.schema import check_arguments
+from isoeval.data.schema import Step
 from isoeval.errors import DataError, ModelError
-from isoeval.evaluation.picking import first_steps, steps_at
+from isoeval.host import Array
+from isoeval.locating.by_value import Side, ValueSearch
+from isoeval.locating.gradient_search import GradientSearch
 from isoeval.locating.precision import Locator
-from isoeval.locating.results import UNOBSERVED, Location
+from isoeval.locating.results import Location
 from isoeval.models.live import LiveCallee
 from isoeval.models.loading import load_model
-from isoeval.models.model import Model, loaded_of
-from isoeval.recording.values import OutOfRoom
+from isoeval.recording.batches import Batches
+from isoeval.recording.folders import Recording, is_recording
+from isoeval.recording.sides import Running
 from isoeval.sizes import whole_number
 from isoeval.tensors.axes import BatchAxis
-from isoeval.tensors.batches import to_index
 from isoeval.tensors.closeness import Tolerance, parse_tolerance
-from isoeval.text import first_few
+from isoeval.tensors.fingerprint import fingerprint
+from isoeval.trees import flatten
 
 BATCH_SIZE = 8
 SAMPLES = 256
-# If a batch's tensors take more than this on the host, the batches are made smaller.
-HOST_BYTES = 4 * 1024**3
 
 
 def locate(
     reference_model: Any,
     candidate_model: Any,
-    data: Any,
+    data: Any = None,
     *,
     pairs: Mapping[Any, Any] | None = None,
     samples: int | Iterable[int] = SAMPLES,
@@ -54,15 +53,16 @@ def locate(
     batch_axis: BatchAxis | None = None,
     mask: str | bool | None = None,
     check_float32: bool = True,
+    backward: bool = False,
 ) -> Location:
-    """Find the layers at which two models part, by running each layer of the candidate on the reference's input.
+    """Find the layers and operations at which two models part, by giving each of the candidate's the reference's input.
 
     It stops after the first batch that shows a fault, and changes neither model.
 
     Args:
-        reference_model: A module of a framework, or a source of one.
+        reference_model: A module of a framework, an ONNX or ``.pt2`` file, a recording's folder, or a source of one.
         candidate_model: Likewise, in any framework.
-        data: Anything that ``evaluate`` takes.
+        data: Anything that ``evaluate`` takes. A recording brings its own.
         pairs: From paths in the reference to paths in the candidate, where they do not pair by themselves.
             ``*`` is any one part of a path, and None leaves a layer out. A map from ``copy_weights`` will do.
         samples: The most samples to run, or the positions of those to run, such as the worst of a comparison.
@@ -78,6 +78,7 @@ def locate(
         batch_axis: As for ``evaluate``.
         mask: As for ``compare``.
         check_float32: Whether the layers are compared in float32 if a model computes in less.
+        backward: Whether to compare the gradients of two modules too, and their settings for training.
 
     >>> import numpy as np, paddle, torch, isoeval
     >>> original = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU())
@@ -90,11 +91,24 @@ def locate(
     min_tolerance = 0.0 if tolerance is None else parse_tolerance(tolerance)
     if isinstance(min_tolerance, Tolerance):
         raise DataError("locate measures a relative error. Give tolerance= as a number or a dtype's name.")
-    models = [load_model(source, device=device) for source in (reference_model, candidate_model)]
-    reference = _callee_of(models[0], "reference")
-    locator = Locator([reference, _callee_of(models[1], "candidate")], pairs or {}, min_tolerance, check_float32)
+    sources = {"reference": reference_model, "candidate": candidate_model}
+    sides: list[Side] = [
+        Recording(source) if is_recording(source) else Running(load_model(source, device=device), role)
+        for role, source in sources.items()
+    ]
+    found = Location(title_of(reference_model, "reference"), title_of(candidate_model, "candidate"), 0, (), (), (), 0.0)
+    callees = [side.callee for side in sides if isinstance(side, Running) and isinstance(side.callee, LiveCallee)]
+    if len(callees) < 2 and pairs:
+        raise DataError("A model file or a recording is paired by its values. Leave pairs= out.")
+    if len(callees) < 2 and backward:
+        raise ModelError("A model file or a recording has no backward pass. Give two modules, or leave backward out.")
+    if recordings := [side for side in sides if isinstance(side, Recording)]:
+        return _with_recording(found, sides, recordings, min_tolerance, data is not None)
+    if data is None:
+        raise DataError("Both models have to be run. Give data, or --data; only a recording brings its own.")
+    running = [side for side in sides if isinstance(side, Running)]
     options = DataOptions.of(
-        reference,
+        running[0].callee,
         inputs=inputs,
         labels=labels,
         keep=keep,
@@ -105,53 +119,43 @@ def locate(
         allow_gaps=True,
     )
     size = BATCH_SIZE if batch_size is None else whole_number(batch_size, "batch_size")
-    data, picks = made_data(data), to_index(list(samples)).tolist() if isinstance(samples, Iterable) else None
-    count, layers, is_masked = 0, [], False
-    while True:
-        options = dataclasses.replace(options, default_batch_size=size)
-        picked = (
-            first_steps(data, options, whole_number(samples, "samples"))
-            if picks is None
-            else steps_at(data, options, picks)
-        )
-        can_shrink = batch_size is None and size > 1 and not picked.is_stream
-        with suppress(OutOfRoom):
-            for step in picked.steps:
-                if not count and reference.signature is not None:
-                    check_arguments(step, reference.signature)
-                real = mask_of(step, mask_name(mask), isinstance(mask, str))
-                real = None if real is None or real.all() else real
-                layers = locator.run(
-                    step, real, HOST_BYTES if can_shrink and not count and len(step.indices) > 1 else math.inf
-                )
-                count, is_masked = count + len(step.indices), is_masked or real is not None
-                if not all(layer.passed for layer in layers):
-                    break
-            break
-        size = max(size // 4, 1)
-    if (paired := locator.search.pairs) is None:
-        raise DataError("The data is empty: it has no samples. Check its source; an iterator can be used only once.")
-    notes = [*locator.notes, *[f"only the positions that {mask_name(mask)!r} marks were compared"] * is_masked]
-    if all(layer.passed for layer in layers) and (unseen := locator.search.unobserved()):
-        notes.append(f"{UNOBSERVED}: {first_few(unseen, len(unseen), 4)}")
-    return Location(
-        reference=title_of(reference_model, "reference"),
-        candidate=title_of(candidate_model, "candidate"),
-        samples=count,
-        layers=tuple(layers),
-        only_reference=tuple(paired.unpaired(0)),
-        only_candidate=tuple(paired.unpaired(1)),
-        output_error=locator.output_error,
-        float32_error=locator.float32_error,
-        notes=tuple(notes),
+    sizes = min((side.sizes for side in running if side.sizes), key=len, default=None)
+    batches = Batches(running[0].callee, data, options, samples, size, batch_size is not None, mask, sizes)
+    search = (
+        Locator(callees, pairs or {}, min_tolerance, check_float32)
+        if len(callees) == 2
+        else ValueSearch(sides, running[0], min_tolerance)
     )
+    gradients = GradientSearch(callees, pairs or {}, min_tolerance) if backward else None
+
+    def look(step: Step, real: Array | None, room: float) -> bool:
+        return search.look(step, real, room) and (gradients is None or gradients.look(step, real))
+
+    count, is_masked = batches.feed(look)
+    found = search.completed(dataclasses.replace(found, samples=count))
+    found = found if gradients is None else gradients.completed(found)
+    note = f"only the positions that {mask_name(mask)!r} marks were compared"
+    return dataclasses.replace(found, notes=(*found.notes, note)) if is_masked else found
 
 
-def _callee_of(model: Model, role: str) -> LiveCallee:
-    callee = loaded_of(model).callee
-    if not isinstance(callee, LiveCallee) or callee.module is None:
-        raise ModelError(
-            f"The {role} {model.name!r} has no layers to look into. locate takes modules, such as a torch.nn.Module "
-            "or a paddle.nn.Layer. For a function or a model file, use compare."
+def _with_recording(
+    found: Location, sides: list[Side], recordings: list[Recording], tolerance: float | str, has_data: bool
+) -> Location:
+    step, mask = recordings[0].batch
+    if len(recordings) == 2 and _inputs_of(recordings[0]) != _inputs_of(recordings[1]):
+        raise DataError("The two recordings were made on different inputs. Record both on the same data and samples.")
+    if any(side.sizes and len(step.indices) not in side.sizes for side in sides):
+        sizes = next(side.sizes for side in sides if side.sizes)
+        raise DataError(
+            f"The recording has {len(step.indices)} samples, which the file does not take. Record {sizes[0]}."
         )
-    return callee
+    search = ValueSearch(sides, recordings[0], tolerance)
+    search.notes += ["the recording's own inputs were used, and not the data"] * has_data
+    search.notes += ["only the positions that the recording's mask marks were compared"] * (mask is not None)
+    search.look(step, mask, math.inf)
+    return search.completed(dataclasses.replace(found, samples=len(step.indices)))
+
+
+def _inputs_of(recording: Recording) -> list[str]:
+    step = recording.batch[0]
+    return sorted(map(fingerprint, flatten((step.args, step.kwargs))[0]))

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
-from isoeval.errors import DataError
+import numpy as np
+
+from isoeval.errors import DataError, UnsupportedError
+from isoeval.host import as_numbers
 from isoeval.models.intercepting import distinct_layers
 from isoeval.models.weights import dotted
 from isoeval.plugin_api import Layer
+from isoeval.recording.held import some_of
+from isoeval.tensors.fingerprint import fingerprint
 from isoeval.text import first_few
 from isoeval.weights.names import Entry, NameMap, Names, outer_paths
 
@@ -32,6 +40,13 @@ class LayerTree:
     def is_leaf(self, path: str) -> bool:
         return not self.children.get(path)
 
+    def digest(self, path: str) -> str | None:
+        """Return a fingerprint of a sample of a layer's weights, if they can be read."""
+        with suppress(UnsupportedError):
+            arrays = {role: weight.read() for role, weight in sorted(self.layers[path].weights.items())}
+            return fingerprint([as_numbers(some_of(np.atleast_1d(a))).astype("complex64") for a in arrays.values()])
+        return None
+
     def key(self, path: str) -> Hashable:
         """Return what two layers have in common if they do the same job."""
         layer = self.layers[path]
@@ -49,6 +64,7 @@ class Pairs(dict[str, str]):
         super().__init__({"": ""})
         self._sides = one, other
         self._taken = {""}
+        self._runs = [set(order) for order in orders]
         self._orders = [side.in_order(order) for side, order in zip(self._sides, orders, strict=True)]
         self._names = NameMap(own, "pairs")
         entries = {path: self._names.resolve(path) for path in one.names}
@@ -65,6 +81,7 @@ class Pairs(dict[str, str]):
         if unused := self._names.unused():
             raise DataError(f"pairs= names {unused[0]!r}, which the reference lacks. It has: {_listed(one)}.")
         self._by_path(lambda a, b: one.key(a) == other.key(b) and not self._is_shifted(a, b))
+        self._by_weights()
         self._by_order()
         self._by_path(lambda a, b: not self._is_shifted(a, b))
         self._by_members()
@@ -74,6 +91,10 @@ class Pairs(dict[str, str]):
         """Return the layers of one side that have no partner, and were not left out."""
         done = self._taken if side else self.keys()
         return [path for path in self._orders[side] if path not in done and path not in self._left_out[side]]
+
+    def part(self, path: str) -> None:
+        """Undo a pair."""
+        self._taken.remove(self.pop(path))
 
     def _add(self, path: str, partner: str) -> None:
         self[path] = partner
@@ -101,9 +122,41 @@ class Pairs(dict[str, str]):
                 return True
         return False
 
+    def _by_weights(self) -> None:
+        """Pair layers that have the same weights, which no other has."""
+        groups: dict[Any, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+        for side, tree in enumerate(self._sides):
+            for path in self.unpaired(side) if self.unpaired(1 - side) else ():
+                if tree.layers[path].weights and tree.key(path) is not None and path in self._runs[side]:
+                    groups[tree.layers[path].kind, tree.digest(path)][side].append(path)
+        for (_, digest), (paths, partners) in groups.items():
+            if digest is not None and len(paths) == len(partners) == 1:
+                self._add(paths[0], partners[0])
+        self._by_path(lambda a, b: self._sides[0].key(a) == self._sides[1].key(b) and not self._is_shifted(a, b))
+
+    def _neighbours(self) -> list[dict[str, list[str | None]]]:
+        """Return for each side's layers the pairs with weights that run before and after, as the candidate's paths."""
+        found: list[dict[str, list[str | None]]] = [defaultdict(list), defaultdict(list)]
+        for side, tree in enumerate(self._sides):
+            for order in (self._orders[side], self._orders[side][::-1]):
+                last = None
+                for path in order:
+                    found[side][path].append(last)
+                    if (
+                        tree.layers[path].weights
+                        and path in self._runs[side]
+                        and path in (self._taken if side else self)
+                    ):
+                        last = path if side else self[path]
+        return found
+
     def _by_order(self) -> None:
-        """Pair layers of one kind in order: all of them if they are as many, else those that follow the same pair."""
-        for anchored in (False, True):
+        """Pair layers of one kind in order: all of them if they are as many, else those that follow the same pair.
+
+        Layers without weights come last, and need a neighbour in common, so that no pair is of two blocks.
+        """
+        for has_weights, anchored in itertools.product((True, False), (False, True)):
+            neighbours = self._neighbours()
             groups: dict[Any, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
             for side, tree in enumerate(self._sides):
                 anchor, free = None, set(self.unpaired(side))
@@ -111,18 +164,20 @@ class Pairs(dict[str, str]):
                     if path not in free:
                         if anchored and tree.is_leaf(path) and (side or path in self):
                             anchor = path if side else self[path]
-                    elif tree.key(path) is not None and self._is_own_layer(tree, path):
-                        groups[anchor, tree.key(path)][side].append(path)
+                    elif self._is_own_layer(tree, path) and bool(tree.layers[path].weights) == has_weights:
+                        is_pool = anchored and "pool" in tree.layers[path].operation
+                        groups[anchor, "pool" if is_pool else tree.key(path)][side].append(path)
             for paths, partners in groups.values():
                 if anchored or len(paths) == len(partners):
                     for path, partner in zip(paths, partners, strict=False):
-                        self._add(path, partner)
+                        if has_weights or any(map(operator.eq, neighbours[0][path], neighbours[1][partner])):
+                            self._add(path, partner)
             self._by_path(lambda a, b: self._sides[0].key(a) == self._sides[1].key(b) and not self._is_shifted(a, b))
 
     def _is_own_layer(self, tree: LayerTree, path: str) -> bool:
         """An attention layer's projections pair by name once it has, since a packed one never runs by itself."""
         parent = tree.layers.get(path.rpartition(".")[0])
-        return parent is None or parent.kind != "attention"
+        return tree.key(path) is not None and (parent is None or parent.kind != "attention")
 
     def _by_members(self) -> None:
         """Pair modules that hold the same pairs."""

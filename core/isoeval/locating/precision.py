@@ -12,7 +12,7 @@ from isoeval.comparison.verdict import ROLES, blind_spot
 from isoeval.data.schema import Step
 from isoeval.host import Array, dtype_name, is_inexact
 from isoeval.locating.overflow import overflowing_layer
-from isoeval.locating.results import LayerComparison
+from isoeval.locating.results import UNOBSERVED, LayerComparison, Location
 from isoeval.locating.search import Search
 from isoeval.models.intercepting import distinct_layers, run_around
 from isoeval.models.live import LiveCallee
@@ -21,7 +21,7 @@ from isoeval.recording.errors import output_error, outputs_of, paired_outputs
 from isoeval.recording.held import Held
 from isoeval.recording.watching import Recorder, arguments_for
 from isoeval.tensors.closeness import PRECISIONS, coarsest, is_low
-from isoeval.text import first_line
+from isoeval.text import first_few, first_line
 from isoeval.weights.names import Names
 
 
@@ -46,6 +46,7 @@ class Locator:
         self._widened: list[LiveCallee] = []
         self._limits: dict[str, float] = {}
         self._layers: list[LayerComparison] = []
+        self._found: list[LayerComparison] = []
         self._samples = 0
         self.search = self._search_as_run(1)
 
@@ -53,8 +54,26 @@ class Locator:
     def _precision(self) -> str:
         return coarsest(*self._precisions)
 
-    def run(self, step: Step, mask: Array | None, host_bytes: float) -> list[LayerComparison]:
-        """Look at one more batch, and return what is known of each pair by now."""
+    def look(self, step: Step, mask: Array | None, host_bytes: float) -> bool:
+        """Look at one more batch, and say whether all is well so far."""
+        self._found = self._run(step, mask, host_bytes)
+        return all(layer.passed for layer in self._found)
+
+    def completed(self, found: Location) -> Location:
+        """Return a result with all that is known by now."""
+        assert self.search.pairs is not None
+        unseen = self.search.unobserved() if all(layer.passed for layer in self._found) else []
+        return dataclasses.replace(
+            found,
+            layers=tuple(self._found),
+            only_reference=tuple(self.search.pairs.unpaired(0)),
+            only_candidate=tuple(self.search.pairs.unpaired(1)),
+            output_error=self.output_error,
+            float32_error=self.float32_error,
+            notes=(*self.notes, *[f"{UNOBSERVED}: {first_few(unseen, len(unseen), 4)}"] * bool(unseen)),
+        )
+
+    def _run(self, step: Step, mask: Array | None, host_bytes: float) -> list[LayerComparison]:
         if self._may_widen and is_low(self._precision):
             self._widen(step)
         if self._widened:
@@ -67,7 +86,7 @@ class Locator:
                     observed_precision(c, *arguments_for(c, self._callees[0], step)) for c in self._callees
                 ]
             if is_low(self._precision):
-                return self.run(step, mask, host_bytes)
+                return self._run(step, mask, host_bytes)
         if is_low(self._precision) and blind_spot(self._precision) not in self.notes:
             self.notes.append(blind_spot(self._precision))
         return layers

@@ -57,6 +57,7 @@ class Replay:
         leaves: Those of the reference's paths that hold no further pair.
         outputs_agree: Whether the two models, left alone, give the same outputs.
         rule: How tensors are compared.
+        foldable: For some of the reference's layers, those after them that a port may have folded into them.
     """
 
     def __init__(
@@ -66,7 +67,9 @@ class Replay:
         leaves: set[str],
         outputs_agree: bool,
         rule: Rule,
+        foldable: Mapping[str, Sequence[str]],
     ) -> None:
+        self._foldable = foldable
         self.outcomes: dict[str, Outcome] = {}
         self._calls = calls
         self._paths = paths
@@ -149,6 +152,10 @@ class Replay:
         if not outputs:
             return result
         worst = max(outputs, key=lambda found: (found.error > found.tolerance, found.error))
+        for later in self._foldable.get(path, ()) if worst.error > worst.tolerance else ():
+            if self._is_right(self._calls[later][0], result):
+                self._outcome(path).compensated = True
+                return replaced(result, match(self._calls[later][0].outputs, result, self._rule))
         if (
             worst.error > FAR
             and path not in self._leaves

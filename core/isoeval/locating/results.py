@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from isoeval.plugin_api import Operation
+
 UNOBSERVED = "only weights and settings were compared where no call was seen"
 
 
@@ -18,6 +20,8 @@ class LayerComparison:
             Infinite for another shape; None if it was not run.
         tolerance: The largest error allowed.
         causes: What is wrong with it. Empty if nothing is.
+        operation: The first operation of the reference that differs, if that is known.
+        candidate_operation: Likewise.
     """
 
     layer: str
@@ -25,6 +29,8 @@ class LayerComparison:
     error: float | None
     tolerance: float
     causes: tuple[str, ...] = ()
+    operation: Operation | None = None
+    candidate_operation: Operation | None = None
 
     @property
     def passed(self) -> bool:
@@ -51,6 +57,7 @@ class Location:
         output_error: The scaled error of the two models' own outputs. Infinite if the candidate fails.
         float32_error: That error in float32, if a model computes in less. The layers' errors are then of that run.
         notes: How the two were compared, and what was left out.
+        ranked: Whether ``layers`` has operations by the error that each adds, as for a quantised or float16 file.
     """
 
     reference: str
@@ -62,6 +69,7 @@ class Location:
     output_error: float
     float32_error: float | None = None
     notes: tuple[str, ...] = ()
+    ranked: bool = False
 
     @property
     def findings(self) -> tuple[LayerComparison, ...]:
@@ -89,6 +97,59 @@ class Location:
 
     def __str__(self) -> str:
         from isoeval.reports.location import report
+
+        return report(self)
+
+    __repr__ = __str__
+
+
+@dataclass(frozen=True)
+class TrainingFinding:
+    """One way in which two models train differently.
+
+    Attributes:
+        stage: ``forward``, ``loss``, ``backward``, ``optimizer`` or ``settings``.
+        step: The first step that showed a fault in that stage, from 1.
+        layer: The reference's path; empty for the model itself.
+        error: The relative error, if one was measured.
+        causes: What differs.
+    """
+
+    stage: str
+    step: int
+    layer: str
+    error: float | None
+    causes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TrainingComparison:
+    """The result of ``compare_training``. It is true if it found nothing, and ``str()`` gives the report.
+
+    Attributes:
+        reference: What the reference is called.
+        candidate: What the candidate is called.
+        losses: The two losses of each step.
+        findings: What differs.
+        notes: What was left out.
+    """
+
+    reference: str
+    candidate: str
+    losses: tuple[tuple[float, float], ...]
+    findings: tuple[TrainingFinding, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        """Whether there is no finding."""
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        from isoeval.reports.training import report
 
         return report(self)
 

@@ -9,18 +9,18 @@ from contextlib import suppress
 from typing import Any
 
 from isoeval.data.schema import Step
-from isoeval.host import Array, dtype_name
+from isoeval.host import Array
 from isoeval.locating.inspection import Inspector
+from isoeval.locating.outputs import compare_outputs
+from isoeval.locating.own_code import with_operations
 from isoeval.locating.pairs import LayerTree, Pairs
 from isoeval.locating.replay import Outcome, Replay, Stopped
 from isoeval.locating.results import LayerComparison
-from isoeval.models.intercepting import Around, run_around
+from isoeval.models.callees import Args, Kwargs
+from isoeval.models.intercepting import Around, Forward, run_around
 from isoeval.models.live import LiveCallee
-from isoeval.recording.errors import output_error, outputs_of, paired_outputs
-from isoeval.recording.values import Rule
+from isoeval.recording.values import Rule, match, replaced
 from isoeval.recording.watching import Recorder, arguments_for
-from isoeval.tensors.closeness import default_tolerance
-from isoeval.text import quoted
 from isoeval.weights.names import Names, outer_paths
 
 _RAISED = object()
@@ -55,16 +55,31 @@ class Search:
             self._orders = [recorder.order, order.order]
             self.pairs = Pairs(self._trees[0], self._trees[1], self._own, self._orders)
             self._causes = {path: self._inspector.causes(path, partner) for path, partner in self.pairs.items()}
-        paths = {partner: path for path, partner in self.pairs.items()}
-        called = [path for path in self.pairs if path in recorder.calls]
-        leaves = set(called) - {outer for path in called for outer in outer_paths(path)}
-        replay = Replay(recorder.calls, paths, leaves, agree, Rule(self._min_tolerance, mask))
-        with suppress(Stopped):
-            self._run(1, replay, step)
+        rule = Rule(self._min_tolerance, mask)
+        replay, leaves = self._replay(recorder, agree, rule, step)
+        failed = [path for path, outcome in replay.outcomes.items() if agree and outcome.failed and path in leaves]
+        if folded := [path for path in failed if path and self._is_made_up_for(path, recorder, expected, rule, step)]:
+            for path in folded:
+                self.pairs.part(path)
+                del self._causes[path]
+                self._outcomes.pop(path, None)
+            replay, leaves = self._replay(recorder, agree, rule, step)
         for path, outcome in replay.outcomes.items():
             if path not in self._outcomes or outcome.failed or (outcome.error or 0) > (self._outcomes[path].error or 0):
                 self._outcomes[path] = outcome
-        return self._layers(agree, leaves)
+        layers = self._layers(agree, leaves)
+        unexplained = {
+            layer.layer
+            for layer in layers
+            if not layer.passed and layer.error is not None and layer.error > layer.tolerance
+            if not self._causes[layer.layer]
+            and not (layer.layer in leaves and self._trees[0].layers[layer.layer].settings)
+        }
+        if not unexplained or result is _RAISED:
+            return layers
+        return with_operations(
+            layers, unexplained, self._callees, step, recorder.calls, Rule(self._min_tolerance, mask)
+        )
 
     def unobserved(self) -> list[str]:
         """Return the outermost paired layers of which nothing was seen to run on both sides."""
@@ -80,6 +95,39 @@ class Search:
         }
         return [path for path in layers if path in unseen and unseen.isdisjoint(outer_paths(path))]
 
+    def _replay(self, recorder: Recorder, agree: bool, rule: Rule, step: Step) -> tuple[Replay, set[str]]:
+        """Return the candidate's run on the reference's values, and the pairs that hold no other."""
+        assert self.pairs is not None
+        paths = {partner: path for path, partner in self.pairs.items()}
+        called = [path for path in self.pairs if path in recorder.calls]
+        leaves = set(called) - {outer for path in called for outer in outer_paths(path)}
+        order = [path for path in recorder.order if self._trees[0].is_leaf(path)]
+        after = {path: order[place + 1 : place + 3] for place, path in enumerate(order)}
+        layers = self._trees[0].layers
+        foldable = {
+            path: own
+            for path, own in after.items()
+            if own and layers[path].kind.startswith(("conv", "linear")) and layers[own[0]].kind == "batch_norm"
+        }
+        replay = Replay(recorder.calls, paths, leaves, agree, rule, foldable)
+        with suppress(Stopped):
+            self._run(1, replay, step)
+        return replay, leaves
+
+    def _is_made_up_for(self, path: str, recorder: Recorder, expected: Any, rule: Rule, step: Step) -> bool:
+        """Say whether the candidate's right outputs need a layer to differ, as they do if another is folded into it."""
+        assert self.pairs is not None
+        partner, calls = self.pairs[path], iter(recorder.calls[path])
+
+        def around(own: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+            result = forward(*args, **kwargs)
+            call = next(calls, None) if own == partner else None
+            return result if call is None else replaced(result, match(call.outputs, result, rule))
+
+        with suppress(Exception):
+            return not compare_outputs(expected, self._run(1, around, step), rule.mask, 5 * self._min_tolerance).agree
+        return True
+
     def _run(self, side: int, around: Around, step: Step) -> Any:
         callee = self._callees[side]
         return run_around(
@@ -87,22 +135,10 @@ class Search:
         )
 
     def _compare_outputs(self, expected: Any, result: Any, mask: Array | None) -> bool:
-        ours, theirs = outputs_of(expected), outputs_of(result)
-        pairs = paired_outputs(ours, theirs)
-        agree = 0 < len(pairs) == len(ours) == len(theirs)
-        if not agree:
-            self.output_error = math.inf
-            if result is not _RAISED:
-                self._misfit = (
-                    f"it returns {quoted(theirs) if theirs else 'no tensor'}, and the reference {quoted(ours)}"
-                )
-        for one, other in pairs.values():
-            error = output_error(one, other, mask, "float64")
-            self.output_error = max(self.output_error, error)
-            agree &= error <= max(
-                default_tolerance(dtype_name(one.dtype), dtype_name(other.dtype)), 5 * self._min_tolerance
-            )
-        return agree
+        found = compare_outputs(expected, result, mask, 5 * self._min_tolerance)
+        self.output_error = max(self.output_error, found.error)
+        self._misfit = self._misfit if result is _RAISED else found.misfit or self._misfit
+        return found.agree
 
     def _layers(self, agree: bool, leaves: set[str]) -> list[LayerComparison]:
         assert self.pairs is not None

@@ -9,17 +9,18 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from isoeval.errors import DataError, IsoevalError, ModelError
+from isoeval.errors import DataError, IsoevalError, ModelError, UnsupportedError
 from isoeval.host import DTYPES, host_dtype, is_float
 from isoeval.models.callees import Args, Casts, Kwargs
 from isoeval.models.files import Source
 from isoeval.models.identity import file_identity
 from isoeval.models.live import choose, lone_or_all
-from isoeval.plugin_api import Compiled, RunnerOptions, TensorSpec
+from isoeval.plugin_api import Compiled, OnOperation, RunnerOptions, Stepper, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import get_backend
 from isoeval.tensors.axes import BatchAxes
@@ -47,7 +48,7 @@ class FileCallee:
         self.backend = backend
         self.device = options.device
         self.casts = Casts()
-        self._name = name
+        self._name, self._source = name, source
         self._cast = cast
         self._chosen = chosen
         self._compiler_options = compiler_options
@@ -97,6 +98,19 @@ class FileCallee:
     def function(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         with self._lock, self._blaming("failed on"):
             return choose(self._runner.run(inputs, self._chosen), self._chosen)
+
+    def step_through(self, inputs: Mapping[str, Any], on_operation: OnOperation) -> dict[str, Any]:
+        """Like ``function``, one operation at a time."""
+        with self._blaming("could not step through"):
+            return choose(self.stepper(inputs, on_operation), self._chosen)
+
+    @cached_property
+    def stepper(self) -> Stepper:
+        """It raises ``UnsupportedError`` if the engine does not show its inner values."""
+        if "operations" not in self.backend.capabilities:
+            raise UnsupportedError(f"The {self.backend.name} backend does not show the values within a model file.")
+        with self._blaming("could not read"):
+            return self.backend.operations.stepper(self._source, self.device)
 
     def prepare(self, args: Args, kwargs: Kwargs, copy: bool) -> tuple[Args, Kwargs]:
         given = self.bind(args, kwargs)

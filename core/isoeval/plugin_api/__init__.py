@@ -21,11 +21,13 @@ from isoeval.host import (
 from isoeval.plugin_api.accelerators import Reductions, Transfers
 from isoeval.plugin_api.caching import Caching
 from isoeval.plugin_api.collectives import Channel, Collectives, Launch
+from isoeval.plugin_api.gradients import Gradients
 from isoeval.plugin_api.intercepting import Around, intercept_method
 from isoeval.plugin_api.layers import Layer, Weight, canonical_settings, parts_of, rearranged, with_projections
 from isoeval.plugin_api.loaders import LoaderParts, Loaders, StreamParts
 from isoeval.plugin_api.metrics import MetricCopy, Metrics
 from isoeval.plugin_api.modules import Compiled, Modules
+from isoeval.plugin_api.operations import OnOperation, Operation, Operations, Stepper
 from isoeval.plugin_api.precision import Precision
 from isoeval.plugin_api.runners import Runner, RunnerOptions, Runners, TensorSpec, checked_options
 from isoeval.plugin_api.spec import BackendSpec, Launcher
@@ -51,6 +53,7 @@ __all__ = [
     "Compiled",
     "DeviceError",
     "Devices",
+    "Gradients",
     "HostSamples",
     "Launch",
     "Launcher",
@@ -61,6 +64,9 @@ __all__ = [
     "Metrics",
     "ModelError",
     "Modules",
+    "OnOperation",
+    "Operation",
+    "Operations",
     "Precision",
     "RankError",
     "RanksLostError",
@@ -68,6 +74,7 @@ __all__ = [
     "Runner",
     "RunnerOptions",
     "Runners",
+    "Stepper",
     "StreamParts",
     "TensorInfo",
     "TensorSpec",

@@ -25,6 +25,8 @@ class Weight:
         part: Which of several weights that are packed in the tensor it is, if it is one.
         transposed: Whether it is known to be the ``[in, out]`` matrix of a layer of the kind ``other``.
         variable: Where ``write`` replaces the tensor, the object that holds it. Else None.
+        arrange: Puts an array that is laid out as the tensor is, such as its gradient, in the canonical layout.
+            By default the two are the same.
     """
 
     name: str
@@ -35,6 +37,7 @@ class Weight:
     part: int | None = None
     transposed: bool = False
     variable: Any = None
+    arrange: Callable[[Array], Array] = np.asarray
 
     @property
     def holder(self) -> Any:
@@ -57,6 +60,7 @@ class Layer:
         settings: What its result depends on, by the names that ``canonical_settings`` lists.
         alias: The path that it has in other frameworks' layers of the same design, if that is another.
         quantised: Whether it holds weights in a packed form, which ``weights`` lacks.
+        training: What only its training depends on: ``dropout``, and ``momentum`` as the weight of the new batch.
     """
 
     path: str
@@ -67,6 +71,7 @@ class Layer:
     settings: Mapping[str, Any] = field(default_factory=dict)
     alias: str | None = None
     quantised: bool = False
+    training: Mapping[str, float] = field(default_factory=dict)
 
 
 def canonical_settings(**settings: Any) -> dict[str, Any]:
@@ -75,7 +80,8 @@ def canonical_settings(**settings: Any) -> dict[str, Any]:
     The names are ``epsilon``, ``kernel_size``, ``stride``, ``padding``, ``padding_mode``, ``output_padding``,
     ``dilation``, ``groups``, ``ceil_mode``, ``count_include_pad``, ``output_size``, ``approximation``,
     ``negative_slope``, ``alpha``, ``heads``, ``norm_first``, ``interpolation``, ``align_corners``, ``activation``,
-    ``max_norm`` (0 for none) and ``batch_statistics``. The padding ``"same"`` becomes a number where it is one.
+    ``max_norm`` (0 for none), ``batch_statistics`` and the others in docs/layers.md. The padding ``"same"`` becomes a
+    number where it is one.
     """
     found = {name: _plain(value) for name, value in settings.items() if value is not None}
     if "activation" in found:  # A function or a recurrent layer's mode. Others have no name in common.
@@ -106,7 +112,14 @@ def parts_of(weight: Weight, count: int) -> list[Weight]:
             weight.write(whole)
 
         shape = (rows, *weight.shape[1:])
-        return dataclasses.replace(weight, shape=shape, read=lambda: weight.read()[span], write=write, part=number)
+        return dataclasses.replace(
+            weight,
+            shape=shape,
+            read=lambda: weight.read()[span],
+            write=write,
+            part=number,
+            arrange=lambda array: weight.arrange(array)[span],
+        )
 
     return [part(number) for number in range(count)]
 
@@ -120,6 +133,7 @@ def rearranged(weight: Weight, axes: Sequence[int], shape: Sequence[int] | None 
         shape=final,
         read=lambda: weight.read().transpose(axes).reshape(final),
         write=lambda array: weight.write(array.reshape(turned).transpose(np.argsort(axes))),
+        arrange=lambda array: weight.arrange(array).transpose(axes).reshape(final),
     )
 
 

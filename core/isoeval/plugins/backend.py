@@ -16,9 +16,11 @@ from isoeval.plugin_api import (
     Caching,
     Collectives,
     Devices,
+    Gradients,
     Loaders,
     Metrics,
     Modules,
+    Operations,
     Precision,
     Reductions,
     Runners,
@@ -41,6 +43,8 @@ CAPABILITIES: dict[str, type] = {
     "transfers": Transfers,
     "reductions": Reductions,
     "precision": Precision,
+    "operations": Operations,
+    "gradients": Gradients,
 }
 BORROWED = ("tensors", "devices")
 
@@ -132,6 +136,16 @@ class Backend:
     def precision(self) -> Precision:
         """Its modules, computed in float32."""
         return cast(Precision, self._capability("precision"))
+
+    @property
+    def operations(self) -> Operations:
+        """The values within its models."""
+        return cast(Operations, self._capability("operations"))
+
+    @property
+    def gradients(self) -> Gradients:
+        """Its backward passes and optimizers."""
+        return cast(Gradients, self._capability("gradients"))
 
     def device_of(self, tensor: Any) -> str:
         """Return the device that holds one of its tensors."""

@@ -24,6 +24,7 @@ _NEEDS = {
     "modules": "tensors",
     "caching": "modules",
     "precision": "modules",
+    "gradients": "modules",
     "metrics": "tensors",
     "transfers": "devices",
     "reductions": "transfers",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from isoeval.trees import named_leaves
 
 # Beyond this error, two tensors are not the same quantity slightly off, but different things.
 FAR = 0.05
+
+_T = TypeVar("_T")
 
 
 def relative_error(reference: Held, candidate: Held, mask: Array | None = None, enough: float = 0.0) -> float:
@@ -84,11 +86,18 @@ def outputs_of(result: Any) -> dict[str, Held]:
     return found
 
 
-def paired_outputs(ours: Mapping[str, Held], theirs: Mapping[str, Held]) -> dict[str, tuple[Held, Held]]:
-    """Return two models' outputs by the first one's names: those of one name, or else all in order."""
-    if shared := [name for name in ours if name in theirs]:
-        return {name: (ours[name], theirs[name]) for name in shared}
-    return {name: (ours[name], other) for name, other in zip(ours, theirs.values(), strict=False)}
+def paired_outputs(
+    ours: Mapping[str, _T], theirs: Mapping[str, _T], *, renamed: bool = False
+) -> dict[str, tuple[_T, _T]]:
+    """Return two models' outputs by the first one's names: those of one name, or else all in order.
+
+    If some may be ``renamed``, as by an exporter, and as many are left on each side, those pair in order too.
+    """
+    pairs = {name: (ours[name], theirs[name]) for name in ours if name in theirs}
+    left = [name for name in ours if name not in pairs], [theirs[name] for name in theirs if name not in pairs]
+    if not pairs or (renamed and len(left[0]) == len(left[1])):
+        pairs.update({name: (ours[name], other) for name, other in zip(*left, strict=False)})
+    return pairs
 
 
 def _has_gap(values: Array) -> bool:

@@ -109,7 +109,12 @@ def match(
     if paths <= expected.keys() or expected.keys() <= paths:
         own = [entry for entry in own if entry[0] in expected]
         left = [expected[path] for path, _, _ in own]
+    leaves = flatten(tree)[0] if len(own) > len(left) else []
     for _, place, array in own:
+        # One tensor may stand twice where the reference has it once, as in Paddle's (h, (h, c)).
+        if twin := next((found for found in matches if leaves and leaves[found.place] is leaves[place]), None):
+            matches.append(twin._replace(place=place))
+            continue
         fitting = (n for n, other in enumerate(left) if not matches or other.size == array.size)
         if (number := next(fitting, None)) is None:
             continue
@@ -129,11 +134,12 @@ def replaced(tree: Any, matches: Sequence[Match], plain: bool = False) -> Any:
     """Return a tree with the reference's values in place of its own, in its framework, dtypes and devices."""
     leaves, structure = flatten(tree)
     for found in matches:
-        leaves[found.place] = _in_place_of(leaves[found.place], found.plain if plain else found.expected)
+        leaves[found.place] = in_place_of(leaves[found.place], found.plain if plain else found.expected)
     return rebuild(structure, leaves)
 
 
-def _in_place_of(leaf: Any, value: Held) -> Any:
+def in_place_of(leaf: Any, value: Held) -> Any:
+    """Return values as a tensor with the framework, dtype and device of another."""
     backend = tensor_backend(leaf)
     assert backend is not None
     dtype, device, strides = backend.tensors.describe(leaf).dtype, backend.device_of(leaf), backend.tensors.strides

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from isoeval.data.schema import Step
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.intercepting import Forward
-from isoeval.models.live import LiveCallee
+from isoeval.plugin_api import TensorSpec
 from isoeval.recording.held import Held
 from isoeval.recording.values import Copier
 
@@ -42,7 +42,14 @@ class Recorder:
         return result
 
 
-def arguments_for(callee: LiveCallee, reference: LiveCallee, step: Step) -> tuple[Args, Kwargs]:
+class Taking(Protocol):
+    """A model, or a recording of one."""
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]: ...
+
+
+def arguments_for(callee: Taking, reference: Taking, step: Step) -> tuple[Args, Kwargs]:
     """Return a batch of the reference for a port. If that calls its parameters otherwise, they go in order."""
     names, kwargs = [spec.name for spec in callee.inputs], step.kwargs
     if callee.inputs == reference.inputs or set(kwargs) <= set(names) or len(names) < len(kwargs):

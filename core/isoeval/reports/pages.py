@@ -16,7 +16,8 @@ from isoeval.reports.comparison import (
     precision_rows,
     verdict_of,
 )
-from isoeval.reports.location import measure_of
+from isoeval.reports.location import groups_of, measure_of, operations_of, place_of
+from isoeval.reports.tree import tree_of
 from isoeval.tensors.closeness import Tolerance
 from isoeval.text import counted, metric_text, printable
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # The errors that the bars of layers span.
 _LOWEST, _HIGHEST = -9, 1
+_RANKED_SHOWN = 3
 
 
 def templates() -> Any:
@@ -57,7 +59,10 @@ def comparison_page(result: Comparison) -> str:
 
 def location_page(result: Location) -> str:
     """Return the page of what ``locate`` found."""
-    return str(templates().get_template("locate.html").render(result=result, measure_of=measure_of, share=_share))
+    helpers = {"measure_of": measure_of, "operations_of": operations_of, "place_of": place_of, "share": _share}
+    groups = groups_of(result)[: _RANKED_SHOWN if result.ranked else None]
+    page = templates().get_template("locate.html")
+    return str(page.render(result=result, groups=groups, tree=tree_of(result), **helpers))
 
 
 def _bars(field: FieldComparison) -> list[dict[str, Any]]:

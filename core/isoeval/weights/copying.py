@@ -17,6 +17,7 @@ from isoeval.models.loading import load_model
 from isoeval.models.model import loaded_of
 from isoeval.models.precision import in_float32, stated_precision
 from isoeval.plugin_api import Layer
+from isoeval.recording.folders import is_recording
 from isoeval.tensors.closeness import is_low
 from isoeval.text import some_quoted
 from isoeval.weights.finding import Finder, Side
@@ -37,7 +38,7 @@ def copy_weights(
     the target's dtype. If anything does not fit, nothing is changed.
 
     Args:
-        source_model: A live module.
+        source_model: A live module, or the folder of a recording that has weights.
         target_model: A live module, whose weights are set in place.
         names: From the source's paths of modules or weights to the target's. ``*`` is any one part of a path,
             None leaves out what either model has there, a tuple on one side stands for the parts of a packed layer on
@@ -58,6 +59,8 @@ def copy_weights(
         raise DataError(f'names= takes a dict, a function or "auto", not {names!r}.')
     if isinstance(names, str) == (data is None):
         raise DataError('names="auto" runs both models on data=, which has no other use. Give both, or neither.')
+    if isinstance(names, str) and is_recording(source_model):
+        raise DataError('names="auto" has to run the source, and a recording cannot be run. Give names= a dict.')
     models = source_model, target_model
     layers = [layers_of(model, role) for model, role in zip(models, ("source", "target"), strict=True)]
     mapping = NameMap(names if isinstance(names, Mapping) else None, "names")

@@ -12,7 +12,8 @@ from isoeval.errors import ModelError, UnsupportedError
 from isoeval.host import Array, dtype_name, host_dtype, is_float
 from isoeval.models.weights import dotted
 from isoeval.plugin_api import Layer, Weight
-from isoeval.plugins.registry import module_backend
+from isoeval.plugins.registry import get_backend, module_backend
+from isoeval.recording.folders import Recording, is_recording
 from isoeval.tensors.leaves import host_array
 from isoeval.text import first_line, quoted
 
@@ -115,19 +116,22 @@ class Move(NamedTuple):
 
 def layers_of(model: Any, role: str) -> list[Layer]:
     """Return a model's layers, unless it is no module."""
+    if role == "source" and is_recording(model):
+        if not (recording := Recording(model)).has_weights:
+            raise ModelError(f"{str(model)!r} holds no weights. Record it with weights=True, or --weights.")
+        return recording.layers
     backend = module_backend(model)
     if backend is None:
         raise ModelError(
             f"The {role} is a value of type {type(model).__qualname__}. copy_weights takes live modules, "
-            "such as a torch.nn.Module or a paddle.nn.Layer."
+            "such as a torch.nn.Module or a paddle.nn.Layer. The source may also be a recording's folder."
         )
     return backend.modules.layers(model)
 
 
 def slots_of(model: Any, layers: Sequence[Layer]) -> dict[str, Slot]:
     """Return a module's weights by their canonical names."""
-    backend, slots = module_backend(model), {}
-    assert backend is not None
+    backend, slots = module_backend(model) or get_backend("numpy"), {}
     for layer in layers:
         for role, weight in layer.weights.items():
             try:

@@ -1,5 +1,6 @@
 import dataclasses
 
+from isoeval_onnx.operations import OnnxOperations
 from isoeval_onnx.runners import OnnxRunner
 
 
@@ -70,3 +71,9 @@ class CastsAnyInput(OnnxRunner):
 
     def run(self, inputs, outputs):
         return super().run({name: value.astype("float32") for name, value in inputs.items()}, outputs)
+
+
+class ReportsCopies(OnnxOperations):
+    def stepper(self, source, device):
+        run = super().stepper(source, device)
+        return lambda inputs, note: run(inputs, lambda step, read, made: note(step, [x.copy() for x in read], made))

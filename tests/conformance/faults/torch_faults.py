@@ -9,9 +9,11 @@ from isoeval.plugin_api import Compiled, RanksLostError
 from isoeval_torch import layers, loaders, runners
 from isoeval_torch.caching import TorchCaching
 from isoeval_torch.collectives import TorchCollectives
+from isoeval_torch.gradients import TorchGradients
 from isoeval_torch.loaders import TorchLoaders
 from isoeval_torch.metrics import TorchMetrics
 from isoeval_torch.modules import TorchModules
+from isoeval_torch.operations import TorchOperations
 from isoeval_torch.precision import TorchPrecision
 from isoeval_torch.reductions import TorchReductions
 from isoeval_torch.tensors import TorchTensors
@@ -362,3 +364,42 @@ class TakesTwoArguments(TorchMetrics):
 class OverlooksAutocastModes(TorchTransfers):
     def thread_modes(self):
         return torch.is_grad_enabled()
+
+
+class IgnoresSeeds(TorchGradients):
+    def backward(self, module, function, inputs, weights, seeds):
+        return super().backward(module, function, inputs, weights, [torch.ones_like(seed) for seed in seeds])
+
+
+class GivesNoneForZeros(TorchGradients):
+    def backward(self, *arguments):
+        return [own if own is not None and own.any() else None for own in super().backward(*arguments)]
+
+
+class TrainsTheOriginal(TorchGradients):
+    def trainer(self, module, optimizer):
+        return module, super().trainer(module, optimizer)[1]
+
+
+class HidesInputs(TorchOperations):
+    def watch(self, on_operation):
+        return super().watch(lambda operation, inputs, outputs: on_operation(operation, [], outputs))
+
+
+class IgnoresReplacements(TorchOperations):
+    def watch(self, on_operation):
+        return super().watch(lambda operation, inputs, outputs: on_operation(operation, inputs, outputs) and outputs)
+
+
+class WatchesAfterAnError(TorchOperations):
+    @contextmanager
+    def watch(self, on_operation):
+        self.block = super().watch(on_operation)
+        self.block.__enter__()
+        yield
+        self.block.__exit__(None, None, None)
+
+
+class ReportsNothing(TorchOperations):
+    def watch(self, on_operation):
+        return nullcontext()

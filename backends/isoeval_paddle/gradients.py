@@ -1,0 +1,86 @@
+"""Backward passes and optimizers of Paddle."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from isoeval.plugin_api import Array, ModelError, Weight, host_dtype
+from isoeval_paddle.devices import PaddleDevices
+from isoeval_paddle.framework import paddle
+from isoeval_paddle.tensors import PaddleTensors
+
+_devices, _tensors = PaddleDevices(), PaddleTensors()
+
+
+class PaddleGradients:
+    def backward(
+        self,
+        module: Any,
+        function: Callable[[Any, Sequence[Any]], Sequence[Any]],
+        inputs: Sequence[Any],
+        weights: Sequence[Weight],
+        seeds: Sequence[Any],
+    ) -> list[Array | None]:
+        # In evaluation mode, the kernel of a recurrent layer keeps nothing for a backward pass.
+        recurrent = [layer for layer in module.sublayers(True) if isinstance(layer, paddle.nn.layer.rnn.RNNBase)]
+        before = [(layer, layer.could_use_cudnn) for layer in recurrent]
+        try:
+            for layer in recurrent:
+                layer.could_use_cudnn = False
+            with paddle.enable_grad():
+                leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+                results = [p for p in zip(function(module, leaves), seeds, strict=True) if not p[0].stop_gradient]
+                wanted = [*leaves, *(weight.tensor for weight in weights)]
+                trained = list({id(tensor): tensor for tensor in wanted if not tensor.stop_gradient}.values())
+                found = [None] * len(trained)
+                if results and trained:
+                    total = sum((output * seed).sum().astype("float32") for output, seed in results)
+                    found = paddle.grad(total, trained, allow_unused=True)
+        finally:
+            for layer, value in before:
+                layer.could_use_cudnn = value
+        arrays = {id(tensor): _on_host(gradient, tensor) for tensor, gradient in zip(trained, found, strict=True)}
+        return [arrays.get(id(tensor)) for tensor in wanted]
+
+    def trainer(self, module: Any, optimizer: Any) -> tuple[Any, Callable[[Sequence[Weight], Sequence[Array]], None]]:
+        twin = copy.deepcopy(module)
+        copies = dict(zip(map(id, module.parameters()), twin.parameters(), strict=True))
+        for parameter in module.parameters():  # Copying renames them, and weight decay may go by their names.
+            copies[id(parameter)].name = parameter.name
+        if isinstance(optimizer, paddle.optimizer.Optimizer):
+            shared = {id(value): value for value in vars(optimizer).values() if type(value).__name__ == "LayerHelper"}
+            memo = {**copies, **shared}
+            stepper = copy.deepcopy(optimizer, memo)
+            if not any(id(own) in copies for own in _parameters_of(optimizer)):
+                raise ModelError("An optimizer has none of its model's parameters. Give the reference's first.")
+        else:
+            stepper = optimizer(twin.parameters())
+        for norm in twin.sublayers(True):
+            if isinstance(norm, paddle.nn.layer.norm._BatchNormBase) and (norm.training or not twin.training):
+                norm.register_forward_pre_hook(lambda layer, _: setattr(layer, "training", True))
+
+        def step(weights: Sequence[Weight], gradients: Sequence[Array]) -> None:
+            stepper.clear_grad(set_to_zero=False)
+            with paddle.enable_grad():  # A gradient cannot be assigned before a backward pass has made one.
+                for weight, gradient in zip(weights, gradients, strict=True):
+                    given = _devices.move(_tensors.from_host(gradient.copy()), _devices.device_of(weight.tensor))
+                    (weight.tensor * given).sum().backward()
+            stepper.step()
+
+        return twin, step
+
+
+def _parameters_of(optimizer: Any) -> list[Any]:
+    groups = optimizer._parameter_list or []
+    return [own for group in groups for own in (group["params"] if isinstance(group, dict) else [group])]
+
+
+def _on_host(gradient: Any, tensor: Any) -> Array:
+    if gradient is None:
+        dtype, shape = _tensors.describe(tensor)
+        return np.zeros(shape, host_dtype(dtype))
+    return _tensors.to_host(gradient)

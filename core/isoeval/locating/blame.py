@@ -1,0 +1,306 @@
+"""Where two graphs part.
+
+A node is sound if it has the other side's values, or leads to one that has. A fault lies among the unsound nodes
+before a wrong one, and the first of them is named. A side that can be run again goes on from each pair with the other's
+values, so that errors do not add up.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from isoeval.host import Array, dtype_name
+from isoeval.locating.matching import Layout, Pair, Values, error_between, layouts_of, mutual, pair_by_value
+from isoeval.locating.patterns import are_related, patterns_in
+from isoeval.plugin_api import Operation
+from isoeval.recording.errors import FAR, paired_outputs
+from isoeval.recording.graphs import GIVEN, Graph, Key
+from isoeval.tensors.closeness import MASK_CEILING, coarsest, default_tolerance, is_low
+from isoeval.weights.names import outer_paths
+
+_ROUNDS = 4
+# Rounding to a few bits adds up to more than any fault that is worth pairing.
+_FAR_IF_LOSSY = 0.3
+_LOOKED_AT = 12
+_ORDER = ("the same values are in another order from here on",)
+SWAPPED = ("each side has the other's value at another place: two results are swapped",)
+
+Rerun = Callable[[Mapping[Key, Array]], Graph]
+
+
+class Fault(NamedTuple):
+    """The first operation that differs on each side, and the one at which an error was measured, if any was."""
+
+    reference: Operation
+    candidate: Operation
+    error: float | None
+    ends: tuple[Operation, Operation] | None = None
+    patterns: tuple[str, ...] = ()
+
+    @property
+    def causes(self) -> list[str]:
+        """What is known of it, in words."""
+        firsts = self.reference, self.candidate
+        later = [
+            f"the {role}'s {last.name} at {last.node or os.path.basename(last.source) or repr(last.module)}"
+            for role, first, last in zip(("reference", "candidate"), firsts, self.ends or firsts, strict=True)
+            if last != first
+        ]
+        return [*self.patterns, *[f"the fault is there, or in a step up to {' and '.join(later)}"] * bool(later)]
+
+
+@dataclass
+class Verdict:
+    """``pairs`` has the operations whose results pair, with their errors. Lossy graphs are ranked, not blamed."""
+
+    tolerance: float
+    precision: str
+    is_lossy: bool
+    # No rounding adds this much in one step. Quantising may add anything.
+    beyond_rounding: float
+    pairs: list[Fault] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+
+
+def judge(
+    graphs: tuple[Graph, Graph], reruns: tuple[Rerun | None, Rerun | None], mask: Array | None, least: float
+) -> Verdict:
+    """Pair two graphs' values, and return the faults. ``least`` is the smallest tolerance."""
+    nodes = [node for graph in graphs for node in graph.nodes]
+    precision = coarsest(*(dtype_name(n.values.dtype) for n in nodes if n.depends and n.values is not None))
+    is_quantised = any(node.operation.quantised for node in nodes)
+    is_lossy, tolerance = is_low(precision) or is_quantised, max(default_tolerance(precision) / 5, least)
+    verdict = Verdict(tolerance, precision, is_lossy, math.inf if is_quantised else 50 * tolerance)
+    live = 1 if reruns[1] is not None or reruns[0] is None else 0
+    rerun, state = reruns[live], _State([Values(graph, mask) for graph in graphs], [], verdict)
+    if rerun is not None and (is_lossy or state.ends() or any(map(state.is_wrong_layer, state.distinct()))):
+        for _ in range(_ROUNDS):
+            before, state = state.distinct(), state.replayed(state.distinct(), live, rerun, mask)
+            # Amid rounding a node may first pair with its partner's neighbour, until the errors before it are gone.
+            has_moved = is_lossy and {pair[:2] for pair in state.distinct()} != {pair[:2] for pair in before}
+            if len(state.distinct()) <= len(before) and not has_moved:
+                break
+        # A wrong pair may be two things that only look alike. Left alone, it then leads to a right one.
+        sure = [pair for pair in state.distinct() if pair.error <= verdict.tolerance or state.is_wrong_layer(pair)]
+        if not is_lossy and len(sure) < len(state.distinct()):
+            state = state.replayed(sure, live, rerun, mask)
+    if is_lossy and rerun is not None:
+        verdict.pairs = state.losses()
+        verdict.faults = state.faults(beyond=_FAR_IF_LOSSY)
+    else:
+        verdict.pairs = [state.described(pair) for pair in state.distinct() if pair.error <= verdict.tolerance]
+        verdict.faults = state.faults()
+    return verdict
+
+
+class _State:
+    """Two graphs and their pairs. At ``forced``, one side went on with the other's values."""
+
+    def __init__(self, sides: list[Values], forced: list[Pair], verdict: Verdict) -> None:
+        self._sides, self._verdict = sides, verdict
+        farthest = _FAR_IF_LOSSY if verdict.is_lossy else FAR
+        # All near values count as right within a lossy tolerance, so there each node takes only its nearest.
+        self._pairs = pair_by_value(sides[0], sides[1], 0 if verdict.is_lossy else verdict.tolerance, farthest)
+        self._forced = [self._measured(p.reference, p.candidate, [p.layout]) for p in forced]
+        outputs = paired_outputs(sides[0].graph.outputs, sides[1].graph.outputs, renamed=True).values()
+        self._outputs = [self._measured(one, other) for one, other in outputs]
+
+    def distinct(self) -> list[Pair]:
+        """Return one pair for each node."""
+        return mutual(self._pairs)
+
+    def is_wrong_layer(self, pair: Pair) -> bool:
+        """Say whether a pair is wrong at the result of an innermost layer, which counts even if later ones mend it."""
+        return pair.error > self._verdict.tolerance and pair.reference in self._layer_results
+
+    @cached_property
+    def _layer_results(self) -> set[int]:
+        nodes = [(number, node.operation.module) for number, node in enumerate(self._sides[0].nodes)]
+        outer = {path for module in {module for _, module in nodes} for path in outer_paths(module)} | {""}
+        computed = [(number, module) for number, module in nodes if number in self._sides[0].arrays]
+        return {
+            n for (n, module), (_, after) in itertools.pairwise(computed) if module not in outer and module != after
+        }
+
+    def replayed(self, pairs: list[Pair], live: int, rerun: Rerun, mask: Array | None) -> _State:
+        own, fixed = self._sides[live].nodes, self._sides[1 - live].nodes
+        forced, kept = {}, {}
+        for pair in pairs:
+            node, values = own[_node(pair, live)], fixed[_node(pair, 1 - live)].values
+            assert node.values is not None
+            assert values is not None
+            # Frameworks mask with different numbers, which the next operation may rely on.
+            if node.key is not None and all(float(side.min()) > MASK_CEILING for side in (values, node.values)):
+                layout = pair.layout if live else Layout(*pair.layout[::-1])
+                forced[node.key], kept[node.key] = (
+                    np.ascontiguousarray(layout.arranged(values, node.values.shape)),
+                    pair,
+                )
+        sides = list(self._sides)
+        sides[live] = Values(rerun(forced), mask)
+        again = [
+            kept[node.key]._replace(candidate=number) if live else kept[node.key]._replace(reference=number)
+            for number, node in enumerate(sides[live].nodes)
+            if node.key in kept and node.values is not None and node.values.shape == forced[node.key].shape
+        ]
+        return _State(sides, again, self._verdict)
+
+    def ends(self, beyond: float = 0.0) -> list[Pair]:
+        """Return the wrong pairs on which the outputs depend, and past which no error has gone."""
+        needed = _ancestors(self._sides[1], [pair.candidate for pair in self._outputs], ())
+        limit = max(self._verdict.tolerance, beyond)
+        wrong = [pair for pair in (*self._forced, *self._outputs) if pair.error > limit and pair.candidate in needed]
+        return sorted(wrong, key=lambda pair: pair.candidate)
+
+    def faults(self, beyond: float = 0.0) -> list[Fault]:
+        """Return a fault for each stretch of unsound nodes."""
+        limit, found, taken = max(self._verdict.tolerance, beyond), [], set[int]()
+        # A result that nothing uses, such as the statistics that a norm's kernel returns, vouches for nothing.
+        used = _ancestors(self._sides[1], self._sides[1].graph.outputs.values(), ())
+        right = [p for p in (*self._pairs, *self._forced, *self._outputs) if p.error <= limit and p.candidate in used]
+        cuts = [{_node(pair, side) for pair in self._forced} for side in range(2)]
+        sound = [_ancestors(self._sides[s], [_node(pair, s) for pair in right], cuts[s]) for s in range(2)]
+        for end in self.ends(beyond):
+            stretches = [
+                sorted(_ancestors(self._sides[side], [_node(end, side)], sound[side] | cuts[side])) for side in range(2)
+            ]
+            own = {n for n in stretches[1] if self._sides[1].nodes[n].depends and n in self._sides[1].arrays}
+            if taken.isdisjoint(own or stretches[1]):
+                is_swapped = all(_node(end, s) in {_node(pair, s) for pair in right} for s in range(2))
+                found.append(
+                    self.described(end)._replace(patterns=SWAPPED) if is_swapped else self._fault(stretches, end)
+                )
+            taken |= own or set(stretches[1])
+        return found
+
+    def losses(self) -> list[Fault]:
+        """Return each pair, or the quantised operation since the pairs before it, with the error added since."""
+        found, cuts = [], [{_node(pair, side) for pair in self._forced} for side in range(2)]
+        for pair in self._forced:
+            if self._sides[1].nodes[pair.candidate].depends:
+                ours, theirs = (sorted(_ancestors(self._sides[s], [_node(pair, s)], cuts[s])) for s in range(2))
+                first = self._operation(0, self._suspects(0, ours)[0])
+                steps = [own for n in theirs if "quantize" not in (own := self._operation(1, n)).name.lower()]
+                quantised = next((own for own in steps if own.quantised), None)
+                found.append(self.described(pair) if quantised is None else Fault(first, quantised, pair.error))
+        return found
+
+    def described(self, pair: Pair) -> Fault:
+        return Fault(self._operation(0, pair.reference), self._operation(1, pair.candidate), pair.error)
+
+    def _fault(self, stretches: list[list[int]], end: Pair) -> Fault:
+        suspects = [self._suspects(side, stretch) for side, stretch in enumerate(stretches)]
+        with_nan = [[n for n in own if self._sides[side].has_nan(n)] for side, own in enumerate(stretches)]
+        if with_nan[1] and not with_nan[0]:
+            one, other = (self._operation(side, own[0]) for side, own in enumerate(suspects))
+            return Fault(
+                one, other, None, None, (f"the candidate's {self._operation(1, with_nan[1][0]).name} gives NaN",)
+            )
+        firsts = self._misarranged([own[0] for own in suspects]) or [own[0] for own in suspects]
+        looked_at = [own[:_LOOKED_AT] for own in suspects]
+        twin = self._twin(looked_at, end)
+        one, other = (self._operation(side, first) for side, first in enumerate(firsts))
+        if [own[0] for own in suspects] != firsts:
+            return Fault(one, other, twin and twin.error, None, _ORDER)
+        patterns = patterns_in(self._sides, twin, looked_at, self._verdict.tolerance)
+        return Fault(one, other, twin and twin.error, twin and self.described(twin)[:2], patterns)
+
+    def _twin(self, suspects: list[list[int]], end: Pair) -> Pair | None:
+        """Return the first two results that stand for the same thing, as far as their values and names tell."""
+        options = [self._measured(one, other) for other in suspects[1] for one in suspects[0]]
+        alike = [pair for pair in options if math.isfinite(pair.error)]
+        firsts = [pair for pair in alike[:1] if pair[:2] == (suspects[0][0], suspects[1][0])]
+        choices = itertools.chain(
+            # Of a product that is scaled in several steps, the last has the whole factor.
+            (pair for pair in reversed(alike[:_LOOKED_AT]) if are_related(self._sides, pair)),
+            filter(self._are_named_alike, firsts),
+            (p for p in (*self._pairs, end) if p.error <= FAR and all(_node(p, s) in suspects[s] for s in range(2))),
+            (pair for pair in alike if pair.error < 1 and self._are_named_alike(pair)),
+            (pair for pair in firsts if pair.error < 1),
+        )
+        return next(choices, None)
+
+    def _are_named_alike(self, pair: Pair) -> bool:
+        one, other = (operation.name.lower().strip("_") for operation in self.described(pair)[:2])
+        return one in other or other in one
+
+    def _suspects(self, side: int, stretch: list[int]) -> list[int]:
+        """Return a stretch's nodes in order: if it has any, those that compute on the activations."""
+        values, within = self._sides[side], set(stretch)
+        active = set[int]()
+        for number, node in enumerate(values.nodes[: stretch[-1] + 1]):
+            is_sound = number in values.arrays and node.depends and number not in within
+            if is_sound or not active.isdisjoint(node.inputs):
+                active.add(number)
+        made = [number for number in stretch if values.nodes[number].operation is not GIVEN] or stretch
+        computed = [number for number in made if number in values.arrays and values.nodes[number].depends]
+        dependent = [number for number in made if values.nodes[number].depends]
+        return [number for number in computed if number in active] or computed or dependent or made
+
+    def _misarranged(self, firsts: list[int]) -> list[int] | None:
+        """Return where two operations' inputs, of one shape, were put in different orders, if they were."""
+        inputs = [self._sides[side].nodes[first].inputs for side, first in enumerate(firsts)]
+        limit = self._verdict.tolerance
+        for one, other in zip(*inputs, strict=False):
+            chains = [self._chain(side, number) for side, number in enumerate((one, other))]
+            shapes = [getattr(self._sides[s].nodes[chain[-1]].values, "shape", s) for s, chain in enumerate(chains)]
+            if shapes[0] != shapes[1] or self._are_equal(one, other):
+                continue
+            equal = [(a, b) for a in chains[0] for b in chains[1] if self._are_equal(a, b)]
+            if any(self._are_equal(own, other) for own in inputs[0]):
+                continue
+            if equal:
+                last = max(equal)
+                after = [[n for n in chain if n > last[side]] or [firsts[side]] for side, chain in enumerate(chains)]
+                return [after[0][0], after[1][0]]
+            if any(pair[:2] == (chains[0][0], chains[1][0]) for pair in self._pairs if pair.error <= limit):
+                return [chains[0][0], chains[1][0]]
+        return None
+
+    def _chain(self, side: int, number: int) -> list[int]:
+        node = self._sides[side].nodes[number]
+        return [*(self._chain(side, node.inputs[0]) if node.rearranges else []), number]
+
+    def _are_equal(self, one: int, other: int) -> bool:
+        arrays = self._sides[0].cleaned(one), self._sides[1].cleaned(other)
+        if arrays[0] is None or arrays[1] is None or arrays[0].size != arrays[1].size:
+            return False
+        return error_between(arrays[0].reshape(arrays[1].shape), arrays[1]) <= self._verdict.tolerance
+
+    def _measured(self, one: int, other: int, layouts: list[Layout] | None = None) -> Pair:
+        """Return two nodes as a pair. In another layout than their own they have to be near."""
+        a, b = (s.arrays[n] if n in s.arrays else s.cleaned(n) for s, n in zip(self._sides, (one, other), strict=True))
+        if a is None or b is None or a.size != b.size:
+            return Pair(one, other, math.inf, Layout((), ()))
+        pairs = []
+        for layout in layouts or layouts_of(a.shape, b.shape):
+            pairs.append(Pair(one, other, error_between(layout.arranged(a, b.shape), b), layout))
+            if pairs[-1].error <= FAR or a.shape == b.shape:
+                break
+        return min(pairs, key=lambda pair: pair.error)
+
+    def _operation(self, side: int, number: int) -> Operation:
+        return self._sides[side].nodes[number].operation
+
+
+def _node(pair: Pair, side: int) -> int:
+    return pair.candidate if side else pair.reference
+
+
+def _ancestors(values: Values, numbers: Iterable[int], borders: Collection[int]) -> set[int]:
+    """Return some nodes and all that they were made from, short of some borders."""
+    found = set(numbers)
+    waiting = list(found)
+    while waiting:
+        earlier = [n for n in values.nodes[waiting.pop()].inputs if n not in found and n not in borders]
+        found.update(earlier)
+        waiting += earlier
+    return found

@@ -1,0 +1,56 @@
+"""The capability ``operations``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from isoeval.errors import UnsupportedError
+from isoeval.plugin_api.defaults import optional
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One step of a model's computation. What is not known is empty.
+
+    Attributes:
+        name: The framework's word for it, such as ``softmax`` or ``MatMul``.
+        module: The path of the module that it belongs to.
+        source: Where the user's code asks for it, as ``file:line``.
+        code: The text of that line.
+        node: Its name in a model file.
+        quantised: Whether it quantises, or computes with quantised values.
+    """
+
+    name: str
+    module: str = ""
+    source: str = ""
+    code: str = ""
+    node: str = ""
+    quantised: bool = False
+
+
+OnOperation = Callable[[Operation, Sequence[Any], Sequence[Any]], Sequence[Any]]
+Stepper = Callable[[Mapping[str, Any], OnOperation], Mapping[str, Any]]
+
+
+class Operations(Protocol):
+    """The capability ``operations``: the values between a model's inputs and its outputs.
+
+    After each operation that gives tensors, ``on_operation(operation, inputs, outputs)`` is called with the tensors
+    whose values it read and those that it made or changed. The model goes on with the tensors that this returns.
+    A tensor is the same object wherever it is passed, since that shows what depends on what.
+    """
+
+    @optional
+    def watch(self, on_operation: OnOperation) -> AbstractContextManager[None]:
+        """Report this thread's operations by name, but not those of ``on_operation``. By default unsupported."""
+        raise UnsupportedError("This backend cannot show the operations of a module.")
+
+    @optional
+    def stepper(self, source: Path | tuple[bytes, ...], device: str) -> Stepper:
+        """Return what runs a file on its runner's inputs and reports each operation. By default unsupported."""
+        raise UnsupportedError("This backend cannot show the values within a model file.")

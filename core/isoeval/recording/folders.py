@@ -1,0 +1,293 @@
+"""A recording on the disk. docs/recordings.md specifies the format."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from isoeval.data.schema import Step
+from isoeval.errors import DataError, RunError, UnsupportedError
+from isoeval.host import CARRIERS, Array, dtype_name, host_dtype
+from isoeval.plugin_api import Layer, Operation, TensorSpec, Weight
+from isoeval.recording.graphs import GIVEN, Graph, Node
+from isoeval.recording.settings import settings_of
+from isoeval.runs.documents import parse, seal, unseal
+from isoeval.runs.files import replacing
+from isoeval.runs.npz import READ_ERRORS, list_members
+from isoeval.tensors.fingerprint import fingerprint
+from isoeval.tensors.leaves import host_array
+from isoeval.trees import named_leaves
+from isoeval.version import __version__
+
+VERSION = 1
+MAX_BYTES = 4 * 1024**3
+_MAX_DOCUMENT_BYTES = 256 * 1024**2
+_DOCUMENT, _VALUES, _WEIGHTS = "recording.json", "values.npz", "weights.npz"
+
+
+def is_recording(source: Any) -> bool:
+    """Say whether a value is the path of a recording, finished or not."""
+    if not isinstance(source, (str, os.PathLike)):
+        return False
+    within = (os.path.isfile(os.path.join(source, name)) for name in (_DOCUMENT, _VALUES))
+    return os.path.basename(source) == _DOCUMENT or any(within)
+
+
+def save(
+    folder: Path,
+    about: Mapping[str, Any],
+    step: Step,
+    mask: Array | None,
+    result: Any,
+    graph: Graph,
+    layers: Sequence[Layer],
+    with_weights: bool,
+) -> None:
+    """Write a recording. Its document comes last, so one that has it is whole."""
+    with _archive(folder / _VALUES) as values:
+        document = {
+            "version": VERSION,
+            "isoeval": __version__,
+            **about,
+            "samples": len(step.indices),
+            "args": _encoded(list(step.args), values),
+            "kwargs": _encoded(step.kwargs, values),
+            "mask": _encoded(mask, values),
+            "result": {name: _encoded(leaf, values) for name, leaf in _storable(result)},
+            "outputs": graph.outputs,
+            "nodes": [_node_entry(node, values) for node in graph.nodes],
+        }
+    with _archive(folder / _WEIGHTS if with_weights else None) as weights:
+        document["layers"] = [_layer_entry(layer, weights) for layer in layers]
+    digests = {name: _digest_of(folder / name) for name in (_VALUES, _WEIGHTS) if (folder / name).exists()}
+    with replacing(folder / _DOCUMENT, sync=False) as file:
+        file.write(seal({**document, "has_weights": with_weights, "archives": digests}))
+
+
+class Recording:
+    """An open recording. The values of its operations are read when they are first needed."""
+
+    sizes = None
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.folder = Path(path).parent if Path(path).name == _DOCUMENT else Path(path)
+        self._verified: set[str] = set()
+        with self._reading(_DOCUMENT) as file:
+            if os.fstat(file.fileno()).st_size > _MAX_DOCUMENT_BYTES:
+                raise ValueError(f"it is larger than {_MAX_DOCUMENT_BYTES // 1024**2} MiB")
+            document = parse(file.read())
+            if document["version"] != VERSION:
+                raise RunError(
+                    f"{str(self.folder)!r} is a recording of version {document['version']!r}, and this isoeval reads "
+                    f"version {VERSION}. Upgrade isoeval."
+                )
+            self._document = unseal(document)
+            self.inputs = tuple(map(TensorSpec, document["parameters"]))
+            self.has_weights, self.shows_operations = document["has_weights"], document["shows_operations"]
+            self._holders: dict[str, object] = {}
+            self.fingerprints = {
+                (layer["path"], role): (weight["dtype"], weight["fingerprint"])
+                for layer in document["layers"]
+                for role, weight in layer["weights"].items()
+            }
+            self.layers = [self._layer(entry) for entry in self._document["layers"]]
+
+    @cached_property
+    def batch(self) -> tuple[Step, Array | None]:
+        """The batch that was run, and its real positions."""
+        with self._values() as arrays:
+            args, kwargs, mask = (_decoded(self._document[key], arrays) for key in ("args", "kwargs", "mask"))
+            rows = np.arange(self._document["samples"])
+        return Step(None, rows, rows, tuple(args), kwargs, {}), mask
+
+    def result(self, *_: Any) -> dict[str, Any]:
+        with self._values() as arrays:
+            return {name: _decoded(entry, arrays) for name, entry in self._document["result"].items()}
+
+    def graph(self, *_: Any) -> Graph:
+        with self._values() as arrays:
+            nodes: list[Node] = []
+            for entry in self._document["nodes"]:
+                operation, inputs = Operation(**entry["operation"]), tuple(entry["inputs"])
+                if not all(0 <= number < len(nodes) for number in inputs):
+                    raise ValueError("a node is made from a later one")
+                given = GIVEN if operation == GIVEN else operation
+                nodes.append(
+                    Node(given, inputs, _decoded(entry["values"], arrays), entry["depends"], entry["rearranges"])
+                )
+            return Graph(nodes, dict(self._document["outputs"]))
+
+    def _layer(self, entry: Mapping[str, Any]) -> Layer:
+        def weight(own: Mapping[str, Any]) -> Weight:
+            # An empty array stands for the tensor: it has its dtype, and tied weights share it.
+            holder = self._holders.setdefault(own["array"], np.empty(0, host_dtype(own["dtype"])))
+            read = partial(self._weight, own)
+            return Weight(own["name"], holder, tuple(own["shape"]), read, _refuse, transposed=own["transposed"])
+
+        weights = {role: weight(own) for role, own in entry["weights"].items()}
+        settings = {name: _as_tuples(value) for name, value in entry["settings"].items()}
+        return Layer(
+            entry["path"],
+            entry["kind"],
+            weights,
+            None,
+            entry["operation"],
+            settings,
+            entry["alias"],
+            entry["quantised"],
+        )
+
+    def _weight(self, entry: Mapping[str, Any]) -> Array:
+        if not self.has_weights:
+            raise UnsupportedError(f"{str(self.folder)!r} holds no weights. Record it with weights=True, or --weights.")
+        with self._reading(_WEIGHTS) as file, np.load(file, allow_pickle=False) as arrays:
+            return _Arrays(arrays).read(entry)
+
+    @contextmanager
+    def _values(self) -> Iterator[_Arrays]:
+        with self._reading(_VALUES) as file:
+            members = list_members(file).values()
+            if sum(np.prod(m.shape, dtype=float) * m.dtype.itemsize for m in members) > 2 * MAX_BYTES:
+                raise ValueError("it holds more than a recording can")
+            file.seek(0)
+            with np.load(file, allow_pickle=False) as arrays:
+                yield _Arrays(arrays)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Any]:
+        try:
+            with (self.folder / name).open("rb") as file:
+                if name != _DOCUMENT and name not in self._verified:
+                    if _digest_of(file) != self._document["archives"][name]:
+                        raise ValueError("it belongs to another recording")
+                    self._verified.add(name)
+                file.seek(0)
+                yield file
+        except (*READ_ERRORS, AttributeError) as problem:
+            state = "missing" if isinstance(problem, FileNotFoundError) else f"damaged ({problem})"
+            raise RunError(f"{str(self.folder / name)!r} is {state}. Copy the whole folder, or record again.") from None
+
+
+class _Arrays:
+    """Reads each array once, since several nodes may have it in different shapes."""
+
+    def __init__(self, archive: Any) -> None:
+        self._archive, self._read = archive, dict[str, Array]()
+
+    def read(self, entry: Mapping[str, Any]) -> Array:
+        if (name := entry["array"]) not in self._read:
+            self._read[name] = self._archive[name]
+        return self._read[name].view(host_dtype(entry["dtype"])).reshape(entry["shape"])
+
+
+class _Archive:
+    """Writes arrays to a zip file, if there is one, and each only once."""
+
+    def __init__(self, archive: zipfile.ZipFile | None) -> None:
+        self._archive, self._names = archive, dict[Any, tuple[str, Any]]()
+
+    def entry(self, array: Array, owner: Any, part: int | None = None) -> dict[str, Any]:
+        dtype, key = dtype_name(array.dtype), (id(owner), part)
+        if key not in self._names:
+            self._names[key] = str(len(self._names)), owner
+            if self._archive is not None:
+                with self._archive.open(f"{self._names[key][0]}.npy", "w", force_zip64=True) as member:
+                    stored = np.ascontiguousarray(array, host_dtype(dtype)).view(CARRIERS.get(dtype, dtype))
+                    np.lib.format.write_array(member, stored, allow_pickle=False)
+        return {"array": self._names[key][0], "dtype": dtype, "shape": list(array.shape)}
+
+
+@contextmanager
+def _archive(path: Path | None) -> Iterator[_Archive]:
+    if path is None:
+        yield _Archive(None)
+        return
+    with replacing(path, sync=False) as file, zipfile.ZipFile(file, "w") as archive:
+        yield _Archive(archive)
+
+
+def _digest_of(file: Any) -> str:
+    with zipfile.ZipFile(file) as archive:
+        return xxhash.xxh3_64_hexdigest(",".join(str(member.CRC) for member in archive.infolist()).encode())
+
+
+def _node_entry(node: Node, archive: _Archive) -> dict[str, Any]:
+    values = node.values
+    return {
+        "operation": {name: value for name, value in dataclasses.asdict(node.operation).items() if value},
+        "inputs": node.inputs,
+        "values": None if values is None else archive.entry(values, values if values.base is None else values.base),
+        "depends": node.depends,
+        "rearranges": node.rearranges,
+    }
+
+
+def _layer_entry(layer: Layer, archive: _Archive) -> dict[str, Any]:
+    weights = {}
+    for role, weight in layer.weights.items():
+        with suppress(UnsupportedError):
+            array = weight.read()
+            # One tensor may be tied to layers that lay it out differently.
+            entry = archive.entry(array, weight.holder, hash((weight.part, digest := fingerprint(array))))
+            weights[role] = {**entry, "name": weight.name, "transposed": weight.transposed, "fingerprint": digest}
+    return {
+        **{name: getattr(layer, name) for name in ("path", "kind", "operation", "alias")},
+        "quantised": layer.quantised or len(weights) < len(layer.weights),
+        "settings": {name: value for name, value in settings_of(layer).items() if _is_plain(value)},
+        "weights": weights,
+    }
+
+
+def _encoded(value: Any, archive: _Archive) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OU":
+        return {"text": _encoded(value.tolist(), archive)}
+    if (array := host_array(value)) is not None:
+        return archive.entry(array, array)
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {"dict": {key: _encoded(item, archive) for key, item in value.items()}}
+    if isinstance(value, (list, tuple)):
+        return [_encoded(item, archive) for item in value]
+    if not _is_plain(value):
+        raise DataError(f"A recording cannot hold an input of type {type(value).__qualname__}. Give tensors or text.")
+    return value
+
+
+def _decoded(entry: Any, arrays: _Arrays) -> Any:
+    if isinstance(entry, list):
+        return [_decoded(item, arrays) for item in entry]
+    if not isinstance(entry, dict):
+        return entry
+    if "dict" in entry:
+        return {key: _decoded(item, arrays) for key, item in entry["dict"].items()}
+    return np.array(entry["text"], object) if "text" in entry else arrays.read(entry)
+
+
+def _storable(result: Any) -> Iterator[tuple[str, Any]]:
+    """Leave out such objects as a cache of keys and values."""
+    for name, leaf in named_leaves(result).items():
+        with suppress(UnsupportedError):
+            if _is_plain(leaf) or host_array(leaf) is not None:
+                yield name, leaf
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _refuse(array: Array) -> None:
+    raise UnsupportedError("A recording's weights cannot be changed. Copy from it, into a module.")

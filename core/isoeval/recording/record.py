@@ -1,0 +1,114 @@
+"""``record``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from isoeval.comparison.sides import title_of
+from isoeval.data.classes import Classes
+from isoeval.data.options import DataOptions, Preprocess
+from isoeval.data.roles import Key, Keys
+from isoeval.data.schema import Step
+from isoeval.errors import DataError, ModelError, RunError
+from isoeval.host import Array
+from isoeval.models.loading import load_model
+from isoeval.paths import PathLike, as_path
+from isoeval.recording import folders
+from isoeval.recording.batches import Batches
+from isoeval.recording.sides import Running
+from isoeval.recording.values import OutOfRoom
+from isoeval.runs.files import writing
+from isoeval.sizes import whole_number
+from isoeval.tensors.axes import BatchAxis
+
+SAMPLES = 4
+
+
+def record(
+    model: Any,
+    data: Any,
+    *,
+    out: PathLike,
+    weights: bool = False,
+    samples: int = SAMPLES,
+    inputs: Keys | Mapping[str, Key] | None = None,
+    labels: Keys | bool | None = None,
+    keep: Keys = (),
+    device: object = None,
+    preprocess: Preprocess | None = None,
+    classes: Classes | None = None,
+    batch_axis: BatchAxis | None = None,
+    mask: str | bool | None = None,
+) -> Path:
+    """Run a model on one batch, and store what ``locate`` needs of it, for use where its framework is not installed.
+
+    Args:
+        model: A module, an ONNX or ``.pt2`` file, or a source of one.
+        data: Anything that ``evaluate`` takes.
+        out: A new or empty folder.
+        weights: Whether to store a module's weights too, so that ``copy_weights`` can take them.
+        samples: The most samples in the batch. There are fewer if its values would take more than 4 GiB.
+        inputs: As for ``evaluate``.
+        labels: As for ``evaluate``.
+        keep: Columns that are no inputs.
+        device: Where to run it.
+        preprocess: As for ``evaluate``.
+        classes: As for ``evaluate``.
+        batch_axis: As for ``evaluate``.
+        mask: As for ``compare``.
+
+    Returns:
+        The folder.
+
+    >>> import numpy as np, tempfile, torch, isoeval
+    >>> model = torch.nn.Linear(4, 2)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     isoeval.locate(record(model, np.ones((4, 4), "float32"), out=folder), model).passed
+    True
+    """
+    folder, size = as_path(out, "out"), whole_number(samples, "samples")
+    with writing(folder):
+        if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+            raise RunError(f"{str(folder)!r} exists already. Give a new or empty folder.")
+    side = Running(load_model(model, device=device), "model")
+    if weights and not side.layers:
+        raise ModelError("Only a module's weights can be recorded. For a model file, leave weights out.")
+    about = {
+        "model": title_of(model, "model"),
+        "backend": side.callee.backend.name,
+        "versions": side.callee.backend.versions,
+        "parameters": [spec.name for spec in side.inputs],
+        "shows_operations": side.shows_operations,
+    }
+
+    def look(step: Step, real: Array | None, room: float) -> bool:
+        try:
+            graph = side.graph(step.args, step.kwargs, {}, folders.MAX_BYTES)
+        except OutOfRoom:
+            if room < float("inf"):
+                raise
+            raise DataError(
+                f"The values of a batch of {len(step.indices)} take more than {folders.MAX_BYTES // 1024**3} GiB, "
+                "the limit of a recording. Give a smaller batch, or smaller inputs."
+            ) from None
+        result = side.result(step.args, step.kwargs)
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        folders.save(folder, about, step, real, result, graph, side.layers, weights)
+        return False
+
+    options = DataOptions.of(
+        side.callee,
+        inputs=inputs,
+        labels=labels,
+        keep=keep,
+        batch_axis=batch_axis,
+        preprocess=preprocess,
+        classes=classes,
+        allow_gaps=True,
+    )
+    Batches(side.callee, data, options, size, size, False, mask, side.sizes).feed(look)
+    return folder

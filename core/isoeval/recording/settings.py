@@ -1,0 +1,26 @@
+"""The settings of a layer, with those of the user's own layers."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from isoeval.plugin_api import Layer
+
+_EPSILON = re.compile(r"(\w*_)?eps(ilon)?")
+_DROPOUT = re.compile(r"\w*drop(out|_?path)\w*|p")
+
+
+def settings_of(layer: Layer) -> dict[str, Any]:
+    """Return what certainly has to be equal. Other numbers of one name may be meant otherwise, as a scale may."""
+    return {**_numbers_named(layer, _EPSILON), **layer.settings}
+
+
+def training_settings_of(layer: Layer) -> dict[str, Any]:
+    """Return what has to be equal for training only."""
+    return dict(layer.training) or _numbers_named(layer, _DROPOUT)
+
+
+def _numbers_named(layer: Layer, pattern: re.Pattern[str]) -> dict[str, float]:
+    attributes = getattr(layer.module, "__dict__", {}) if layer.kind == "other" and not layer.settings else {}
+    return {name: value for name, value in attributes.items() if type(value) is float and pattern.fullmatch(name)}
