@@ -17,7 +17,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test lint test-browser test-flax-keras test-hosts test-install test-kills test-megengine test-mutants test-newest test-pretrained test-slow bench
+.PHONY: demo docs test lint test-browser test-faults test-flax-keras test-hosts test-install test-kills test-megengine test-mutants test-newest test-pretrained test-slow bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -36,6 +36,9 @@ lint: $(VENV)/.test
 
 test-browser: $(VENV)/.test
 	$(BIN)/python -m pytest -m browser
+
+test-faults: $(VENV)/.bench
+	$(BIN)/python -m pytest -m faults
 
 test-flax-keras: $(VENV)/.test
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist worksteal tests/flax_keras

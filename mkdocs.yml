@@ -20,7 +20,7 @@ plugins:
 nav:
   - index.md
   - Evaluating: [evaluating.md, data.md, model-files.md, compiling.md, metrics.md, scoring.md, exporting.md, own-loop.md, trainers.md, resuming.md, many-ranks.md, gpu.md, caching.md]
-  - Porting: [comparing.md, locating.md, copying-weights.md]
+  - Porting: [comparing.md, locating.md, recordings.md, training.md, copying-weights.md, faults.md]
   - Backends: [backends.md, flax-keras.md, write-a-backend.md, layers.md, conformance.md, rules.md]
   - Reference: [command-line.md, api.md, fingerprints.md, run-format.md, compatibility.md, benchmarks.md]
   - The project: [architecture.md, contributing.md]

@@ -20,6 +20,7 @@ NAMES = (
     "tables",
     "scoring",
     "comparing",
+    "locating",
     "scaling",
     "starting",
 )
