@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -16,12 +15,17 @@ from isoeval_torch.tensors import TorchTensors
 _tensors = TorchTensors()
 _hooks: Any = torch.nn.modules.module
 _CONTAINERS = ("_parameters", "_buffers", "_modules")
-_BOOKKEEPING = {*vars(torch.nn.Module()), "_compiled_call_impl"} - {*_CONTAINERS, "training"}
+_BOOKKEEPING = {
+    *(name for name in vars(torch.nn.Module()) if "hook" in name),
+    *("_compiled_call_impl", "_non_persistent_buffers_set"),
+    "_output_capturing_hooks_installed",  # transformers sets it at the first call that collects hidden states.
+}
 _OF_GRAPHS = {"_graph", "meta", "_lineno_map", "graph_signature", "range_constraints", "_replace_hooks"}
 # transformers leaves hooks on its layers, which act only within a call that collects hidden states.
 _COLLECTING = "transformers.utils.output_capturing"
 _IDLE_HOOKS = ("torch.nn.utils.", _COLLECTING)
-_version = attrgetter("_version")
+_version, _requires_grad = attrgetter("_version"), attrgetter("requires_grad")
+_layout = attrgetter("dtype", "shape")
 
 
 class TorchCaching(Caching):
@@ -64,6 +68,10 @@ class TorchCaching(Caching):
             return "it is being traced"
         if core._len_torch_dispatch_stack() or core._are_functorch_transforms_active():
             return "a dispatch mode or a transform of torch.func is watching it"
+        # The mode behind set_default_device only chooses a device, which numeric_state has.
+        modes: Any = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        if any(type(mode).__name__ != "DeviceContext" for mode in modes):
+            return "a function mode is watching it, and may change what it computes"
         if torch.autograd.forward_ad._current_level >= 0:
             return "forward-mode gradients are on"
         if _hooks._global_forward_hooks or _hooks._global_forward_pre_hooks:
@@ -75,7 +83,7 @@ class TorchCaching(Caching):
         return None
 
     def needs_gradient(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+        return torch.is_grad_enabled() and any(map(_requires_grad, tensors))
 
     def random_state(self) -> Any:
         on_gpu = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
@@ -88,14 +96,13 @@ class TorchCaching(Caching):
         on_host = HostSamples([_tensors.to_host(tensor) for tensor in tensors if tensor.is_cpu])
         on_devices = _device_samples([tensor for tensor in tensors if not tensor.is_cpu])
 
-        same_layouts = _layout_check(tensors)
-
-        def places() -> tuple[list[int], list[int]]:
-            return list(map(torch.Tensor.data_ptr, tensors)), list(map(_version, counted))
+        def places() -> list[Any]:
+            readers: tuple[Any, ...] = torch.Tensor.data_ptr, torch.Tensor.stride, _layout
+            return [*(list(map(read, tensors)) for read in readers), list(map(_version, counted))]
 
         before = places(), on_host(), on_devices()
         # The places first: a storage that was resized has no memory where it had.
-        return lambda: places() == before[0] and same_layouts() and on_host() == before[1] and on_devices() == before[2]
+        return lambda: places() == before[0] and on_host() == before[1] and on_devices() == before[2]
 
     def take_rows(self, tensor: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
         return tensor[list(rows)]
@@ -107,31 +114,6 @@ class TorchCaching(Caching):
 def _is_collecting(capturing: Any) -> bool:
     collector = getattr(capturing, "_active_collector", None)
     return collector is None or bool(collector.get())
-
-
-def _layout_check(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
-    """Return a check of dtypes, shapes and strides. The compiler's own takes a tenth of the time of asking each."""
-
-    def layouts() -> list[Any]:
-        return [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
-
-    def quick_check() -> Callable[..., bool]:
-        with suppress(AttributeError, TypeError):
-            guards: Any = torch._C._dynamo.guards
-            return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
-        return lambda *tensors: False
-
-    before, quick = layouts(), quick_check()
-
-    def holds() -> bool:
-        nonlocal quick
-        if not quick(*tensors):  # It also fails on a change of modes, such as entering inference mode.
-            if layouts() != before:
-                return False
-            quick = quick_check()
-        return True
-
-    return holds
 
 
 def _device_samples(tensors: list[torch.Tensor]) -> Callable[[], list[bytes]]:

@@ -18,20 +18,17 @@ from isoeval_torch.layers import compiled_from, describe_layer, is_fabric_wrappe
 from isoeval_torch.precision import AUTOCAST_DEVICES
 
 _entries = itertools.count()
-_PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul"), ("mkldnn", "conv"))
-_SWITCHES = {
-    "onednn": "_get_mkldnn_enabled",
-    "cudnn": "_get_cudnn_enabled",
-    "cudnn_benchmark": "_get_cudnn_benchmark",
-    "cudnn_deterministic": "_get_cudnn_deterministic",
-    "flash_attention": "_get_flash_sdp_enabled",
-    "efficient_attention": "_get_mem_efficient_sdp_enabled",
-    "math_attention": "_get_math_sdp_enabled",
-    "cudnn_attention": "_get_cudnn_sdp_enabled",
-    "fp16_accumulation": "_get_cublas_allow_fp16_accumulation",
-}
+_backends: Any = torch.backends
 _KERNELS: dict[str, Callable[[], Any]] = {
-    **{name: getattr(torch._C, getter) for name, getter in _SWITCHES.items() if hasattr(torch._C, getter)},
+    "onednn": lambda: _backends.mkldnn.enabled,
+    "cudnn": lambda: _backends.cudnn.enabled,
+    "cudnn_benchmark": lambda: _backends.cudnn.benchmark,
+    "cudnn_deterministic": lambda: _backends.cudnn.deterministic,
+    "flash_attention": _backends.cuda.flash_sdp_enabled,
+    "efficient_attention": _backends.cuda.mem_efficient_sdp_enabled,
+    "math_attention": _backends.cuda.math_sdp_enabled,
+    "cudnn_attention": _backends.cuda.cudnn_sdp_enabled,
+    "fp16_accumulation": lambda: getattr(_backends.cuda.matmul, "allow_fp16_accumulation", False),  # From 2.7 on.
     "attention_fastpath": torch.backends.mha.get_fastpath_enabled,
     "fp16_reduction": lambda: torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
     "bf16_reduction": lambda: torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
@@ -90,9 +87,7 @@ class TorchModules(Modules):
             torch.set_num_threads(before)
 
     def numeric_state(self) -> dict[str, Any]:
-        # Through torch._C, since each call of a cached module asks, and torch.backends takes ten times as long.
-        core: Any = torch._C
-        return {
+        state = {
             "threads": torch.get_num_threads(),
             "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
             "autocast": {
@@ -100,10 +95,12 @@ class TorchModules(Modules):
                 for kind in AUTOCAST_DEVICES
                 if torch.is_autocast_enabled(kind)
             },
-            "deterministic": core._get_deterministic_algorithms(),
-            "float32_precision": _float32_precision(core),
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "float32_precision": _float32_precision(),
             "kernels": [name for name, is_on in _KERNELS.items() if is_on()],
         }
+        device = torch.empty(0).device
+        return state if device.type == "cpu" else {**state, "default_device": str(device)}
 
     def layers(self, module: torch.nn.Module) -> list[Layer]:
         return [layer for path, inner in walk("", module) for layer in describe_layer(path, inner)]
@@ -176,8 +173,10 @@ def _set_mode(module: torch.nn.Module, training: bool) -> None:
     module.training = training
 
 
-def _float32_precision(core: Any) -> list[str]:
+def _float32_precision() -> list[str]:
+    cudnn, onednn = _backends.cudnn, _backends.mkldnn
     # Where torch has a setting for each operation, its older getters raise once one of those is set.
-    if not hasattr(core, "_get_fp32_precision_getter"):
-        return [torch.get_float32_matmul_precision(), "tf32" if core._get_cudnn_allow_tf32() else "ieee"]
-    return [core._get_fp32_precision_getter(*setting).replace("none", "ieee") for setting in _PRECISIONS]
+    if not hasattr(cudnn, "conv"):
+        return [torch.get_float32_matmul_precision(), "tf32" if cudnn.allow_tf32 else "ieee"]
+    operations = _backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv
+    return [operation.fp32_precision.replace("none", "ieee") for operation in operations]

@@ -127,14 +127,6 @@ def test_a_change_in_what_a_function_captures_is_seen():
     assert counts(predict) == (1, 3, 0)
 
 
-def test_what_cannot_be_read_keeps_entries_to_one_function(tmp_path):
-    def reader(source):
-        return memoize(DiskCache(tmp_path))(lambda: next(source))
-
-    with pytest.warns(IsoevalWarning, match="Other processes cannot use.*'source', a generator"):
-        assert [reader(n for n in [number])() for number in (1, 2)] == [1, 2]
-
-
 @pytest.mark.frameworks
 def test_gradients_flow():
     import torch
@@ -186,7 +178,7 @@ def test_different_keys_compute_side_by_side():
 def test_an_exception_is_not_cached_and_leaves_no_caller_waiting():
     calls = []
 
-    @memoize
+    @memoize(ignore="calls")
     def flaky():
         calls.append(1)
         time.sleep(0.2)

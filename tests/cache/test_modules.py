@@ -1,6 +1,7 @@
 import copy
 import inspect
 import pickle
+import random
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
@@ -284,7 +285,7 @@ def test_only_the_missing_rows_are_computed_as_one_batch(framework):
     net, twin, handle, sizes = per_sample_net(framework)
     calls = [(batch(framework, rows), batch(framework, rows) * 2) for rows in ([0, 1, 2], [4, 1, 4, 3], [3, 0], [2])]
     results = [host(net(x, mask=mask)) for x, mask in calls]
-    assert (sizes, counts(handle)) == ([3, 2], (5, 5, 0))
+    assert (sizes, counts(handle)) == ([3, 1, 1, 2], (5, 5, 0))  # Two rows alone check the promise.
     for result, call in zip(results, calls, strict=True):
         np.testing.assert_allclose(result, host(twin(*call)), atol=1e-6)
 
@@ -310,9 +311,10 @@ def test_a_result_without_rows_is_computed_whole(framework):
 def test_threads_with_overlapping_batches_compute_each_row_once(framework):
     net, twin, _, sizes = per_sample_net(framework)
     batches = [batch(framework, np.random.default_rng(seed).permutation(12)[:6]) for seed in range(40)]
+    net(batches[0])
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(net, batches, timeout=60))
-    assert sum(sizes) == 12
+    assert sum(sizes) == 12 + 2
     np.testing.assert_allclose(host(results), [host(twin(x)) for x in batches], atol=1e-6)
 
 
@@ -391,3 +393,80 @@ def test_a_python_module_of_the_users_counts_wherever_it_is_held():
     net(torch.ones(1))
     settings.SCALE = 5
     assert net(torch.ones(1)).item() == 5
+
+
+DEPENDENT = {
+    "a mean": lambda self, x: x - x.mean(0),
+    "a scan": lambda self, x: x.cumsum(0),
+    "a scan backwards": lambda self, x: x.flip([0]).cumsum(0).flip([0]),
+    "a maximum": lambda self, x: x / x.max(),
+}
+
+
+@pytest.mark.parametrize("kind", DEPENDENT)
+def test_rows_that_depend_on_each_other_are_cached_by_whole_calls(framework, kind):
+    net = module(framework, DEPENDENT[kind])
+    calls = [batch(framework, rows) for rows in ([0], [1], [0, 0], [0, 1, 2], [2, 0], [2, 0])]
+    expected = [host(net(x)).tolist() for x in calls]
+    handle = cache_module(net, per_sample=True)
+    with pytest.warns(IsoevalWarning, match="depends on the other rows") as caught:
+        assert [host(net(x)).tolist() for x in calls] == expected
+    assert (len(caught), handle.stats.hits > 0) == (1, True)
+
+
+@pytest.mark.filterwarnings("ignore:No call of")
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_few_values_written_into_a_large_buffer_are_seen(framework, warm):
+    def forward(self, x, position):
+        host(self.keys)[position] = host(x)[0]  # No version counter sees this.
+        return self.keys[: position + 1].sum()
+
+    def generate(tokens):
+        return [
+            net(isoeval.convert(np.float32([token]), framework), place).item() for place, token in enumerate(tokens)
+        ]
+
+    net = module(framework, forward, keys=isoeval.convert(np.zeros(2**15, "float32"), framework))
+    generate([1, 2, 3] if warm else [])
+    cache_module(net)
+    assert [generate([1, 2, 3]), generate([1, 20, 3])] == [[1, 3, 6], [1, 21, 24]]
+
+
+def test_a_function_mode_gets_the_call_and_a_default_device_is_in_the_key():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {})) * 2 if func is torch.tanh else func(*args, **(kwargs or {}))
+
+    net, x = module("torch", lambda self, x: (torch.tanh(x), str(torch.empty(1).device))), torch.ones(1)
+    handle = cache_module(net)
+    plain = net(x)[0]
+    with Doubling():
+        assert net(x)[0] == 2 * plain
+    with torch.device("cpu"):
+        assert (net(x)[1], counts(handle)) == ("cpu", (1, 1, 1))
+    with torch.device("meta"):
+        assert net(x)[1] == "meta"
+
+
+def test_a_dtype_among_the_attributes_counts(framework):
+    dtypes = __import__(framework).float16, __import__(framework).float64
+    net = module(framework, lambda self, x: x.to(self.target), target=None)
+    cache_module(net)
+    for net.target in dtypes:
+        assert net(batch(framework, [0])).dtype == net.target
+
+
+def test_a_private_name_that_the_framework_has_lost_makes_calls_bypass(monkeypatch):
+    net = frozen(torch.nn.Linear(4, 4))
+    handle = cache_module(net)
+    monkeypatch.delattr(torch.autograd.forward_ad, "_current_level")
+    with pytest.warns(IsoevalWarning, match="cannot read this version of the framework.*_current_level"):
+        [net(torch.ones(4)) for _ in range(3)]
+    assert counts(handle) == (0, 0, 3)
+
+
+@pytest.mark.parametrize("library", [random, np.random])
+def test_a_draw_from_pythons_or_numpys_generator_is_not_cached(library):
+    net = module("torch", lambda self, x: x + library.random())
+    cache_module(net)
+    assert net(torch.ones(1)) != net(torch.ones(1))

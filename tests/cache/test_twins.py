@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import isoeval
 from isoeval_conformance.inputs import model_inputs, model_weights
 from isoeval_conformance.kit import find_kit
-from tests.cache.nets import forget_gradient, frozen, host
+from tests.cache.holders import HOLDERS, VALUES
+from tests.cache.nets import batch, forget_gradient, frozen, host, module
 
 
 @pytest.mark.filterwarnings("ignore:No call of")
@@ -65,3 +66,33 @@ def test_a_cached_module_equals_its_twin(framework, per_sample, disk, tmp_path):
 
     run_state_machine_as_test(Twins, settings=settings(max_examples=15, stateful_step_count=15))
     assert all(sum(getattr(stats, name) for stats in totals) for name in ("hits", "bypasses", "evictions"))
+
+
+@pytest.mark.parametrize("verify", ["sampled", "full"])
+def test_no_change_of_the_state_around_a_module_gives_a_stale_hit(framework, verify, tmp_path):
+    names, totals = [name for name in HOLDERS if name != "a long list"], []
+
+    class Surroundings(RuleBasedStateMachine):
+        @initialize(chosen=st.lists(st.sampled_from(names), min_size=4, max_size=4, unique=True), disk=st.booleans())
+        def build(self, chosen, disk):
+            readers, self.writers = zip(*(HOLDERS[name]() for name in chosen), strict=True)
+            captured, self.x = readers[:2], batch(framework, [0])
+            self.read = lambda: repr([read() for read in readers])
+            self.net = module(
+                framework, lambda net, x: repr([read() for read in (*captured, *net.held)]), held=readers[2:]
+            )
+            self.handle = isoeval.cache_module(self.net, isoeval.DiskCache(tmp_path) if disk else None, verify=verify)
+
+        @rule(number=st.integers(0, 3), value=st.sampled_from(VALUES))
+        def change(self, number, value):
+            self.writers[number](value)
+
+        @invariant()
+        def a_call_gives_the_present_state(self):
+            assert self.net(self.x) == self.read()
+
+        def teardown(self):
+            totals.extend([self.handle.stats] if hasattr(self, "handle") else [])
+
+    run_state_machine_as_test(Surroundings, settings=settings(max_examples=25, stateful_step_count=10))
+    assert (sum(stats.hits for stats in totals) > 20, sum(stats.bypasses for stats in totals)) == (True, 0)

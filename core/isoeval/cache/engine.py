@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from isoeval.cache import flights
 from isoeval.cache.copies import copy_tree
@@ -26,6 +26,19 @@ _BYPASSES_BEFORE_WARNING = 3
 
 # Given the places of the keys that are missing: their values, and why these must not be kept, if they must not.
 Compute = Callable[[list[int]], tuple[Sequence[Any], str | None]]
+
+
+class Key(NamedTuple):
+    """The identity of a function or module as a call found it, and the digests of that call or of its distinct rows."""
+
+    snapshot: Snapshot
+    identity: str
+    calls: Sequence[str]
+
+
+def lacking(error: AttributeError) -> str:
+    """Return the reason for a bypass when a framework lacks a name that its backend reads."""
+    return f"its backend cannot read this version of the framework ({error}). Upgrade isoeval"
 
 
 def checked_store(cache: object) -> Cache:
@@ -85,10 +98,11 @@ class Engine:
             self.store.clear()
             return
         snapshot = self.guard.snapshot()
-        forget({*self._owners, *(() if snapshot.dependencies.unreadable else [self._salt + snapshot.identity()])})
+        is_known = not (snapshot.dependencies.unreadable or snapshot.unknown)
+        forget({*self._owners, self._salt + snapshot.identity()} if is_known else self._owners)
 
     def hasher(self, backends: Iterable[Backend]) -> Any:
-        """Return a hash object that holds the frameworks' versions and numeric settings."""
+        """Return a hash object that holds some frameworks' versions and numeric settings."""
         states = [(backend, backend.modules.numeric_state()) for backend in backends]
         known = self._settings
         if known is None or known[0] != states:
@@ -102,20 +116,22 @@ class Engine:
         with LOCK:
             self._bypasses += 1
         _log.debug("%s: bypass, because %s", self.name, reason)
-        if not (quietly or self._hits or self._misses) and self._bypasses >= _BYPASSES_BEFORE_WARNING:
+        if reason == self.guard.unknown:
+            self.warn_once("bypass", f"{self.name} is not cached, because {reason}.")
+        elif not (quietly or self._hits or self._misses) and self._bypasses >= _BYPASSES_BEFORE_WARNING:
             self.warn_once("bypass", f"No call of {self.name} has been cached, because {reason.rstrip('.')}.")
 
-    def fetch(self, snapshot: Snapshot, calls: Sequence[str], compute: Compute, lend: bool = False) -> list[Any]:
+    def fetch(self, key: Key, compute: Compute, lend: bool = False) -> list[Any]:
         """Return the value of each of some distinct calls: from the store, from another thread, or computed.
 
         With ``lend`` the values may be the store's own, and the caller has to copy them.
         """
-        owner = self._salt + snapshot.identity()
+        owner, calls = self._salt + key.identity, key.calls
         if lend and type(self.store) is MemoryCache and (lent := self.store.__isoeval_lend__(owner, calls)):
             self.count(hits=len(lent))
             return lent
-        if self._is_private and len(calls) == 1 and (key := f"{owner}/{calls[0]}") in self.store:  # type: ignore[operator]
-            value = self.store.get(key, ABSENT)
+        if self._is_private and len(calls) == 1 and (name := f"{owner}/{calls[0]}") in self.store:  # type: ignore[operator]
+            value = self.store.get(name, ABSENT)
             if value is not ABSENT:
                 self.count(hits=1)
                 return [value]
@@ -128,7 +144,7 @@ class Engine:
                 for place in wanted:
                     flight, leads = flights.claim((id(self.store), owner, calls[place]))
                     (led if leads else followed)[place] = flight
-                self._lead(snapshot, owner, calls, led, values, compute)
+                self._lead(key, led, values, compute)
             finally:
                 for flight in led.values():
                     flight.land()
@@ -150,22 +166,16 @@ class Engine:
                 "%s: %s", self.name, f"{hits} hit, {misses} miss" if hits + misses > 1 else "hit" if hits else "miss"
             )
 
-    def _lead(
-        self,
-        snapshot: Snapshot,
-        owner: str,
-        calls: Sequence[str],
-        led: dict[int, flights.Flight],
-        values: list[Any],
-        compute: Compute,
-    ) -> None:
+    def _lead(self, key: Key, led: dict[int, flights.Flight], values: list[Any], compute: Compute) -> None:
+        owner, calls = self._salt + key.identity, key.calls
         for place in led:
             values[place] = self.store.get(f"{owner}/{calls[place]}", ABSENT)
         if missing := [place for place in led if values[place] is ABSENT]:
             computed, problem = compute(missing)
             for place, value in zip(missing, computed, strict=True):
                 values[place] = value
-            if problem := problem or self._keep(snapshot, owner, {calls[place]: values[place] for place in missing}):
+            problem = problem or self.guard.change_since(key.snapshot, key.identity)
+            if problem := problem or self._keep(key.snapshot, owner, {calls[p]: values[p] for p in missing}):
                 self.bypass(problem)
                 return
         self._owners.add(owner)
@@ -180,9 +190,6 @@ class Engine:
                 # A change that sampling has missed must not reach other processes under the old identity.
                 owner = snapshot.identity(afresh=True)
                 self._owners.add(owner)
-                if opaque := snapshot.dependencies.opaque:
-                    message = f"Other processes cannot use the entries of {self.name}: it depends on {opaque}"
-                    self.warn_once("opaque", f"{message}, whose state cannot be read.")
             for call, value in values.items():
                 self.store.put(f"{owner}/{call}", value)
         except REFUSALS as error:

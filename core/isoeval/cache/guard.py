@@ -4,14 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from isoeval.cache.hashing import hash_tensor
 from isoeval.cache.keys import placement
-from isoeval.dependencies.snapshot import DependencySnapshot, Tokens, snapshot_of
+from isoeval.dependencies.libraries import is_library, module_name
+from isoeval.dependencies.snapshot import DependencySnapshot, snapshot_of
 from isoeval.plugins.backend import Backend
 from isoeval.sampling import HostSamples
 from isoeval.tensors.fingerprint import new_hasher
+
+# A tensor without a version counter, such as NumPy's, is read in full at each call if it is at most this large.
+_READ_AT_EACH_CALL = 1024**2
+# The tensors that are no parameters are read in full after each computed call if together they are at most this large.
+_READ_AFTER_EACH_MISS = 64 * 1024**2
+
+_Tensors = list[tuple[Backend, Any]]
+
+
+class _Digests(NamedTuple):
+    identity: str
+    of_buffers: str
+    checks: list[Callable[[], bool]]
 
 
 class Snapshot:
@@ -20,9 +34,9 @@ class Snapshot:
     def __init__(self, dependencies: DependencySnapshot, algorithm: str) -> None:
         self.dependencies = dependencies
         self._algorithm = algorithm
-        self._types = [type(module) for _, _, module in dependencies.modules]
-        self._modules = [module for _, _, module in dependencies.modules]
-        self._taken: tuple[str, list[Callable[[], bool]]] | None = None
+        self._tensors = [(backend, tensor) for backend, found in dependencies.tensors.items() for tensor in found]
+        self._buffers = [pair for pair in self._tensors if id(pair[1]) not in dependencies.parameters]
+        self._digests: _Digests | None = None
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -33,10 +47,34 @@ class Snapshot:
             # The hooks of the cached module itself run around the cache.
             if path and backend.caching.is_observed(module):
                 return f"{_called(path)} has a forward hook, which has to run. Remove it, or cache a part without it"
-        return self.dependencies.unreadable
+        return self.dependencies.unreadable or self.unknown
 
-    def holds(self) -> bool:
-        return self.dependencies.watchlist.holds() and list(map(type, self._modules)) == self._types
+    @cached_property
+    def unknown(self) -> str | None:
+        """Which object's state the key cannot hold, and what to do about it."""
+        if not self.dependencies.unknown:
+            return None
+        path, value = self.dependencies.unknown[0]
+        path, value = self.as_user_knows(path, value)
+        return (
+            f"it depends on {path!r}, a {type(value).__qualname__}, whose state a key cannot hold. If no result "
+            f"depends on that state, give ignore={path!r}. With memoize, key= can read what matters of it instead"
+        )
+
+    def as_user_knows(self, path: str, value: Any) -> tuple[str, Any]:
+        """Return the library's object that a value lies within, such as a data frame, or else the value."""
+        parts, modules = path.split("."), {id(module) for _, _, module in self.dependencies.modules}
+        for outer in (".".join(parts[:depth]) for depth in range(1, len(parts))):
+            holder = self.dependencies.settings.get(outer)
+            origin = module_name(type(holder))
+            if id(holder) not in modules and origin not in ("builtins", "types") and is_library(origin):
+                return outer, holder
+        return path, value
+
+    @cached_property
+    def buffer_bytes(self) -> int:
+        """The size of the tensors that are no parameters."""
+        return sum(backend.tensors.nbytes(tensor) for backend, tensor in self._buffers)
 
     def needs_gradient(self) -> bool:
         """Say whether gradients are on, and one of the tensors needs one."""
@@ -45,21 +83,23 @@ class Snapshot:
 
     def identity(self, afresh: bool = False) -> str:
         """Return the digest. The tensors are read in full only if asked for, or if one looks changed."""
-        taken = self._taken
-        if afresh or taken is None or not all(check() for check in taken[1]):
+        digests = self._digests
+        if afresh or digests is None or not all(check() for check in digests.checks):
             # The checks first: a change in between then shows at the next call.
             checks = [_check_for(backend, tensors) for backend, tensors in self.dependencies.tensors.items()]
-            hasher = self._of_words.copy()
-            for backend, tensors in self.dependencies.tensors.items():
-                for tensor in tensors:
-                    hasher.update(placement(backend, tensor))
-                    hash_tensor(backend, tensor, hasher)
-            taken = self._taken = hasher.hexdigest(), checks
-        return taken[0]
+            digests = self._digests = _Digests(self._digest(self._tensors), self._digest(self._buffers), checks)
+        return digests.identity
 
-    def last_identity(self) -> str:
-        """Return the digest as it was last taken, without a look at the tensors."""
-        return self.identity() if self._taken is None else self._taken[0]
+    def buffers_have_changed(self) -> bool:
+        """Read the tensors that are no parameters in full, and say whether they differ from the identity's."""
+        return self._digests is not None and self._digest(self._buffers) != self._digests.of_buffers
+
+    def _digest(self, tensors: _Tensors) -> str:
+        hasher = self._of_words.copy()
+        for backend, tensor in tensors:
+            hasher.update(placement(backend, tensor))
+            hash_tensor(backend, tensor, hasher)
+        return str(hasher.hexdigest())
 
     @cached_property
     def _of_words(self) -> Any:
@@ -69,27 +109,49 @@ class Snapshot:
 
 
 class Guard:
-    """Keeps a snapshot of some roots. With ``full``, it takes a new one each time."""
+    """Keeps a snapshot of a module, or of a function and its ``key``. With ``full``, it takes a new one each time."""
 
-    def __init__(self, roots: Sequence[Any], algorithm: str, full: bool = False) -> None:
+    def __init__(self, roots: Sequence[Any], ignore: Any, algorithm: str, full: bool = False) -> None:
         self._roots = roots
+        self._ignore = list(ignore) if type(ignore) in (list, tuple, set, frozenset) else [ignore]
         self._algorithm = algorithm
         self._full = full
-        self._tokens: Tokens = {}
         self._snapshot: Snapshot | None = None
-        # Whether settings may change without changing the identity.
-        self.lenient = False
+        self._has_computed = self._writes_buffers = False
 
     def snapshot(self) -> Snapshot:
         """Return a snapshot whose dependencies hold now."""
         snapshot = self._snapshot
-        if snapshot is None or self._full or not (self.lenient or snapshot.holds()):
-            snapshot = self._snapshot = Snapshot(snapshot_of(self._roots, self._tokens), self._algorithm)
+        if snapshot is None or self._full or not snapshot.dependencies.watchlist.holds():
+            dependencies = snapshot_of(self._roots, self._ignore)
+            if dependencies.unknown and (read_by_key := snapshot_of(self._roots[1:], self._ignore).unknown):
+                dependencies = snapshot_of(self._roots, [*self._ignore, *(value for _, value in read_by_key)])
+            snapshot = self._snapshot = Snapshot(dependencies, self._algorithm)
         return snapshot
 
-    def is_stale(self) -> bool:
-        """Say whether there is a snapshot whose dependencies no longer hold."""
-        return self._snapshot is not None and not self._snapshot.holds()
+    @property
+    def unknown(self) -> str | None:
+        """What the last snapshot says of an object whose state the key cannot hold."""
+        snapshot = self._snapshot
+        return None if snapshot is None else snapshot.unknown
+
+    def change_since(self, before: Snapshot, identity: str) -> str | None:
+        """After a computed call, say what has changed since its identity was taken, if anything has."""
+        after, is_first, self._has_computed = self.snapshot(), not self._has_computed, True
+        if not after.obstacle:
+            # A call may write a few values into a large buffer, such as a preallocated KV cache.
+            is_worth_it = is_first or self._writes_buffers or after.buffer_bytes <= _READ_AFTER_EACH_MISS
+            is_written = is_worth_it and after.buffers_have_changed()
+            self._writes_buffers |= is_written
+            if after.identity(afresh=is_written) == identity:
+                return None
+        old, new = before.dependencies.settings, after.dependencies.settings
+        changed = next((path for path in new if path not in old or old[path] is not new[path]), None)
+        name = "" if changed is None else repr(after.as_user_knows(changed, None)[0])
+        return (
+            f"it changes {name or 'its state'} as it runs, which a hit would not do. "
+            f"If no result depends on that, give ignore={name or '<its name>'}"
+        )
 
     def release(self) -> None:
         """Let go of the tensors."""
@@ -99,7 +161,15 @@ class Guard:
 def _check_for(backend: Backend, tensors: list[Any]) -> Callable[[], bool]:
     if "caching" in backend.capabilities:
         return backend.caching.watch(tensors)
-    read = HostSamples([backend.tensors.to_host(tensor) for tensor in tensors])
+    small = [tensor for tensor in tensors if backend.tensors.nbytes(tensor) <= _READ_AT_EACH_CALL]
+    samples = HostSamples([backend.tensors.to_host(tensor) for tensor in tensors])
+
+    def read() -> tuple[Any, ...]:
+        hasher = new_hasher("xxh3")
+        for tensor in small:
+            hash_tensor(backend, tensor, hasher)
+        return [placement(backend, tensor) for tensor in tensors], hasher.digest(), samples()
+
     before = read()
     return lambda: read() == before
 

@@ -5,14 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from isoeval.cache.device_hashing import row_digests
 from isoeval.cache.keys import feed_argument, feed_structure, placement
 from isoeval.errors import DataError
-from isoeval.host import feed_array
+from isoeval.host import as_numbers, dtype_name, feed_array, is_float
 from isoeval.plugins.backend import Backend
+from isoeval.tensors.closeness import MASK_CEILING, default_tolerance
 from isoeval.tensors.leaves import is_listlike_array, shape_of, tensor_backend
 from isoeval.tensors.on_device import reducing_backend
 from isoeval.trees import flatten, items_of, kind_of, leaf_paths, map_leaves, rebuild
+
+# A GPU chooses its kernels by the batch size, and may compute float32 with 10 bits.
+_TF32_NOISE = 2e-3
 
 
 class Rows:
@@ -81,6 +87,21 @@ def join_results(backend: Backend, rows: Sequence[Any]) -> Any:
         raise DataError("the shape of a row's result depends on its batch. Leave per_sample=True out")
     columns = zip(*(leaves for leaves, _ in flat), strict=True)
     return rebuild(flat[0][1], [None if parts[0] is None else backend.caching.join_rows(parts) for parts in columns])
+
+
+def are_close(backend: Backend, one: Any, other: Any) -> bool:
+    """Say whether two results of a row differ by no more than another batch size may make them."""
+    leaves = [[backend.tensors.to_host(leaf) for leaf in flatten(tree)[0] if leaf is not None] for tree in (one, other)]
+    if [leaf.shape for leaf in leaves[0]] != [leaf.shape for leaf in leaves[1]]:
+        return False
+    for ours, theirs in zip(*leaves, strict=True):
+        dtype = dtype_name(ours.dtype)
+        tolerance = max(default_tolerance(dtype), _TF32_NOISE) if is_float(dtype) or ours.dtype.kind == "c" else 0
+        a, b = as_numbers(ours), as_numbers(theirs)
+        scale = np.abs(a[np.isfinite(a) & (a.real > MASK_CEILING)]).max(initial=0)
+        if not np.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True):
+            return False
+    return True
 
 
 def _length_of(leaf: Any) -> int | None:

@@ -9,11 +9,13 @@ import io
 import sys
 import weakref
 from functools import partial
+from operator import attrgetter, itemgetter, methodcaller
 from types import (
     BuiltinFunctionType,
     CellType,
     CodeType,
     FunctionType,
+    GetSetDescriptorType,
     MemberDescriptorType,
     MethodDescriptorType,
     MethodType,
@@ -25,12 +27,25 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.dependencies.libraries import module_name, qualified
+from isoeval.dependencies.libraries import is_library, module_name, package_of, qualified
 
 UNSET = SimpleNamespace()
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
-# No result depends on the state of their objects: locks, queues, pools and loggers.
-_PLUMBING = frozenset({"_thread", "threading", "_queue", "queue", "concurrent", "multiprocessing", "logging", "tqdm"})
+# No result depends on their state. By name, so that their modules need not be imported.
+_STATELESS = frozenset(
+    {
+        *(f"_thread.{name}" for name in ("lock", "RLock")),
+        *(f"threading.{name}" for name in ("Barrier", "Condition", "Event", "Semaphore")),
+        *(f"logging.{name}" for name in ("Filterer", "LoggerAdapter")),
+        *(f"multiprocessing.{name}" for name in ("synchronize.SemLock", "pool.Pool")),
+        "concurrent.futures._base.Executor",
+        "tqdm.std.tqdm",
+    }
+)
+# They cannot change, though they are compared by identity.
+_CONSTANTS = (object, slice, MemberDescriptorType, GetSetDescriptorType, itemgetter, attrgetter, methodcaller)
+_MACHINERY = frozenset({"_thread", "threading", "_queue", "queue", "concurrent", "multiprocessing", "logging", "tqdm"})
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _LRU_CACHED: Any = type(functools.lru_cache(len))
 _NATIVE_CALLABLES = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, np.ufunc)
 
@@ -63,21 +78,40 @@ def parts_of(value: Any) -> list[Any] | None:
         return [value.name, value.value]
     if isinstance(value, _NATIVE_CALLABLES):
         owner = getattr(value, "__self__", None)
-        return [
-            qualified(value),
-            value.__name__,
-            None if isinstance(owner, ModuleType) or not reduced(owner) else owner,
-        ]
+        is_method = not isinstance(owner, (ModuleType, type)) and not _is_binding_record(owner)
+        return [qualified(value), value.__name__, owner if is_method else None]
     return None
 
 
+def is_python_object(value: Any) -> bool:
+    """Say whether an object's attributes are all its state, because none of its classes is compiled."""
+    return all(base is SimpleNamespace or _is_python_class(base) for base in type(value).__mro__[:-1])
+
+
 def is_plain_object(value: Any) -> bool:
-    """Say whether an object's attributes are all its state. The standard library's often cache things in theirs."""
-    package = module_name(type(value)).partition(".")[0]
-    if isinstance(value, SimpleNamespace) or package == "argparse":
+    """Likewise, but not for most objects of the standard library, which often cache things in their attributes."""
+    package = package_of(type(value))
+    return is_python_object(value) and (package in ("types", "argparse") or package not in sys.stdlib_module_names)
+
+
+def is_constant(value: Any) -> bool:
+    """Say whether a library's object cannot change: a path, a date, a pattern, a dtype, a marker or the like."""
+    cls: Any = type(value)
+    if cls in _CONSTANTS or cls.__name__ == "_tuplegetter" or package_of(cls) in ("typing", "dataclasses"):
         return True
-    native = any(isinstance(vars(base).get("__new__"), BuiltinFunctionType) for base in type(value).__mro__[:-1])
-    return not native and package not in sys.stdlib_module_names
+    # By Python's rule, only what cannot change may be hashed by its value. What is copied by its name is unique.
+    hashes_by_value = cls.__hash__ not in (None, object.__hash__) and cls.__eq__ is not object.__eq__
+    return is_library(module_name(cls)) and (hashes_by_value or isinstance(reduced(value), str))
+
+
+def _is_binding_record(value: Any) -> bool:
+    """Say whether an object is what pybind11 binds a plain function to."""
+    return type(value).__name__ == "PyCapsule" or type(value).__name__.startswith("pybind11_detail")
+
+
+def _is_python_class(cls: type) -> bool:
+    is_compiled = isinstance(vars(cls).get("__new__"), BuiltinFunctionType) or cls.__flags__ & _IMMUTABLE_TYPE
+    return module_name(cls) == "typing" or (bool(cls.__flags__ & _HEAP_TYPE) and not is_compiled)
 
 
 def reduced(value: Any) -> Any:
@@ -98,12 +132,17 @@ def slots_of(cls: type) -> list[str]:
     return [name for members in declaring for name in members if isinstance(members[name], MemberDescriptorType)]
 
 
-def is_plumbing(value: Any) -> bool:
-    """Say whether no result depends on an object's state: a lock, a cache, or a stream that is only written to."""
-    module = module_name(type(value))
-    if module.partition(".")[0] in _PLUMBING or module.startswith("isoeval.cache."):
+def is_stateless(value: Any) -> bool:
+    """Say whether no result depends on an object's state: a lock, logger, pool or cache, or a stream to write to."""
+    names = {f"{module_name(base)}.{base.__name__}" for base in type(value).__mro__}
+    if not _STATELESS.isdisjoint(names) or module_name(type(value)).startswith("isoeval.cache."):
         return True
     return isinstance(value, io.IOBase) and (value.closed or not value.readable() or value in (sys.stdout, sys.stderr))
+
+
+def is_machinery(value: Any) -> bool:
+    """Say whether an object is stateless, or is for threads and processes, as a queue is. Resuming leaves these out."""
+    return is_stateless(value) or package_of(type(value)) in _MACHINERY
 
 
 def content_of(cell: CellType) -> Any:

@@ -1,30 +1,35 @@
-"""All that a function or module is made of, apart from the values of its tensors."""
+"""All that a function or module is made of, apart from the values of its tensors.
+
+docs/caching.md lists the types that are understood. An object of any other type is noted as unknown, never left out.
+A change to the words that a type gives makes the entries of earlier releases miss.
+"""
 
 from __future__ import annotations
 
+import array
+import importlib.util
+import os
 import sys
-import uuid
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import Context, ContextVar
 from functools import partial
-from types import (
-    CodeType,
-    FunctionType,
-    MappingProxyType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 
-from isoeval.dependencies.bytecode import assigned_in, code_digest, names_in, tallies_in
-from isoeval.dependencies.libraries import is_library, module_name, qualified
+from isoeval.dependencies.bytecode import code_digest, imports_in, names_in
+from isoeval.dependencies.counters import Use, is_counter, uses_of_counters
+from isoeval.dependencies.libraries import import_with_version, is_library, module_name, package_of, qualified
 from isoeval.dependencies.objects import (
     PLAIN,
     UNSET,
     code_of,
     content_of,
+    is_constant,
     is_plain_object,
-    is_plumbing,
+    is_python_object,
+    is_stateless,
     parts_of,
     reduced,
     slots_of,
@@ -34,47 +39,60 @@ from isoeval.errors import UnsupportedError
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend, owner_of
 from isoeval.stand_ins import original_of, without_interception
-from isoeval.tensors.leaves import tensor_backend
+from isoeval.tensors.leaves import is_listlike_array, tensor_backend
 from isoeval.text import summary_of
 
 MAX_VALUES = 2_000_000
 
 _CLASS_NOISE = frozenset({"__doc__", "__module__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__"})
-
-# For each object that cannot be looked into: the object, so that its id stays its own, and a name for it.
-Tokens = dict[int, tuple[Any, str]]
+_CONTAINERS = (dict, MappingProxyType, list, tuple, deque, set, frozenset)
 
 
 class DependencySnapshot:
     """One walk from some roots, through attributes, containers, classes, closures and the globals of users' code.
 
+    Args:
+        ignore: The names or paths of variables and attributes to leave out, and objects to leave out.
+        counters: How the code uses the names that may be counters or logs.
+
     Attributes:
         words: What was found, in an order that is the same in every process.
         tensors: The tensors that were found, by backend.
+        parameters: The ids of those that are modules' parameters.
         modules: The frameworks' modules, each with its path and backend.
+        packages: The libraries that were reached.
+        settings: The value at each path.
         watchlist: What has to stay as it is for this snapshot to hold.
+        unknown: The objects whose state cannot be held, each with its path.
         unreadable: Why its tensors cannot all be seen, if they cannot.
         training: The path of a module that is in training mode, if there is one.
-        opaque: The path of an object that is known only within this process, if there is one.
         entries: The code of the roots, and of each module's ``forward``.
+        helpers: The code of the user's functions that were found.
         codes: The code of all functions and methods that were found.
     """
 
-    def __init__(self, roots: Iterable[Any], tokens: Tokens, ignored: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, roots: Iterable[Any], ignore: Collection[Any] = (), counters: Mapping[str, Collection[Use]] | None = None
+    ) -> None:
         self.words: list[str] = []
         self.tensors: dict[Backend, list[Any]] = {}
+        self.parameters: set[int] = set()
         self.modules: list[tuple[str, Backend, Any]] = []
+        self.packages: set[str] = set()
+        self.settings: dict[str, Any] = {}
         self.watchlist = Watchlist()
+        self.unknown: list[tuple[str, Any]] = []
         self.unreadable: str | None = None
         self.training: str | None = None
-        self.opaque: str | None = None
-        self.settings: dict[str, Any] = {}
-        self._tokens = tokens
-        self._ignored = ignored
         self.entries: set[CodeType] = set()
+        self.helpers: set[CodeType] = set()
         self.codes: set[CodeType] = set()
+        self._ignored_names = {item for item in ignore if isinstance(item, str)}
+        self._ignored_ids = {id(item) for item in ignore if not isinstance(item, str)}
+        self._counters = counters or {}
         self._names: set[str] = set()
         self._namespaces: list[tuple[str, ModuleType, set[str]]] = []
+        self._events: list[threading.Event] = []
         self._registered: dict[int, bool] = {}
         self._seen: dict[int, tuple[int, Any]] = {}
         self._pending = deque(("", root) for root in roots)
@@ -90,12 +108,15 @@ class DependencySnapshot:
                 self.unreadable = f"{path!r} cannot be read: {summary_of(error)}".rstrip(".")
             if not self._pending:
                 self._open_namespaces()
+        self._read_on_request()
 
     def _visit(self, path: str, value: Any) -> None:
         if type(value) in PLAIN:
             self.words.append(hex(value) if type(value) is int else ascii(value))
+        elif id(value) in self._ignored_ids:
+            self.words.append("ignored")
         elif type(value) is tuple:
-            self._add("tuple", [(path, item) for item in value])
+            self._add("tuple", path, value)
         elif id(value) in self._seen:
             self.words.append(f"#{self._seen[id(value)][0]}")
         else:
@@ -110,28 +131,54 @@ class DependencySnapshot:
         elif isinstance(value, type):
             self._class(path, value)
         elif (original := original_of(value)) is not value:
-            self._add("cached", [(path, original)])
+            self._add("cached", path, [original])
         elif isinstance(value, FunctionType):
             self._function(path, value)
-        elif isinstance(value, (dict, MappingProxyType, list, tuple, deque, set, frozenset)):
+        elif isinstance(value, _CONTAINERS):
             self._container(path, value)
         elif isinstance(value, ModuleType):
+            self._note_package(value.__name__)
             self.words.append(qualified(SimpleNamespace(__module__=value.__name__)))
             self._namespaces += [] if is_library(value.__name__) else [(path, value, set())]
         elif (parts := parts_of(value)) is not None:
-            self._add(qualified(type(value)), [(path, part) for part in parts])
+            self._note_package(module_name(value))
+            self._add(qualified(type(value)), path, parts)
         else:
             self._object(path, value)
 
-    def _add(self, word: str, children: list[tuple[str, Any]]) -> None:
+    def _add(self, word: str, path: str, children: Collection[Any]) -> None:
         self.words.append(f"{word}({len(children)})")
-        self._pending.extend(children)
+        self._pending.extend((path, child) for child in children)
 
-    def _named(self, word: str, path: str, items: Mapping[str, Any], more: Iterable[Any] = ()) -> None:
+    def _named(self, word: str, path: str, items: Mapping[str, Any], more: Collection[Any] = ()) -> None:
         names = sorted(items, key=str)
-        children = [(f"{path}.{name}" if path else str(name), items[name]) for name in names]
-        self.settings.update((place, value) for place, value in children)
-        self._add(f"{word} {names!a}", [*children, *((path, value) for value in more)])
+        children = [(_joined(path, name), items[name]) for name in names]
+        self.settings.update(children)
+        self.words.append(f"{word} {names!a}({len(children) + len(more)})")
+        self._pending.extend([*children, *((path, value) for value in more)])
+
+    def _note_package(self, module: str) -> None:
+        self.packages.add(module.partition(".")[0])
+
+    def _counts(self, path: str, name: str, getter: Callable[[], Any], mark: str = ".") -> bool:
+        """Say whether an attribute is part of the key, or without the mark a variable."""
+        if self._ignored_names and not self._ignored_names.isdisjoint((name, _joined(path, name))):
+            return False
+        if (uses := self._counters.get(f"{mark}{name}")) and is_counter(getter(), uses):
+            self.watchlist.binding(lambda: type(getter()))
+            return False
+        return True
+
+    def _bound(self, path: str, getters: Mapping[str, Callable[[], Any]], mark: str = ".") -> dict[str, Any]:
+        """Watch and return the values that count."""
+        counted = (name for name, getter in getters.items() if self._counts(path, name, getter, mark))
+        return {name: self.watchlist.binding(getters[name]) for name in counted}
+
+    def _attributes(self, path: str, attributes: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """Watch and return those of an object's chosen attributes that count."""
+        items = {name: chosen[name] for name in chosen if self._counts(path, name, partial(attributes.get, name))}
+        self.watchlist.attributes(attributes, tuple(name for name in items if name in attributes))
+        return items
 
     def _tensor(self, path: str, backend: Backend, tensor: Any) -> None:
         try:
@@ -146,119 +193,177 @@ class DependencySnapshot:
         if "caching" not in backend.capabilities:
             self.unreadable = f"the {backend.name} backend has no 'caching' capability"
             return
+        caching = backend.caching
         self.modules.append((path, backend, module))
+        self.watchlist.type_of(module)
         # eval() does not reach a module that another holds in a plain list or dict. Its mode is still in the key.
         if (reached := self._registered.get(id(module))) is None:
             reached = not any(path.startswith(f"{outer}." if outer else "") for outer, _, _ in self.modules[:-1])
-        if reached and self.training is None and backend.caching.is_training(module):
+        if reached and self.training is None and caching.is_training(module):
             self.training = path
-        for hooks in backend.caching.hooks_of(module):
-            self.watchlist.identity(hooks)
+        for hooks in caching.hooks_of(module):
+            self.watchlist.members(hooks)
         self.entries.update(filter(None, [code_of(backend.modules.forward_of(module))]))
-        items = self._attributes(vars(module), partial(backend.caching.settings_of, module))
+        items = self._attributes(path, vars(module), caching.settings_of(module, without_interception(vars(module))))
         # What is in the framework's own containers has its place in the paths without their names.
-        inner = {name: items.pop(name) for name in backend.caching.containers if isinstance(items.get(name), dict)}
-        for container in inner.values():
-            self.watchlist.identity(container)
+        inner = {name: items.pop(name) for name in caching.containers if isinstance(items.get(name), dict)}
+        members: dict[str, Any] = {}
+        for name, container in inner.items():
+            members.update(self._attributes(path, container, container))
+            self.watchlist.members(container.keys())
+            self.parameters.update(map(id, container.values()) if name == caching.containers[0] else ())
         self.words.append(ascii([list(container) for container in inner.values()]))
-        members = {name: value for container in inner.values() for name, value in container.items()}
         self._registered.update(dict.fromkeys(map(id, members.values()), reached))
-        self._named("module", path, {**items, **backend.caching.settings_of(module, members)}, [type(module)])
-
-    def _attributes(self, attributes: dict[str, Any], choose: Callable[[Any], dict[str, Any]] = dict) -> dict[str, Any]:
-        """Watch an object's attributes, and return those that count."""
-        items = choose(without_interception(attributes))
-        items = {name: items[name] for name in items if f".{name}" not in self._ignored}
-        self._watch_attributes(attributes, [name for name in items if name in attributes])
-        return items
-
-    def _watch_attributes(self, attributes: Mapping[str, Any], names: list[str]) -> None:
-        self.watchlist.attributes(attributes, tuple(names))
-        for name in names:
-            if tensor_backend(attributes[name]):  # A tensor of one element is == to another that has its value.
-                self.watchlist.binding(partial(attributes.get, name))
-
-    def _watch(self, container: Any, values: Iterable[Any]) -> None:
-        if any(type(value) not in PLAIN and owner_of(value) for value in values):
-            self.watchlist.identity(container)
-        else:
-            self.watchlist.equality(container)
+        self._named("module", path, {**items, **caching.settings_of(module, members)}, [type(module)])
 
     def _container(self, path: str, container: Any) -> None:
-        is_mapping = isinstance(container, Mapping)
         if not isinstance(container, (tuple, frozenset)):
-            self._watch(container, container.values() if is_mapping else container)
+            self.watchlist.members(container)
+        is_mapping = isinstance(container, Mapping)
         items = [part for pair in container.items() for part in pair] if is_mapping else list(container)
         if isinstance(container, (set, frozenset)):
             items.sort(key=repr)
         if module_name(type(container)) not in ("builtins", "collections"):
             attributes = getattr(container, "__dict__", container)
             items += [type(container), None if attributes is container else attributes]
-        self._add(type(container).__name__, [(path, item) for item in items])
+        self._add(type(container).__name__, path, [*items, *self._besides_items(container)])
+
+    def _besides_items(self, value: Any) -> list[Any]:
+        """Watch and return what a container or one of the user's functions holds in its attributes."""
+        if isinstance(value, defaultdict):
+            return [self.watchlist.binding(lambda: value.default_factory)]
+        if isinstance(value, FunctionType):
+            names = vars(value).keys() - {"__wrapped__", "__isabstractmethod__"}
+            own = self._attributes("", vars(value), {name: vars(value)[name] for name in sorted(names)})
+            return [*own.items()]
+        slots = [self.watchlist.binding(partial(getattr, value, name, UNSET)) for name in slots_of(type(value))]
+        return [*slots, value.maxlen] if isinstance(value, deque) and value.maxlen is not None else slots
 
     def _class(self, path: str, cls: type) -> None:
-        library, members, replaceable = is_library(module_name(cls)), {}, set()
+        library, members, methods = is_library(module_name(cls)), {}, []
+        self._note_package(module_name(cls))
         for name, member in vars(cls).items():
             functions = [part for part in parts_of(member) or [member] if isinstance(part, FunctionType)]
             self.codes.update(filter(None, map(code_of, functions)))
-            replaceable.update([name] if functions else [])
-            if name in _CLASS_NOISE or f".{name}" in self._ignored:
-                continue
+            methods += [name] if functions else []
             # Of a library's class only what a user may have patched counts.
             own = [function for function in functions if not is_library(function.__globals__.get("__name__"))]
-            if own or (type(member) in PLAIN if library else not name.startswith(("__", "_abc")) or functions):
+            matters = own or (type(member) in PLAIN if library else not name.startswith(("__", "_abc")) or functions)
+            if matters and name not in _CLASS_NOISE and self._counts(path, name, partial(vars(cls).get, name)):
                 members[name] = member
-        if module_name(cls).partition(".")[0] not in sys.stdlib_module_names:
-            self._watch_attributes(vars(cls), [name for name in vars(cls) if name in members or name in replaceable])
+        if package_of(cls) not in sys.stdlib_module_names:
+            self.watchlist.attributes(vars(cls), tuple(dict.fromkeys([*members, *methods])))
         self._named(qualified(cls), path, members, cls.__bases__)
 
     def _function(self, path: str, function: FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
         self.codes.add(code)
-        self._names.update(() if is_library(scope.get("__name__")) else names_in(code)[1])
+        self._note_package(str(scope.get("__name__")))
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         getters: dict[str, Callable[[], Any]] = {name: partial(content_of, cell) for name, cell in cells}
-        if is_library(scope.get("__name__")):
-            captured = {name: getter() for name, getter in getters.items()}
-        else:
-            getters.update({name: partial(scope.get, name, UNSET) for name in names_in(code)[0] if name in scope})
-            captured = {n: self.watchlist.binding(get) for n, get in getters.items() if n not in self._ignored}
+        more = [self.watchlist.binding(partial(getattr, function, name)) for name in ("__defaults__", "__kwdefaults__")]
+        if not is_library(scope.get("__name__")):
+            self.helpers.add(code)
+            self._names.update(names_in(code)[1])
             self.watchlist.binding(partial(getattr, function, "__code__"))
-        defaults = function.__defaults__, function.__kwdefaults__
-        self._named(f"{qualified(function)} {code_digest(code)}", path, captured, defaults)
+            for name in names_in(code)[0]:
+                getter = partial(scope.get, name, UNSET)
+                if name in scope:
+                    getters[name] = getter
+                else:  # A built-in, or a global that may be defined later.
+                    self.watchlist.binding(getter)
+            more += [*self._besides_items(function), *self._imports(function)]
+        self._named(f"{qualified(function)} {code_digest(code)}", path, self._bound(path, getters, ""), more)
+
+    def _imports(self, function: FunctionType) -> list[Any]:
+        """Return what a function imports as it runs: a library as its version, and the user's module once loaded."""
+        found = []
+        for stated in imports_in(function.__code__):
+            name = importlib.util.resolve_name(stated, function.__globals__.get("__package__") or "__main__")
+            package = name.partition(".")[0]
+            self._note_package(name)
+            if not is_library(package):
+                found.append(self.watchlist.binding(partial(sys.modules.get, name)))
+            elif package not in sys.stdlib_module_names:
+                found.append(import_with_version(package))
+        return found
 
     def _open_namespaces(self) -> None:
         """Add those members of the user's own Python modules that any of the code found so far names."""
         for path, namespace, done in self._namespaces:
             members = vars(namespace)
-            names = sorted(n for n in self._names - done if n in members and f".{n}" not in self._ignored)
-            done.update(names)
-            if names := [name for name in names if not name.startswith("__")]:
-                self._named("members", path, {n: self.watchlist.binding(partial(members.get, n)) for n in names})
+            if not done:
+                self.watchlist.length(members)
+            names = sorted(name for name in self._names - done if name in members and not name.startswith("__"))
+            done.update(names, ["__name__"])
+            if items := self._bound(path, {name: partial(members.get, name) for name in names}):
+                self._named("members", path, items)
+
+    def _read_on_request(self) -> None:
+        """Add the state that counts only if the user's code asks for it: events, and environment variables."""
+        if "is_set" in self._names:
+            self.words += [str(self.watchlist.binding(event.is_set)) for event in self._events]
+        if not self._names.isdisjoint(("environ", "getenv")):
+            texts = {*self._names, *(value for value in self.settings.values() if type(value) is str)}
+            names = sorted(text for text in texts if text.isupper() and text.isidentifier())
+            self.words.append(ascii(self.watchlist.value(lambda: list(map(os.environ.get, names)))))
 
     def _object(self, path: str, value: Any) -> None:
         cls = type(value)
         if isinstance(value, Backend):
             self.words.append(value.name)
-        elif is_plumbing(value):
+        elif is_stateless(value):
             self.words.append(qualified(cls))
+            self._events += [value] if isinstance(value, threading.Event) else []
         elif is_plain_object(value):
-            slots = [name for name in slots_of(cls) if f".{name}" not in self._ignored]
-            items = {name: self.watchlist.binding(partial(getattr, value, name, UNSET)) for name in slots}
-            self._named("object", path, {**items, **self._attributes(getattr(value, "__dict__", {}))}, [cls])
-        elif (state := reduced(value)) is not None:
-            self._add("state", [(path, cls), (path, state)])
-        elif owner_of(value) is not None:
+            self._python_object(path, value)
+        elif is_constant(value) and (state := reduced(value)) is not None:
+            self._add("state", path, [cls, state])
+        elif is_python_object(value):
+            self._python_object(path, value)
+        elif isinstance(value, threading.local):  # Each thread has its own __dict__.
+            self._named("local", path, self._own_attributes(path, value), [cls])
+        elif isinstance(value, ContextVar):
+            self._add("context", path, [self.watchlist.binding(partial(value.get, UNSET)), _default_of(value)])
+        elif cls in (bytearray, array.array):
+            self._add(cls.__name__, path, [getattr(value, "typecode", ""), self.watchlist.value(partial(bytes, value))])
+        elif is_listlike_array(value):
+            read = (lambda: list(map(id, value.flat))) if value.dtype == object else value.tolist
+            self.watchlist.value(lambda: (value.shape, read()))
+            self._add(f"array {value.dtype} {value.shape}", path, [value.ravel().tolist()])
+        elif owner_of(value) is not None and package_of(cls) != "numpy":
             self.unreadable = f"{path!r} is a {cls.__qualname__}, whose weights cannot be seen. Cache an eager module"
         else:
-            self.opaque = f"{path!r}, a {cls.__qualname__}"
-            self.words.append(self._tokens.setdefault(id(value), (value, uuid.uuid4().hex))[1])
+            self.unknown.append((path, value))
+
+    def _python_object(self, path: str, value: Any) -> None:
+        self.watchlist.type_of(value)
+        slots = self._bound(path, {name: partial(getattr, value, name, UNSET) for name in slots_of(type(value))})
+        self._named("object", path, {**slots, **self._own_attributes(path, value)}, [type(value)])
+
+    def _own_attributes(self, path: str, value: Any) -> dict[str, Any]:
+        if not hasattr(value, "__dict__"):
+            return {}
+        attributes = self.watchlist.binding(partial(vars, value))
+        return self._attributes(path, attributes, without_interception(attributes))
 
 
-def snapshot_of(roots: Iterable[Any], tokens: Tokens, read_or_not: bool = False) -> DependencySnapshot:
-    """Return a snapshot that leaves out the unread counters and logs of calls, or else all that calls set."""
-    snapshot = DependencySnapshot(roots, tokens)
-    ignored = tallies_in(snapshot.entries, () if read_or_not else snapshot.codes | snapshot.entries)
-    if read_or_not:
-        ignored |= {name for code in snapshot.entries for name in assigned_in(code)}
-    return DependencySnapshot(roots, tokens, ignored) if ignored else snapshot
+def snapshot_of(roots: Iterable[Any], ignore: Collection[Any] = ()) -> DependencySnapshot:
+    """Return a snapshot that leaves out the counters and logs that nothing reads."""
+    snapshot = DependencySnapshot(roots, ignore)
+    counters = uses_of_counters(snapshot.entries, snapshot.codes)
+    # A library may read any attribute of an object that it is given, but no variable of a helper.
+    of_helpers = uses_of_counters(snapshot.helpers, snapshot.codes)
+    counters.update({name: uses for name, uses in of_helpers.items() if not name.startswith(".")})
+    return DependencySnapshot(roots, ignore, counters) if counters else snapshot
+
+
+def _default_of(variable: ContextVar[Any]) -> Any:
+    try:
+        return Context().run(variable.get)
+    except LookupError:
+        return UNSET
+
+
+def _joined(path: str, name: Any) -> str:
+    return f"{path}.{name}" if path else str(name)

@@ -26,7 +26,7 @@ import xxhash
 
 from isoeval.dependencies.bytecode import code_digest, names_in, nested_code
 from isoeval.dependencies.libraries import is_library, module_name
-from isoeval.dependencies.objects import UNSET, content_of, is_plain_object, is_plumbing, parts_of, reduced, slots_of
+from isoeval.dependencies.objects import UNSET, content_of, is_machinery, is_plain_object, parts_of, reduced, slots_of
 from isoeval.dependencies.writes import Write, writes_in
 from isoeval.errors import UnsupportedError
 from isoeval.plugin_api import Layer
@@ -200,7 +200,7 @@ class _Walk:
         elif is_listlike_array(value):
             if self._afford(place, value.size // _SCALARS_PER_VALUE):
                 self._container(place, value.ravel().tolist())
-        elif not (is_plumbing(value) or isinstance(value, _STREAMS) or (place.cls and _is_descriptor(value))):
+        elif not (is_machinery(value) or isinstance(value, _STREAMS) or (place.cls and _is_descriptor(value))):
             self._object(place._replace(cls=None), value)
 
     def _unpacked(self, value: Any) -> Mapping[str, Any] | None:

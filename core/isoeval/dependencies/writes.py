@@ -8,12 +8,10 @@ from functools import lru_cache
 from types import CodeType
 from typing import Literal, NamedTuple
 
-from isoeval.dependencies.bytecode import nested_code
+from isoeval.dependencies.bytecode import ATTRIBUTE_LOADS, VARIABLE_LOADS, copies, instructions_of, nested_code
 
 _MUTATORS = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "clear"})
 _SETTERS = frozenset({"setattr", "__setattr__", "register_buffer"})
-_VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF")
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 class Write(NamedTuple):
@@ -37,7 +35,7 @@ def writes_in(code: CodeType) -> frozenset[Write]:
 
 
 def _writes(code: CodeType, first: str | None) -> Iterator[Write]:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = instructions_of(code)
     for place, step in enumerate(steps):
         operation, name = step.opname, step.argval
         if operation in ("STORE_GLOBAL", "STORE_DEREF"):
@@ -45,15 +43,15 @@ def _writes(code: CodeType, first: str | None) -> Iterator[Write]:
         elif operation in ("STORE_ATTR", "DELETE_ATTR"):
             if steps[place - 1].opname not in ("SWAP", "ROT_TWO"):  # The end of +=, which its start has told of.
                 yield Write(_scope(steps[place - 1], first), name)
-        elif operation in _ATTRIBUTE_LOADS and _copies(steps[place - 1], 1):  # self.calls += 1
+        elif operation in ATTRIBUTE_LOADS and copies(steps[place - 1], 1):  # self.calls += 1
             yield Write(_scope(steps[place - 2], first), name)
-        elif operation in _VARIABLE_LOADS or operation in _ATTRIBUTE_LOADS:
+        elif operation in VARIABLE_LOADS or operation in ATTRIBUTE_LOADS:
             after = steps[place + 1 : place + 30]
             if name in _SETTERS:
                 texts = [s.argval for s in after[:2] if s.opname == "LOAD_CONST" and isinstance(s.argval, str)]
                 yield from (Write("other", text) for text in texts[:1])
             elif change := _change_in_place(after):
-                scope = "variable" if operation in _VARIABLE_LOADS else _scope(steps[place - 1], first)
+                scope = "variable" if operation in VARIABLE_LOADS else _scope(steps[place - 1], first)
                 yield Write(scope, name, change == "method")
 
 
@@ -63,19 +61,15 @@ def _scope(load: dis.Instruction, first: str | None) -> Literal["self", "other"]
     return "self" if ("LOAD_FAST" in load.opname or load.opname == "LOAD_DEREF") and name == first else "other"
 
 
-def _copies(step: dis.Instruction, count: int) -> bool:
-    return (step.opname, step.arg) == ("COPY", count) or step.opname == ("DUP_TOP", "DUP_TOP_TWO")[count - 1]
-
-
 def _change_in_place(steps: Sequence[dis.Instruction]) -> Literal["method", "store"] | None:
     """Follow the value on top of the stack, and say how the steps change it or an item of it, if they do."""
     above, is_item = 0, False
     for step in steps:
-        if above == 0 and step.opname in _ATTRIBUTE_LOADS:
+        if above == 0 and step.opname in ATTRIBUTE_LOADS:
             if step.argval.endswith("_") and step.argval[0] != "_" and _loads_method(step):  # As in total.add_(1).
                 return "store"
             return "method" if step.argval in _MUTATORS and not (is_item and step.argval == "add") else None
-        if above == 1 and (step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") or _copies(step, 2)):
+        if above == 1 and (step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") or copies(step, 2)):
             return "store"
         if above == 2 and step.opname == "STORE_SLICE":
             return "store"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from isoeval.dependencies.snapshot import snapshot_of
+from isoeval.dependencies.first_release import first_release_snapshot
 from isoeval.dependencies.state import state_of
 from isoeval.errors import IsoevalWarning
 from isoeval.models.files import Source, fingerprint_of
@@ -111,7 +111,7 @@ def _has_first_release_tensors(stored: Mapping[str, Any], function: Callable[...
 
 def _first_release_captured(function: Callable[..., Any]) -> tuple[str | None, str | None]:
     """Return ``captured`` as the first release computed it, and why it cannot be computed, if it cannot."""
-    snapshot = snapshot_of([function], {}, read_or_not=True)
+    snapshot = first_release_snapshot(function)
     if snapshot.unreadable:
         return None, "the run has no fingerprint of some tensors, such as quantised or sparse ones"
     tensors = [tensor for found in snapshot.tensors.values() for tensor in found]

@@ -13,7 +13,7 @@ class Caching(Protocol):
 
     @property
     def containers(self) -> tuple[str, ...]:
-        """The attributes that hold a module's weights and submodules, as dicts."""
+        """The attributes that hold a module's weights and submodules, as dicts. That of the parameters comes first."""
 
     @property
     @optional

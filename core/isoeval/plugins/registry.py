@@ -53,6 +53,12 @@ def is_imported(backend: Backend) -> bool:
     return all(sys.modules.get(module) for module in _registered()[backend.name].spec.requires)
 
 
+def imported_backends(capability: str) -> list[Backend]:
+    """Return the backends with a capability whose frameworks the program has imported, by name."""
+    found = (plugin.backend for plugin in _registered().values() if plugin.backend and not plugin.problem)
+    return sorted((b for b in found if capability in b.capabilities and is_imported(b)), key=lambda b: b.name)
+
+
 def registered_specs() -> list[BackendSpec]:
     """Return what each plugin says of itself, whether or not its framework is installed."""
     return [plugin.spec for plugin in _registered().values()]
