@@ -1,5 +1,7 @@
 """The errors that isoeval raises on purpose, and its one kind of warning."""
 
+import errno
+
 
 class IsoevalError(Exception):
     """Base of every error that isoeval raises on purpose."""
@@ -52,3 +54,12 @@ class MismatchError(IsoevalError, AssertionError):
 
 class IsoevalWarning(UserWarning):
     """isoeval went on, but did something that the caller should know of."""
+
+
+def is_system_failure(error: object) -> bool:
+    """Say whether an error comes from a lack of memory or from the file system, and not from what was read or run."""
+    if isinstance(error, OSError):  # A wrong offset in a file gives EINVAL, and a wrong name one of the other two.
+        return error.errno not in (None, errno.EINVAL, errno.ENOENT, errno.ENAMETOOLONG)
+    # torch raises a RuntimeError, of a class of its own only on a GPU.
+    is_frameworks = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_frameworks)

@@ -11,13 +11,11 @@ from isoeval.cli.backends import backends
 from isoeval.cli.compare import compare
 from isoeval.cli.export import export
 from isoeval.cli.locate import locate
-from isoeval.cli.options import (
-    Debug,
-)
+from isoeval.cli.options import Debug
 from isoeval.cli.record import record
 from isoeval.cli.run import run
 from isoeval.cli.score import score
-from isoeval.cli.shell import print_result, unwind_on_sigterm
+from isoeval.cli.shell import DIFFERENT, FAILED, discard, fail, print_result, unwind_on_sigterm
 from isoeval.cli.show import show
 
 app = typer.Typer(
@@ -59,4 +57,14 @@ def main() -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     unwind_on_sigterm()
-    app(prog_name="isoeval")
+    # Python exits with 1 after an error, and Typer after a closed pipe or an abort. Here 1 means "they differ".
+    try:
+        app(prog_name="isoeval")
+    except SystemExit as ending:
+        if ending.code == DIFFERENT and isinstance(ending.__context__, (OSError, typer.Abort)):
+            raise SystemExit(FAILED) from None
+        raise
+    except Exception as error:
+        if isinstance(error, OSError):
+            discard(sys.stdout)
+        fail(error, debug="--debug" in sys.argv)

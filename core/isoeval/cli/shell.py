@@ -13,9 +13,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TextIO
 
-from isoeval.errors import IsoevalError, IsoevalWarning, RankError
+from isoeval.errors import IsoevalError, IsoevalWarning, RankError, RunError
 from isoeval.text import printable, summary_of
 
 DIFFERENT, FAILED, INTERRUPTED, TERMINATED = 1, 2, 130, 143
@@ -55,10 +55,15 @@ def guarded(debug: bool, after_interrupt: Callable[[], str] = str) -> Iterator[N
             code = TERMINATED if _terminated else INTERRUPTED
             _reporters[-1](f"Interrupted. {after_interrupt()}".strip(), False, code)
             raise SystemExit(code) from None
-        trace = "".join(traceback.format_exception(error)) if debug else _foreign_frames(error)
-        message = f"Error: {error if isinstance(error, IsoevalError) else summary_of(error)}"
-        _reporters[-1](trace + message, isinstance(error, RankError), FAILED)
-        raise SystemExit(FAILED) from None
+        fail(error, debug)
+
+
+def fail(error: BaseException, debug: bool) -> NoReturn:
+    """Report an error, and exit with 2."""
+    trace = "".join(traceback.format_exception(error)) if debug else _foreign_frames(error)
+    message = f"Error: {error if isinstance(error, IsoevalError) else summary_of(error)}"
+    _reporters[-1](trace + message, isinstance(error, RankError), FAILED)
+    raise SystemExit(FAILED) from None
 
 
 def unwind_on_sigterm() -> None:
@@ -82,8 +87,17 @@ def print_result(text: object) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(str(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as cause:
+        discard(sys.stdout)
+        if not isinstance(cause, BrokenPipeError):
+            raise RunError(
+                f"Cannot write the result to standard output: {cause.strerror}. Check the free space."
+            ) from None
+
+
+def discard(stream: TextIO) -> None:
+    """Drop what a stream could not write. Else Python tries again as it exits, and changes the exit code."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def as_json(value: Any) -> str:
@@ -130,8 +144,11 @@ def _show_warnings_briefly() -> None:
 
 
 def say(message: str) -> None:
-    """Print to standard error."""
-    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+    """Print to standard error, if it can be written to."""
+    try:
+        print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+    except OSError:
+        discard(sys.stderr)
 
 
 def _foreign_error(error: BaseException) -> BaseException | None:
@@ -139,12 +156,16 @@ def _foreign_error(error: BaseException) -> BaseException | None:
     cause = error.__cause__ if isinstance(error, IsoevalError) else error
     if isinstance(cause, IsoevalError):
         return _foreign_error(cause)
-    return None if cause is not error and isinstance(cause, OSError) and not _passes_user_code(cause) else cause
+    if isinstance(cause, OSError):
+        return cause if _passes_user_code(cause) and not isinstance(error, RunError) else None
+    return cause
 
 
 def _passes_user_code(error: BaseException) -> bool:
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(module.partition(".")[0] not in ("isoeval", *sys.stdlib_module_names) for module in modules)
+    return any(
+        module.partition(".")[0] not in ("isoeval", "typer", "click", *sys.stdlib_module_names) for module in modules
+    )
 
 
 def _foreign_frames(outer: BaseException) -> str:

@@ -6,12 +6,14 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 
-from isoeval.errors import DataError
+from isoeval.errors import DataError, is_system_failure
 from isoeval.host import Array
 from isoeval.mapping import map_file
 from isoeval.runs import npz
+from isoeval.runs.files import unreadable
 
 
 def is_array_file(path: str) -> bool:
@@ -33,6 +35,8 @@ def load_arrays(path: str) -> dict[str, Array] | Array:
             npz.check_stored(file)
             return arrays
     except npz.READ_ERRORS as problem:
+        if is_system_failure(problem):
+            raise DataError(str(unreadable(Path(path), problem))) from None
         raise DataError(
             f"{path!r} cannot be read as a NumPy file: {problem}. Save it again with numpy.savez or numpy.save."
         ) from None
@@ -69,4 +73,6 @@ def _array(path: str, what: str, file: BinaryIO, member: npz.Member, mapped: mem
     try:
         return npz.read_member(file, member, mapped)
     except npz.READ_ERRORS as problem:
+        if is_system_failure(problem):
+            raise
         raise ValueError(f"{what} is damaged ({problem})") from None

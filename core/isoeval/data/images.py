@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from isoeval.data.tables import require
-from isoeval.errors import DataError
+from isoeval.errors import DataError, is_system_failure
 from isoeval.paths import as_path
 from isoeval.text import first_few, summary_of
 
@@ -112,4 +112,9 @@ def _load_rgb(file: Path) -> Any:
             # Pillow warns when a palette with transparency goes straight to RGB.
             return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.
-        raise DataError(f"The image {file} cannot be read ({summary_of(error)}). Replace or remove it.") from error
+        fix = (
+            "Check the free memory, the permissions and the disk"
+            if is_system_failure(error)
+            else "Replace or remove it"
+        )
+        raise DataError(f"The image {file} cannot be read ({summary_of(error)}). {fix}.") from error

@@ -27,6 +27,7 @@ from isoeval.models.loading import takes_tensors_of
 from isoeval.ranks.group import Group
 from isoeval.ranks.heartbeat import Heartbeat
 from isoeval.ranks.link import mark_announced
+from isoeval.runs.files import damaged
 from isoeval.runs.manifest import NAME, Manifest, check_free, names_in
 from isoeval.runs.occupancy import check_unoccupied
 from isoeval.runs.reader import load_run, pinned_manifest
@@ -87,7 +88,11 @@ class ResumeState:
         counts = old.get("samples"), provenance["samples"]
         if None not in counts and counts[0] != counts[1]:  # An iterable has no length.
             raise self._refusal("the data has changed from {} samples to {}".format(*counts))
-        if problem := _schema_change(old, provenance["schema"], list(self.stored_outputs)):
+        try:
+            stored_schema = old.get("schema") or _first_schema(old, provenance["schema"])
+        except (ValueError, SyntaxError, AttributeError) as cause:
+            raise damaged(self._folder / NAME, f"its inputs or outputs are no dict ({cause})") from None
+        if problem := _schema_change(stored_schema, provenance["schema"], list(self.stored_outputs)):
             raise self._refusal(problem)
         stages = {self._stage, provenance["input_stage"]}
         if digests.RAW in stages and len(stages) > 1:
@@ -242,9 +247,8 @@ class ResumeState:
         return RunError(f"Cannot resume the run in {str(self._folder)!r}: {problem}. Undo that, or use a new folder.")
 
 
-def _schema_change(old: Mapping[str, Any], schema: Mapping[str, Any], stored_outputs: list[str]) -> str | None:
+def _schema_change(before: Mapping[str, Any], schema: Mapping[str, Any], stored_outputs: list[str]) -> str | None:
     """Say which of the options that shape the rows has changed, if any has."""
-    before = old.get("schema") or _first_schema(old, schema)
     inputs = before["inputs"], schema["inputs"]
     # The digests do not show which column went to which parameter. Names go by keyword, and positions in order.
     was, now = (names if all(map(str.isdecimal, names)) or schema["stacked"] else sorted(names) for names in inputs)

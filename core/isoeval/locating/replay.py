@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from isoeval.comparison.hints import hints_for
+from isoeval.errors import is_system_failure
 from isoeval.host import Array, as_numbers
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.intercepting import Forward
@@ -137,6 +138,8 @@ class Replay:
         try:
             result = forward(*args, **kwargs)
         except Exception as cause:
+            if is_system_failure(cause):
+                raise
             if sure:
                 self._measure(path, math.inf, 0.0)
                 self._blame(path, f"it raises {first_line(cause)}")

@@ -15,13 +15,13 @@ import numpy as np
 import xxhash
 
 from isoeval.data.schema import Step
-from isoeval.errors import DataError, RunError, UnsupportedError
-from isoeval.host import CARRIERS, Array, dtype_name, host_dtype
+from isoeval.errors import DataError, RunError, UnsupportedError, is_system_failure
+from isoeval.host import CARRIERS, DTYPES, Array, dtype_name, host_dtype
 from isoeval.plugin_api import Layer, Operation, TensorSpec, Weight
 from isoeval.recording.graphs import GIVEN, Graph, Node
 from isoeval.recording.settings import settings_of
-from isoeval.runs.documents import parse, seal, unseal
-from isoeval.runs.files import replacing
+from isoeval.runs.documents import Optional, check_shape, parse, seal, unseal
+from isoeval.runs.files import replacing, unreadable
 from isoeval.runs.npz import READ_ERRORS, list_members
 from isoeval.tensors.fingerprint import fingerprint
 from isoeval.tensors.leaves import host_array
@@ -30,8 +30,25 @@ from isoeval.version import __version__
 
 VERSION = 1
 MAX_BYTES = 4 * 1024**3
+_MAX_SAMPLES = 2**24
 _MAX_DOCUMENT_BYTES = 256 * 1024**2
 _DOCUMENT, _VALUES, _WEIGHTS = "recording.json", "values.npz", "weights.npz"
+_ARRAY = {"array": str, "dtype": set(DTYPES), "shape": [int]}
+_OPERATION = {"name": str, **dict.fromkeys(("module", "source", "code", "node"), Optional(str))}
+_NODE = {"operation": _OPERATION, "inputs": [int], "values": (None, _ARRAY), "depends": bool, "rearranges": bool}
+_WEIGHT = {**_ARRAY, "name": str, "transposed": bool, "fingerprint": str}
+_LAYER = {"path": str, "kind": str, "operation": str, "alias": (None, str), "settings": dict, "weights": {str: _WEIGHT}}
+_SHAPE = {
+    "parameters": [str],
+    "samples": int,
+    "args": list,
+    "kwargs": {"dict": dict},
+    "mask": (None, _ARRAY),
+    "result": dict,
+    "outputs": {str: int},
+    "nodes": [_NODE],
+    "layers": [_LAYER],
+}
 
 
 def is_recording(source: Any) -> bool:
@@ -90,7 +107,8 @@ class Recording:
                     f"{str(self.folder)!r} is a recording of version {document['version']!r}, and this isoeval reads "
                     f"version {VERSION}. Upgrade isoeval."
                 )
-            self._document = unseal(document)
+            self._document = document = unseal(document)
+            check_shape(document, _SHAPE)
             self.inputs = tuple(map(TensorSpec, document["parameters"]))
             self.has_weights, self.shows_operations = document["has_weights"], document["shows_operations"]
             self._holders: dict[str, object] = {}
@@ -106,7 +124,10 @@ class Recording:
         """The batch that was run, and its real positions."""
         with self._values() as arrays:
             args, kwargs, mask = (_decoded(self._document[key], arrays) for key in ("args", "kwargs", "mask"))
-            rows = np.arange(self._document["samples"])
+            count = self._document["samples"]
+            if not 0 < count <= _MAX_SAMPLES or (mask is not None and (mask.ndim < 2 or len(mask) != count)):
+                raise ValueError("its number of samples does not fit")
+            rows = np.arange(count)
         return Step(None, rows, rows, tuple(args), kwargs, {}), mask
 
     def result(self, *_: Any) -> dict[str, Any]:
@@ -120,10 +141,13 @@ class Recording:
                 operation, inputs = Operation(**entry["operation"]), tuple(entry["inputs"])
                 if not all(0 <= number < len(nodes) for number in inputs):
                     raise ValueError("a node is made from a later one")
+                values = _decoded(entry["values"], arrays)
+                if (entry["rearranges"] and not inputs) or (values is not None and not (values.ndim and values.size)):
+                    raise ValueError("a node has no values, or nothing to rearrange")
                 given = GIVEN if operation == GIVEN else operation
-                nodes.append(
-                    Node(given, inputs, _decoded(entry["values"], arrays), entry["depends"], entry["rearranges"])
-                )
+                nodes.append(Node(given, inputs, values, entry["depends"], entry["rearranges"]))
+            if not all(0 <= number < len(nodes) for number in self._document["outputs"].values()):
+                raise ValueError("an output is no node")
             return Graph(nodes, dict(self._document["outputs"]))
 
     def _layer(self, entry: Mapping[str, Any]) -> Layer:
@@ -172,7 +196,9 @@ class Recording:
                     self._verified.add(name)
                 file.seek(0)
                 yield file
-        except (*READ_ERRORS, AttributeError) as problem:
+        except READ_ERRORS as problem:
+            if is_system_failure(problem):
+                raise unreadable(self.folder / name, problem) from None
             state = "missing" if isinstance(problem, FileNotFoundError) else f"damaged ({problem})"
             raise RunError(f"{str(self.folder / name)!r} is {state}. Copy the whole folder, or record again.") from None
 
@@ -267,8 +293,11 @@ def _decoded(entry: Any, arrays: _Arrays) -> Any:
     if not isinstance(entry, dict):
         return entry
     if "dict" in entry:
-        return {key: _decoded(item, arrays) for key, item in entry["dict"].items()}
-    return np.array(entry["text"], object) if "text" in entry else arrays.read(entry)
+        return {key: _decoded(item, arrays) for key, item in dict(entry["dict"]).items()}
+    if "text" in entry:
+        return np.array(entry["text"], object)
+    check_shape(entry, _ARRAY)
+    return arrays.read(entry)
 
 
 def _storable(result: Any) -> Iterator[tuple[str, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import xxhash
@@ -34,6 +35,44 @@ def unseal(document: dict[str, Any]) -> dict[str, Any]:
     if document.get("checksum") != _checksum(plain):
         raise ValueError("its checksum does not match")
     return {key: _untagged(value) for key, value in plain.items()}
+
+
+@dataclass(frozen=True)
+class Optional:
+    """In a shape, the value of a key that may be missing."""
+
+    shape: Any
+
+
+def check_shape(value: Any, shape: Any, path: str = "it") -> None:
+    """Raise ValueError unless a JSON value has a shape. A valid checksum does not show that it has.
+
+    A shape is a type or None; a set of strings; a tuple of shapes to choose from; ``[shape]`` for a list;
+    ``{str: shape}`` for a mapping; or a dict with the shape of each known key.
+    """
+    if isinstance(shape, tuple):
+        fitting = [one for one in shape if isinstance(value, _type_of(one))]
+        return check_shape(value, (fitting or shape)[0], path)
+    is_bool_for_number = isinstance(value, bool) and shape in (int, float)
+    has_type = isinstance(value, _type_of(shape))
+    if not has_type or is_bool_for_number or (isinstance(shape, set) and value not in shape):
+        raise ValueError(f"{path} cannot be {value!r:.60}")
+    if isinstance(shape, list):
+        for item in value:
+            check_shape(item, shape[0], f"an item of {path}")
+    elif isinstance(shape, dict):
+        for key, inner in (dict.fromkeys(value, shape[str]) if str in shape else shape).items():
+            if key in value:
+                check_shape(value[key], inner.shape if isinstance(inner, Optional) else inner, repr(key))
+            elif not isinstance(inner, Optional):
+                raise ValueError(f"{path} has no {key!r}")
+    return None
+
+
+def _type_of(shape: Any) -> type:
+    if isinstance(shape, set):
+        return str
+    return shape if isinstance(shape, type) else type(shape)
 
 
 def _checksum(plain: dict[str, Any]) -> str:

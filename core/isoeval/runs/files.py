@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from isoeval.errors import RunError
+from isoeval.errors import RunError, is_system_failure
 
 
 @contextmanager
@@ -67,5 +67,15 @@ def _sync(descriptor: int) -> None:
 
 
 def damaged(path: Path, problem: object) -> RunError:
-    """Return the error for a file of a run that cannot be trusted."""
+    """Return the error for a file of a run that cannot be trusted, or that the system failed to read."""
+    if is_system_failure(problem):
+        return unreadable(path, problem)
     return RunError(f"{str(path)!r} is damaged: {problem}. Restore it from a copy, or evaluate again.")
+
+
+def unreadable(path: Path, failure: object) -> RunError:
+    """Return the error for a file that may well be intact."""
+    return RunError(
+        f"Cannot read {str(path)!r}: {getattr(failure, 'strerror', None) or failure}. The file may be intact. "
+        "Check the free memory, the permissions and the disk, and try again."
+    )

@@ -13,6 +13,7 @@ from typing import Any
 
 from isoeval.errors import RunError
 from isoeval.runs import documents
+from isoeval.runs.documents import Optional
 from isoeval.runs.files import damaged, finish, replacing, sync_folder, writing
 from isoeval.text import first_few
 
@@ -24,6 +25,33 @@ MAX_BYTES = 64 * 1024**2
 # Left by file managers. A folder with only these counts as empty.
 _STRAYS = (".DS_Store", "Thumbs.db", "desktop.ini")
 _DRAFT = f".{NAME}."
+
+_SHAPE = {
+    "version": int,
+    "shard_format": str,
+    "complete": bool,
+    "rows": (None, int),
+    "commits": {str: int},
+    **dict.fromkeys(("fields", "metrics", "provenance"), dict),
+}
+_SCHEMA = {
+    "inputs": [str],
+    "batch_axis": dict,
+    "classes": (None, [str]),
+    "outputs": (None, [[(str, int)]]),
+    "mask": Optional((None, str, bool)),
+    "flags": Optional([str]),
+}
+# What is read back of the provenance that evaluate writes. That of a writer is the user's own.
+_FROM_EVALUATE = {
+    **dict.fromkeys(("input_stage", "device", "id"), str),
+    "numeric_state": dict,
+    **dict.fromkeys(("settings", "weight_digests", "metrics", "casts"), Optional({str: str})),
+    **dict.fromkeys(("unchecked", "weight_dtypes"), Optional([str])),
+    **dict.fromkeys(("columns", "inputs", "outputs"), Optional(str)),
+    "versions": Optional(dict),
+    "schema": Optional(_SCHEMA),
+}
 
 
 @dataclass(frozen=True)
@@ -114,12 +142,14 @@ def read(folder: Path) -> Manifest:
                 "Upgrade isoeval."
             )
         values = documents.unseal(document)
-        manifest = Manifest(**{item.name: values[item.name] for item in dataclasses.fields(Manifest)})
-        if not all(isinstance(part, dict) for part in (manifest.commits, manifest.metrics, manifest.provenance)):
-            raise ValueError("one of its parts is not an object")
-    except (OSError, ValueError, KeyError, RecursionError) as problem:
+        documents.check_shape(values, _SHAPE)
+        if "input_stage" in values["provenance"]:
+            documents.check_shape(values["provenance"], _FROM_EVALUATE, "its provenance")
+            if any(len(pair) != 2 for pair in values["provenance"].get("schema", {}).get("outputs") or ()):
+                raise ValueError("an item of 'outputs' is no pair")
+    except (OSError, ValueError, RecursionError) as problem:
         raise damaged(path, problem) from None
-    return manifest
+    return Manifest(**{item.name: values[item.name] for item in dataclasses.fields(Manifest)})
 
 
 def _encode(manifest: Manifest) -> bytes:

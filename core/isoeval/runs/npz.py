@@ -9,14 +9,13 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
-from functools import reduce
 from tokenize import TokenError
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xxhash
-from zlib_ng import zlib_ng
 
+from isoeval.errors import is_system_failure
 from isoeval.host import CARRIERS, Array, host_dtype
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.columns import TEXT_DTYPES, Column, Field, is_dense
@@ -27,6 +26,8 @@ INDEX_KEY = "@index"
 # Deflate cannot pack more than this many bytes into one.
 MAX_EXPANSION = 1032
 _ALIGNMENT = 64
+# Without the name, and with the field for 64-bit sizes.
+_LOCAL_HEADER_BYTES = 30 + 20
 
 # What zipfile and NumPy raise on bytes that are not what they should be.
 READ_ERRORS = (
@@ -70,44 +71,38 @@ def write_npz(file: Any, blocks: Sequence[Block], fields: dict[str, Field], comp
             columns = [block.columns[name] for block in blocks]
             values = [column.values for column in columns]
             shape = (rows, *field.shape) if is_dense(field) else (sum(part.size for part in values),)
-            _write_member(archive, _values_key(key_for(name), field), _stored_dtype(field.dtype), shape, values)
+            _write_member(
+                archive, file.tell(), _values_key(key_for(name), field), _stored_dtype(field.dtype), shape, values
+            )
             if not is_dense(field):
                 shapes = [column.row_shapes() for column in columns]
-                _write_member(archive, f"{key_for(name)}@shapes", shapes[0].dtype, (rows, shapes[0].shape[1]), shapes)
+                _write_member(
+                    archive, file.tell(), f"{key_for(name)}@shapes", shapes[0].dtype, (rows, shapes[0].shape[1]), shapes
+                )
         indices = [block.indices.astype(np.int64, copy=False) for block in blocks]  # int32 with NumPy 1 on Windows.
-        _write_member(archive, INDEX_KEY, np.dtype(np.int64), (rows,), indices)
+        _write_member(archive, file.tell(), INDEX_KEY, np.dtype(np.int64), (rows,), indices)
 
 
 def _write_member(
-    archive: zipfile.ZipFile, key: str, dtype: np.dtype[Any], shape: tuple[Any, ...], parts: Sequence[Array]
+    archive: zipfile.ZipFile,
+    offset: int,
+    key: str,
+    dtype: np.dtype[Any],
+    shape: tuple[Any, ...],
+    parts: Sequence[Array],
 ) -> None:
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     # Few and large, since after each call this thread has to wait for the interpreter's lock.
     pieces = [header.getbuffer(), *(stretch.data for stretch in stretches_of(parts))]
-    if archive.compression == zipfile.ZIP_STORED:
-        _store(archive, zipfile.ZipInfo(f"{key}.npy"), pieces)
-        return
-    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+    info = zipfile.ZipInfo(f"{key}.npy")
+    is_stored = archive.compression == zipfile.ZIP_STORED
+    if is_stored:  # An extra field of padding, as Android's zipalign writes it, so that the mapped values are aligned.
+        padding = -(offset + _LOCAL_HEADER_BYTES + len(info.filename.encode()) + 6) % _ALIGNMENT
+        info.extra = struct.pack("<HHH", 0xD935, 2 + padding, _ALIGNMENT) + bytes(padding)
+    with archive.open(info if is_stored else info.filename, "w", force_zip64=True) as member:
         for piece in pieces:
             member.write(piece)
-
-
-def _store(archive: zipfile.ZipFile, info: zipfile.ZipInfo, pieces: Sequence[memoryview]) -> None:
-    """Add an uncompressed member. ``archive.open`` would spend longer on its checksum than on writing it."""
-    assert archive.fp is not None
-    info.CRC = reduce(lambda crc, piece: zlib_ng.crc32(piece, crc), pieces, 0)
-    info.file_size = info.compress_size = sum(map(len, pieces))
-    info.header_offset, info.external_attr = archive.fp.tell(), 0o600 << 16
-    # An extra field of padding, as Android's zipalign writes it, so that the mapped values are aligned.
-    padding = -(info.header_offset + len(info.FileHeader(zip64=True)) + 6) % _ALIGNMENT
-    info.extra = struct.pack("<HHH", 0xD935, 2 + padding, _ALIGNMENT) + bytes(padding)
-    archive.fp.write(info.FileHeader(zip64=True))
-    for piece in pieces:
-        archive.fp.write(piece)
-    info.extra = b""
-    archive.filelist.append(info)
-    archive.start_dir = archive.fp.tell()
 
 
 class Member(NamedTuple):
@@ -134,6 +129,8 @@ def list_members(file: IO[bytes]) -> dict[str, Member]:
                     shape, fortran, dtype = read_header(member)
                     header = member.tell()
             except READ_ERRORS as problem:
+                if is_system_failure(problem):
+                    raise
                 raise ValueError(f"the array {key!r} is damaged ({problem})") from None
             stored = info.compress_type == zipfile.ZIP_STORED
             fits = info.file_size <= min(size, info.compress_size) * (1 if stored else MAX_EXPANSION)

@@ -65,6 +65,8 @@ def read_column(file: Any, key: str, field: Field, rows: int) -> Column:
         array = reader.read([key], use_threads=False).column(key).combine_chunks()
         empty = json.loads((reader.schema_arrow.metadata or {}).get(_EMPTY_SHAPES, "{}")).get(key, [])
         column = _from_arrow(array, field, empty) if len(array) == rows else None
+    except MemoryError:  # pyarrow's is an ArrowException too.
+        raise
     except (pa.ArrowException, AttributeError, IndexError) as problem:
         raise ValueError(problem) from None
     if column is None or column.field != field:

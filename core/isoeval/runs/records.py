@@ -15,6 +15,13 @@ from isoeval.runs.manifest import MAX_BYTES, NAME, Manifest
 from isoeval.tensors.columns import TEXT_DTYPES, Field
 
 _NAME = re.compile(r"record-a(\d{1,9})-r(\d{1,9})\.jsonl")
+_SHARD = {
+    **dict.fromkeys(("file", "section", "xxh3"), str),
+    **dict.fromkeys(("rows", "nbytes", "size"), int),
+    "start": (None, int),
+    "fields": {str: {"dtype": {*DTYPES, *TEXT_DTYPES}, "shape": [(None, int)]}},
+    "keys": {str: str},
+}
 
 
 @dataclass(frozen=True)
@@ -77,14 +84,19 @@ def read_commits(path: Path, expected: int | None) -> list[list[ShardEntry]]:
         with path.open("rb") as file:
             # A job that outlived its resumption may have added more lines than the manifest counts.
             while (line := file.readline(MAX_BYTES)).endswith(b"\n") and len(commits) != expected:
-                commits.append([_entry(shard) for shard in documents.unseal(documents.parse(line))["shards"]])
+                commits.append(_entries(documents.unseal(documents.parse(line))))
         if len(line) == MAX_BYTES:
             raise ValueError("a line is too long")
         if expected is not None and len(commits) != expected:
             raise ValueError(f"it has {len(commits)} commits, and the manifest counts {expected}")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as problem:
+    except (OSError, ValueError, TypeError, RecursionError) as problem:
         raise damaged(path, problem) from None
     return commits
+
+
+def _entries(commit: dict[str, Any]) -> list[ShardEntry]:
+    documents.check_shape(commit, {"shards": [_SHARD]})
+    return [_entry(shard) for shard in commit["shards"]]
 
 
 def _entry(shard: dict[str, Any]) -> ShardEntry:
@@ -97,10 +109,11 @@ def _entry(shard: dict[str, Any]) -> ShardEntry:
         entry.nbytes,
         entry.size,
         entry.start or 0,
+        (entry.start or 0) + entry.rows - 1,
         *(n or 0 for field in fields.values() for n in field.shape),
     ]
-    if not all(isinstance(count, int) and 0 <= count < 2**63 for count in counts) or not entry.rows:
+    if not all(0 <= count < 2**63 for count in counts) or not entry.rows:
         raise ValueError(f"it gives impossible sizes for {entry.file!r}")
-    if entry.keys.keys() != fields.keys() or any(f.dtype not in (*DTYPES, *TEXT_DTYPES) for f in fields.values()):
+    if entry.keys.keys() != fields.keys() or not fields:
         raise ValueError(f"it gives impossible fields for {entry.file!r}")
     return entry

@@ -126,5 +126,8 @@ class _HashedFile:
         self.size += len(data)
         return self._file.write(data)
 
+    def tell(self) -> int:
+        return self.size
+
     def flush(self) -> None:
         self._file.flush()

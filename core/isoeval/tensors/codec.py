@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import BackendError, DataError, UnsupportedError
+from isoeval.errors import BackendError, DataError, IsoevalError, UnsupportedError, is_system_failure
 from isoeval.host import Array, dtype_name, host_dtype, raw_bytes
 from isoeval.plugins.registry import get_backend
 from isoeval.tensors.blocks import Block
 from isoeval.tensors.columns import Column, have_one_shape
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
+from isoeval.text import summary_of
 from isoeval.trees import Node, Structure, flatten, kind_of_type, rebuild
 
 _ALIGNMENT = 64
@@ -81,8 +82,15 @@ def encode_tree(tree: Any) -> Array:
 
 def decode_tree(buffer: Array) -> Any:
     """Return the tree in a buffer. Its tensors are on the CPU, and may be views of the buffer."""
-    description, arrays = unpack(buffer)
-    return _restore(description, iter(arrays))
+    try:
+        description, arrays = unpack(buffer)
+        return _restore(description, iter(arrays))
+    except IsoevalError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, StopIteration, RuntimeError) as problem:
+        if is_system_failure(problem):
+            raise
+        raise DataError(f"The bytes are not those of a tree ({summary_of(problem)}).") from None
 
 
 def _describe(tree: Any, arrays: list[Array]) -> Any:
@@ -156,6 +164,8 @@ def _restore_leaf(description: Any, arrays: Iterator[Array]) -> Any:
     if tag == "tensor":
         return in_framework(next(arrays), details[0])
     if tag == "items":
+        if details[0] not in ("O", "U", "S", "T"):  # A dtype of any other size would be allocated.
+            raise ValueError("an array of items has another dtype")
         return np.array([_restore_leaf(item, arrays) for item in details[2]], details[0]).reshape(details[1])
     if tag in ("float", "complex"):
         return np.frombuffer(bytes.fromhex(details[0]), tag).item()
