@@ -137,3 +137,13 @@ def test_the_llm_port_passes_three_checks_and_a_wrong_cache_position_fails():
     output = demo("llm")
     assert re.findall("SAME|DIFFERENT", output) == ["SAME", "SAME", "SAME", "DIFFERENT"]
     assert re.search(r"first differs at step \d", output)
+
+
+@pytest.mark.parametrize(
+    ("number", "example"), [pytest.param(0, "own_data", marks=pytest.mark.pretrained), (1, "attention")]
+)
+def test_the_readme_shows_what_its_commands_print(number, example, tmp_path):
+    shutil.copytree(ROOT / "examples" / example, tmp_path, dirs_exist_ok=True)
+    block = re.findall(r"```console\n\$ isoeval (.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[number]
+    command, _, shown = block.replace("\\\n", "").partition("\n")
+    assert cli(*command.split(), cwd=tmp_path, timeout=400).stdout.startswith(shown.removesuffix("...\n"))
