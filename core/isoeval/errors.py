@@ -1,4 +1,4 @@
-"""The errors that isoeval raises on purpose, and its one kind of warning."""
+"""The exceptions that isoeval raises, and its warning class."""
 
 import errno
 
@@ -16,7 +16,7 @@ class UnsupportedError(IsoevalError):
 
 
 class DeviceError(IsoevalError):
-    """A device is misspelt or is not there."""
+    """A device name is invalid, or the device is not available."""
 
 
 class DataError(IsoevalError):
@@ -36,11 +36,11 @@ class RunError(IsoevalError):
 
 
 class RankError(IsoevalError):
-    """Another rank failed, ended or did not come, or there is no process group where one is needed."""
+    """Another rank failed, exited or timed out, or a process group is needed and there is none."""
 
 
 class RanksLostError(RankError):
-    """What a backend's channel raises: some ranks did not come in time, or are gone. It may not know which."""
+    """Raised by a backend's ``Channel`` when ranks time out or exit. The channel may not know which ranks."""
 
     def __init__(self, ranks: list[int], timed_out: bool) -> None:
         super().__init__(ranks, timed_out)
@@ -53,11 +53,11 @@ class MismatchError(IsoevalError, AssertionError):
 
 
 class IsoevalWarning(UserWarning):
-    """isoeval went on, but did something that the caller should know of."""
+    """isoeval continued, but did something that the caller should know about."""
 
 
 def is_system_failure(error: object) -> bool:
-    """Say whether an error comes from a lack of memory or from the file system, and not from what was read or run."""
+    """Return whether an error comes from lack of memory or the file system, rather than from the data or code."""
     if isinstance(error, OSError):  # A wrong offset in a file gives EINVAL, and a wrong name one of the other two.
         return error.errno not in (None, errno.EINVAL, errno.ENOENT, errno.ENAMETOOLONG)
     # torch raises a RuntimeError, of a class of its own only on a GPU.

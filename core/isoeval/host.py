@@ -70,12 +70,12 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 
 def is_float(name: str) -> bool:
-    """Say whether a dtype holds real floating-point numbers."""
+    """Return whether a dtype holds real floating-point numbers."""
     return name.startswith(("float", "bfloat"))
 
 
 def is_inexact(name: str) -> bool:
-    """Say whether a dtype holds real or complex floating-point numbers."""
+    """Return whether a dtype holds real or complex floating-point numbers."""
     return is_float(name) or name.startswith("complex")
 
 
@@ -85,7 +85,7 @@ def raw_bytes(array: Array) -> NDArray[np.uint8]:
 
 
 def chunks_of(tensor: Any, itemsize: int, limit: int = CHUNK_BYTES) -> Iterator[Any]:
-    """Yield slices of any framework's tensor that cover it in C order, each of ``limit`` bytes at most."""
+    """Yield slices that cover a tensor of any framework in C order, each of at most ``limit`` bytes."""
     shape = tuple(tensor.shape)
     row_bytes = math.prod(shape[1:]) * itemsize
     if not shape or shape[0] * row_bytes <= limit:
@@ -118,7 +118,7 @@ def feed_array(array: Array, update: Update) -> None:
 
 
 def as_numbers(array: Array) -> Array:
-    """Return an array in a dtype that NumPy computes with."""
+    """Return the array in a dtype that NumPy can compute with, upcasting those from ``ml_dtypes``."""
     if array.dtype.kind in "US" or (name := dtype_name(array.dtype)) not in CARRIERS:
         return array
     return array.astype(np.complex64 if name == "complex32" else np.float32)

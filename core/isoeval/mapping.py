@@ -5,7 +5,7 @@ import mmap
 
 
 def map_file(descriptor: int, length: int = 0, offset: int = 0) -> memoryview:
-    """Return a file's bytes, read-only and without reading them. A length of 0 means all."""
+    """Memory-map a file read-only. A length of 0 maps the whole file."""
     try:
         return memoryview(mmap.mmap(descriptor, length, access=mmap.ACCESS_READ, offset=offset))
     except OSError as error:

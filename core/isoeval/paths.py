@@ -1,4 +1,4 @@
-"""Paths as users give them."""
+"""Validation of user-supplied paths."""
 
 from __future__ import annotations
 

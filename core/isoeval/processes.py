@@ -6,7 +6,7 @@ import os
 
 
 def is_running(pid: int) -> bool:
-    """Say whether a process has not ended. One that waits to be reaped has. Without POSIX, always true."""
+    """Return whether a process is running. A zombie counts as ended. Always True on non-POSIX systems."""
     if os.name != "posix":
         return True
     try:
@@ -28,7 +28,7 @@ def core_count() -> int:
 
 
 def identity_of(pid: int) -> str | None:
-    """Return what tells a running process from any other that has had its id. It needs Linux."""
+    """Return a process's boot id and start time, to detect pid reuse. None if it has ended, or without Linux."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as stat, open("/proc/sys/kernel/random/boot_id") as boot:
             state, *fields = stat.read().rpartition(b")")[2].split()

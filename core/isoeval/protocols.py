@@ -1,4 +1,4 @@
-"""The three protocols of the core. Any object with these methods will do: there is nothing to inherit."""
+"""The ``Cache``, ``Accumulator`` and ``Writer`` protocols. Implement their methods; no base class is needed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 @dataclass(frozen=True)
 class CacheStats:
-    """What a cache has done so far, and the bytes that it holds now."""
+    """A cache's counters so far, and its current size in bytes."""
 
     hits: int = 0
     misses: int = 0
@@ -21,16 +21,16 @@ class CacheStats:
 
 @runtime_checkable
 class Cache(Protocol):
-    """A store of trees by key. It may forget an entry at any time, but never returns a wrong one."""
+    """A key-value store for trees (nested containers). It may evict any entry, but never returns a wrong one."""
 
     def get(self, key: str, default: Any = None) -> Any:
         """Return the tree under ``key``, else ``default``. Changing the result does not change the entry."""
 
     def put(self, key: str, value: Any) -> None:
-        """Keep ``value`` as it is now under ``key``, in place of any earlier entry."""
+        """Store a snapshot of ``value`` under ``key``, replacing any earlier entry."""
 
     def clear(self) -> None:
-        """Forget every entry."""
+        """Remove every entry."""
 
     @property
     def stats(self) -> CacheStats:
@@ -42,13 +42,13 @@ class Accumulator(Protocol):
     """Collects the batches of an evaluation, and counts each sample once."""
 
     def update(self, index: Any, **fields: Any) -> None:
-        """Take one batch: the samples' indices, and fields with one row for each."""
+        """Add one batch: the sample indices, and fields with one row per sample."""
 
     def accumulate(self, dst: int | None = None) -> dict[str, Any] | None:
         """Return the result on every rank, or on rank ``dst`` alone."""
 
     def reset(self) -> None:
-        """Forget every batch."""
+        """Discard every batch."""
 
 
 @runtime_checkable
@@ -56,10 +56,10 @@ class Writer(Protocol):
     """Stores the batches of an evaluation."""
 
     def write(self, index: Any = None, **sections: Mapping[str, Any]) -> None:
-        """Take one batch, as named sections of named fields. What is kept is copied before this returns."""
+        """Write one batch, as named sections of named fields. The data is copied before this returns."""
 
     def flush(self) -> None:
-        """Return once every row taken so far is stored."""
+        """Block until every row written so far is stored."""
 
     def close(self) -> None:
         """Store every row and mark the result complete. Closing again does nothing."""
@@ -69,4 +69,4 @@ class Writer(Protocol):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        """Close. After an exception, keep the rows but do not mark them complete."""
+        """Close the writer. After an exception, keep the rows but do not mark the result complete."""

@@ -1,4 +1,4 @@
-"""Objects named by a string: ``file.py:name`` or ``package.module:name``."""
+"""Importing objects named by a string: ``file.py:name`` or ``package.module:name``."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ _neighbours: dict[Path, dict[str, ModuleType]] = {}
 
 
 def is_reference(text: str) -> bool:
-    """Say whether a string has the form ``file.py:name`` or ``package.module:name``."""
+    """Return whether a string has the form ``file.py:name`` or ``package.module:name``."""
     where, colon, name = text.rpartition(":")
     return bool(colon and _DOTTED.fullmatch(name) and (where.endswith(".py") or _DOTTED.fullmatch(where)))
 
 
 def is_factory(value: object) -> bool:
-    """Say whether a value is a function or class that needs no argument."""
+    """Return whether a value is a function or class that needs no argument."""
     if not (inspect.isfunction(value) or inspect.ismethod(value) or inspect.isclass(value)):
         return False
     try:
@@ -51,7 +51,7 @@ def is_factory(value: object) -> bool:
 
 @contextmanager
 def referenced(text: str, error: type[IsoevalError]) -> Iterator[Any]:
-    """Yield the object that ``text`` names. Inside the block, its file's neighbours can be imported."""
+    """Yield the object that ``text`` names. Inside the block, modules in its file's folder can be imported."""
     where, _, name = text.rpartition(":")
     if not where.endswith(".py"):
         yield _attribute(_import_module(where, error), name, where, error)
@@ -67,7 +67,7 @@ def referenced(text: str, error: type[IsoevalError]) -> Iterator[Any]:
 def importable_by_workers() -> Iterator[None]:
     """Let processes that are spawned within the block unpickle what the referenced files define.
 
-    Such a process gets ``sys.path``, and imports a class by its module's name. So each file gets a stub of that name.
+    A spawned process inherits ``sys.path`` and imports classes by module name, so each file gets a stub module.
     """
     files = {name: module.__file__ for name, module in sys.modules.copy().items() if name.startswith(_PREFIX)}
     if not files:
@@ -88,7 +88,7 @@ def importable_by_workers() -> Iterator[None]:
 
 
 def run_file_as(name: str, file: str) -> None:
-    """In a spawned process, run a referenced file as the module that it is in the parent."""
+    """In a spawned process, run a referenced file under the module name that it has in the parent."""
     module, path = sys.modules[name], Path(file)
     module.__file__ = file
     with _importing_from(path.parent):
@@ -97,7 +97,7 @@ def run_file_as(name: str, file: str) -> None:
 
 @cache
 def _stub_folder() -> tempfile.TemporaryDirectory[str]:
-    """It lasts as long as the process, since a worker imports some time after it is started."""
+    """Return the folder for stub modules. It lives until exit, since a worker imports some time after it starts."""
     folder = tempfile.TemporaryDirectory(prefix="isoeval-")
     atexit.register(folder.cleanup)
     return folder

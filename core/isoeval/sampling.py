@@ -1,4 +1,4 @@
-"""Reading a little of each of many arrays."""
+"""Sampling a few elements from each of many arrays, to detect changes cheaply."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def sample_positions(size: int) -> Array:
-    """Return a position in each of ``SAMPLES`` equal parts of ``range(size)``, in step with no row or column."""
+    """Return one position in each of ``SAMPLES`` equal parts of ``range(size)``, not aligned to rows or columns."""
     if size <= SAMPLES:
         return np.arange(size)
     parts = np.arange(SAMPLES)
@@ -26,7 +26,7 @@ def sample_positions(size: int) -> Array:
 
 
 class HostSamples:
-    """Called, it returns what some host arrays now hold at their sample positions. It keeps the arrays alive."""
+    """A callable that returns the current bytes of host arrays at their sample positions. It keeps the arrays alive."""
 
     def __init__(self, arrays: Sequence[Array]) -> None:
         self._places = [_places_in(array) for array in arrays]

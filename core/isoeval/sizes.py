@@ -1,4 +1,4 @@
-"""Sizes and counts as users write them."""
+"""Parsing and validation of user-supplied sizes and counts."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def parse_size(size: Size, option: str) -> int:
 
 
 def whole_number(value: object, option: str, least: int = 1) -> int:
-    """Return an option that has to be an integer of at least ``least``."""
+    """Return an option as an int, or raise ``DataError`` unless it is an integer of at least ``least``."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least:
         return int(value)
     raise DataError(f"{option} must be a whole number of at least {least}, not {value!r}.")

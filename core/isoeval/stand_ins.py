@@ -1,4 +1,4 @@
-"""Functions that stand in for others, as a cache's do, and are no part of what a module computes."""
+"""Marking isoeval's own wrappers, such as a cache's, so that they do not count as part of a module's computation."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ watching_layers: ContextVar[bool] = ContextVar("watching_layers", default=False)
 
 
 class StandIn:
-    """An object that can be marked, as a function can."""
+    """Base class for objects that ``mark`` can tag like a function."""
 
 
 def mark(wrapper: Any, original: Any) -> None:
-    """Say that a function stands in for another, and computes the same."""
+    """Mark ``wrapper`` as a replacement for ``original`` that computes the same result."""
     setattr(wrapper, _ORIGINAL, (wrapper, original))
 
 
 def original_of(function: Any) -> Any:
-    """Return what a marked function stands in for, and any other value itself."""
+    """Return the original behind a marked wrapper. Any other value is returned unchanged."""
     plain = function.__func__ if type(function) is MethodType else function
     marked = vars(plain).get(_ORIGINAL) if issubclass(type(plain), (FunctionType, StandIn)) else None
     # functools.wraps copies the mark to a user's own wrapper, which may compute something else.

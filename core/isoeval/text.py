@@ -1,4 +1,4 @@
-"""Wording that messages and reports share."""
+"""Text formatting shared by messages and reports."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 
 
 def printable(text: object) -> str:
-    """Return users' text with control characters spelt out, so that it cannot drive a terminal."""
+    """Escape the control characters in user-supplied text, so that it is safe to print to a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def quoted(names: Iterable[object]) -> str:
-    """Return all the names, quoted, with commas between them."""
+    """Return all the names, quoted and comma-separated."""
     return ", ".join(repr(name) for name in names) or "none"
 
 
@@ -59,7 +59,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def speed_text(speed: Any) -> str:
-    """Return a run's speed in a few words."""
+    """Return a short summary of a run's throughput, model time and peak device memory."""
     try:
         rate, peak = speed["samples_per_second"], speed["peak_device_bytes"]
         text = (

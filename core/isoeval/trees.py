@@ -1,4 +1,4 @@
-"""Trees: taking nested containers apart into leaves, and putting them together again."""
+"""Trees (pytrees): flattening nested containers into leaves, and rebuilding them."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaf_paths(structure: Structure, prefix: str = "") -> Iterator[str]:
-    """Yield the place of each leaf, such as ``['boxes'][0]``."""
+    """Yield the path of each leaf, such as ``['boxes'][0]``."""
     if structure is None:
         yield prefix
         return
@@ -197,7 +197,7 @@ def _other_mapping(cls: Any, items: dict[Any, Any]) -> Any:
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
-    """Return a model's result by name: ``output``, ``output_0``, ``logits``, ``hidden_states.2``. None is left out."""
+    """Return a model's outputs by name: ``output``, ``output_0``, ``logits``, ``hidden_states.2``. Skips None."""
     leaves, structure = flatten(tree)
     return {name: leaf for name, leaf in zip(_names(structure, ""), leaves, strict=True) if leaf is not None}
 
@@ -220,5 +220,5 @@ def child_names(path: str, keys: tuple[Any, ...], count: int) -> list[str]:
 
 
 def is_unnamed(name: str) -> bool:
-    """Say whether an output's name is one that stands for a position."""
+    """Return whether an output name is an automatic, positional one, such as ``output`` or ``output_0``."""
     return name == UNNAMED or (name.startswith(f"{UNNAMED}_") and name[len(UNNAMED) + 1 :].isdigit())

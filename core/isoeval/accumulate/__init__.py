@@ -1,1 +1,1 @@
-"""Accumulators."""
+"""Accumulators, which collect the batches of an evaluation loop."""

@@ -1,4 +1,4 @@
-"""Deciding, on every rank alike, which copy of each sample counts."""
+"""Deduplicating samples across ranks, with the same decision on every rank."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from isoeval.tensors.indices import LABEL_KEYS, check_repeats, describe_gaps, fi
 
 
 class Merge(NamedTuple):
-    """All ranks' distinct indices, ascending; the positions of this rank's rows that count; all ranks' rows."""
+    """All ranks' distinct indices, ascending; the positions of this rank's kept rows; the total number of rows."""
 
     distinct: Array
     own: Array
@@ -25,7 +25,7 @@ class Merge(NamedTuple):
 
 
 def plan_merge(group: Group, store: RowStore, fields: Mapping[str, Field], size: int | None, allow_gaps: bool) -> Merge:
-    """Share the indices, check them for gaps and for repeats with other labels, and keep the lowest rank's first."""
+    """All-gather the indices, check for gaps and conflicting labels, and keep the lowest rank's first copy."""
     parts = group.all_gather_array("accumulate(): the indices", store.indices())
     index = np.concatenate(parts)
     start = sum(map(len, parts[: group.rank]))

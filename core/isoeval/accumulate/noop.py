@@ -6,7 +6,7 @@ from typing import Any
 
 
 class NoOpAccumulator:
-    """Stands in for an accumulator where a loop's results are not wanted.
+    """An accumulator that discards everything, for a loop whose results are not needed.
 
     >>> accumulator = NoOpAccumulator()
     >>> accumulator.update(index=[0], preds=[0.5])
@@ -18,8 +18,8 @@ class NoOpAccumulator:
         """Ignore a batch."""
 
     def accumulate(self, dst: int | None = None) -> dict[str, Any]:
-        """Return no fields."""
+        """Return an empty dict."""
         return {}
 
     def reset(self) -> None:
-        """There is nothing to forget."""
+        """Do nothing."""

@@ -1,4 +1,4 @@
-"""Rows that go straight to their place in the result, which saves copying a large field twice."""
+"""Writing rows directly into a preallocated result, which avoids copying a large field twice."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LARGE_BYTES = 16 * 1024**2
 
 
 class PlacedRows:
-    """A whole array for each large field whose rows have one shape. It holds each sample's first copy."""
+    """A preallocated array for each large, fixed-shape field. It holds each sample's first copy."""
 
     def __init__(self, size: int = 0, fields: Mapping[str, Field] | None = None) -> None:
         self.arrays: dict[str, Array] = {}
@@ -33,7 +33,7 @@ class PlacedRows:
         return sum(array[:1].nbytes for array in self.arrays.values())
 
     def place(self, indices: Array, columns: Mapping[str, Column]) -> None:
-        """Copy in the fields that are placed."""
+        """Copy a batch's rows into the preallocated arrays."""
         if not self.arrays:
             return
         if b"\1" in self._seen.take(indices).tobytes() or len(set(indices.tolist())) < len(indices):
@@ -47,12 +47,12 @@ class PlacedRows:
         self._seen[indices] = True
 
     def restored(self, block: Block, fields: Mapping[str, Field]) -> Block:
-        """Return a block with the placed fields in it again, in the order of ``fields``."""
+        """Return a block with the preallocated fields added back, in the order of ``fields``."""
         placed = {n: Column(fields[n].dtype, array).take(block.indices) for n, array in self.arrays.items()}
         return Block(block.indices, {name: (placed | block.columns)[name] for name in fields})
 
     def release_uneven(self, fields: Mapping[str, Field], blocks: Sequence[Block]) -> None:
-        """Move the fields whose rows have turned out to differ in shape back into the blocks."""
+        """Move the fields that turn out to be ragged back into the blocks."""
         for name in [name for name in self.arrays if not is_dense(fields[name])]:
             array = self.arrays.pop(name)
             for block in blocks:

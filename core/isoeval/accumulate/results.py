@@ -34,10 +34,10 @@ class ResultsAccumulator:
     A repeated index counts once: the lowest rank's first copy is kept, and its labels must be the same each time.
 
     Args:
-        size: The number of samples on all ranks together. With it, exactly the indices ``0..size-1`` must come.
-        group: A process group. None finds the one that the program has initialised, and False means none.
+        size: The number of samples on all ranks together. With it, exactly the indices ``0..size-1`` must occur.
+        group: A process group. None finds the one that the program has initialised, and False disables it.
         allow_gaps: Whether indices may be missing.
-        max_bytes: The memory for this rank's rows. Past it they go to a temporary file.
+        max_bytes: The memory limit for this rank's rows. Beyond it they spill to a temporary file.
         timeout: The seconds to wait for another rank.
 
     >>> accumulator = ResultsAccumulator(size=3)
@@ -65,7 +65,7 @@ class ResultsAccumulator:
         self.reset()
 
     def reset(self) -> None:
-        """Forget every batch."""
+        """Discard every batch."""
         self._store = RowStore(self._max_bytes)
         self._placed = PlacedRows()
         self._copy = Slabs(None if self._max_bytes is None else 0).copy
@@ -77,11 +77,11 @@ class ResultsAccumulator:
         self._results: dict[int | None, dict[str, Rows] | None] = {}
 
     def update(self, /, index: Any = None, **fields: Any) -> None:
-        """Keep a copy of one batch, on the host. A batch that is refused changes nothing. No rank waits here.
+        """Store a host copy of one batch, without waiting for other ranks. A rejected batch changes nothing.
 
         Args:
-            index: The samples' places in the whole data set. In one process it may be left out, to number the rows.
-            **fields: Each with one row a sample.
+            index: The samples' positions in the whole dataset. In a single process, omit it to number rows in order.
+            **fields: Fields with one row per sample.
         """
         if self._merge is not None:
             raise DataError("update() was called after accumulate(). Call reset() to start another evaluation.")
@@ -122,7 +122,7 @@ class ResultsAccumulator:
         self._store.append(Block(indices, {n: copy(n, rows) for n, rows in columns.items() if n not in placed}))
 
     def _keep_arrived(self) -> None:
-        """Keep the last batch that came from a device, whose copy has had the time of a whole step."""
+        """Store the previous batch from a device, whose asynchronous copy has had a whole step to finish."""
         if self._arriving is not None:
             (indices, columns), downloads = self._arriving
             self._keep(indices, {**columns, **{name: to_column(name, array()) for name, array in downloads.items()}})
@@ -131,7 +131,7 @@ class ResultsAccumulator:
     def accumulate(self, dst: int | None = None) -> dict[str, Any] | None:
         """Return ``index`` and each field, on the host, in the framework that it came in. Call it on every rank.
 
-        Calling it again needs no other rank, and gives the same; fields of 16 MiB or more in the same memory.
+        A repeated call returns the same result without the other ranks. Fields of 16 MiB or more reuse the same memory.
 
         Args:
             dst: The rank within the group that gets the result. The others get None.
@@ -150,7 +150,7 @@ class ResultsAccumulator:
     def batches(self, batch_size: int, dst: int | None = None) -> Iterator[dict[str, Any]]:
         """Like ``accumulate``, but return the rows in batches, within ``max_bytes``. Call it on every rank.
 
-        The ranks are done with each other when this returns. Off ``dst`` there are no batches.
+        All communication is finished when this returns. Ranks other than ``dst`` get no batches.
         """
         group = find_group(self._group, self._timeout)
         with group.guard():
@@ -239,7 +239,7 @@ class ResultsAccumulator:
 
 
 def _start_downloads(fields: dict[str, Any]) -> tuple[dict[str, Callable[[], Array]], dict[str, Array]]:
-    """Start copying the tensors that are on a device. Return them with arrays of their shapes, to check meanwhile."""
+    """Start copying device tensors to the host. Return the pending copies, and placeholders for validation."""
     downloads, stand_ins = {}, {}
     for name, value in fields.items():
         if backend := reducing_backend(value):

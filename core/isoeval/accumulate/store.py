@@ -1,4 +1,4 @@
-"""One rank's rows: in memory, and past a limit in a temporary file."""
+"""Storage for one rank's rows: in memory up to a limit, and then in a temporary file."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from isoeval.tensors.codec import decode_block, encode_blocks
 
 
 class RowStore:
-    """Blocks in the order that they came. Only their indices are always in memory."""
+    """Blocks of rows in arrival order. Only their indices are always in memory."""
 
     def __init__(self, max_bytes: int | None) -> None:
         self._max_bytes = max_bytes
@@ -29,7 +29,7 @@ class RowStore:
         self._spilled: list[tuple[Array, int, int]] = []
 
     def append(self, block: Block) -> None:
-        """Keep a block, which is the store's from now on. If the disk fails, nothing has changed."""
+        """Store a block, taking ownership of it. If writing to disk fails, the store is unchanged."""
         size = block.nbytes
         self.row_bytes = max(self.row_bytes, size // len(block.indices))
         if self._max_bytes is None or self.recent.nbytes + size <= self._max_bytes:
@@ -43,7 +43,7 @@ class RowStore:
         return np.concatenate([np.empty(0, np.int64), *self._parts()])
 
     def rows_at(self, positions: Array) -> Iterator[tuple[Array, Block]]:
-        """Yield the rows at some positions, in parts, each with its places among the positions."""
+        """Yield the rows at some positions in chunks, each with its offsets into ``positions``."""
         for number, places, within in locate(np.cumsum([0, *map(len, self._parts())]), positions):
             yield places, self._block(number).take(within)
 

@@ -1,1 +1,1 @@
-"""The command line: a thin shell over the public functions."""
+"""The command line: a thin layer over the public functions."""

@@ -1,4 +1,4 @@
-"""The program, and its commands."""
+"""The command line's entry point, which registers the commands."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""``isoeval backends``."""
+"""``isoeval backends``: list the registered backends."""
 
 import typer
 

@@ -1,4 +1,4 @@
-"""``isoeval compare``."""
+"""``isoeval compare``: check whether two runs or models agree."""
 
 from typing import Annotated
 
@@ -80,7 +80,7 @@ def compare(
     no_check_float32: NoFloat32 = False,
     debug: Debug = False,
 ) -> None:
-    """Say whether two runs or models agree."""
+    """Check whether two runs or models agree."""
     with guarded(debug or context.obj):
         from isoeval.cli.parsing import parse_drops, parse_fields, parse_tolerances
         from isoeval.reports.comparison import report

@@ -1,4 +1,4 @@
-"""``isoeval export``."""
+"""``isoeval export``: write a run as one table."""
 
 from typing import Annotated
 

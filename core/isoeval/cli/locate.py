@@ -1,4 +1,4 @@
-"""``isoeval locate``."""
+"""``isoeval locate``: find the layers and operations at which two models diverge."""
 
 from typing import Annotated, Any, cast
 
@@ -62,7 +62,7 @@ def locate(
     no_check_float32: NoFloat32 = False,
     debug: Debug = False,
 ) -> None:
-    """Find the layers and operations at which two models part."""
+    """Find the layers and operations at which two models diverge."""
     with guarded(debug or context.obj):
         from isoeval.cli.parsing import parse_pairs, parse_tolerances
 

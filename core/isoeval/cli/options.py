@@ -97,7 +97,7 @@ def axes_of(texts: list[str] | None) -> int | dict[str, int] | None:
 
 
 def page_saver(path: str | None) -> Callable[[Callable[[], str]], None]:
-    """Return what saves a result's page, having checked that it can, before the work."""
+    """Check up front that the HTML report can be written, and return a function that writes it."""
     if path is None:
         return lambda page: None
     from isoeval.reports.pages import templates

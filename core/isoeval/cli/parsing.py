@@ -1,4 +1,4 @@
-"""The options that have a syntax of their own."""
+"""Parsers for the command-line options that have their own syntax."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _tolerance(text: str) -> Limit:
 
 
 def parse_options(texts: Sequence[str]) -> dict[str, Any]:
-    """Return an engine's own options. A value that is not JSON is text."""
+    """Parse engine-specific ``KEY=VALUE`` options. A value that is not JSON is kept as a string."""
     options = {}
     for name, equals, text in (text.partition("=") for text in texts):
         if not equals:
@@ -64,7 +64,7 @@ def parse_pairs(texts: Sequence[str]) -> dict[str, str | None]:
 
 
 def parse_drops(texts: Sequence[str]) -> dict[str, float] | None:
-    """Return the largest drop of each metric that is named."""
+    """Return the largest allowed drop of each named metric."""
     try:
         drops = {name: float(drop) for name, _, drop in (text.rpartition("=") for text in texts)}
     except ValueError:

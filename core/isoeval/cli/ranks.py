@@ -20,7 +20,7 @@ from isoeval.ranks.launching import ENGINE, MAX_RANKS, PARENT, SCRATCH, end_with
 
 
 def must_launch(nproc: int | None) -> bool:
-    """Say whether this process is to start the ranks, and not to be one."""
+    """Return whether this process should launch the ranks, rather than be one of them."""
     if nproc is None or PARENT in os.environ:
         return False
     if not 1 <= nproc <= MAX_RANKS:
@@ -62,14 +62,14 @@ def threads_for(model: str) -> int | None:
 
 
 def hand_to_parent(result: str) -> bool:
-    """Leave rank 0's result for the launching process, if there is one."""
+    """Write rank 0's result for the launching process, and return whether there is such a process."""
     if PARENT in os.environ:
         (Path(os.environ[SCRATCH]) / "result").write_text(result, "utf-8", "surrogatepass")
     return PARENT in os.environ
 
 
 def _report(rank: int, text: str, secondhand: bool, code: int) -> None:
-    """End this rank. Exiting in the usual way could wait for other ranks, or for a thread that is stuck with them."""
+    """Report an error and exit at once. A normal exit could wait for other ranks, or a thread blocked on them."""
     if not secondhand:
         start = text.rfind("\nError: ") + 1
         text = text[:start] + text[start:].replace("Error: ", f"Error on rank {rank}: ", 1)
@@ -109,7 +109,7 @@ def _cause(scratch: Path, codes: list[int | None], nproc: int) -> str:
 
 
 def _noted_exits(scratch: Path) -> list[tuple[int, int]]:
-    """Return the ranks that a shell saw end, the first first, with a signal as a negative code."""
+    """Return the ranks and exit codes that a wrapper shell recorded, earliest first. A signal is a negative code."""
     notes = sorted(scratch.glob("exit-*"), key=lambda path: path.stat().st_mtime_ns)
     codes = [(path.name.removeprefix("exit-"), path.read_text().strip()) for path in notes]
     return [(int(rank), 128 - int(c) if int(c) > 128 else int(c)) for rank, c in codes if rank.isdecimal() and c]

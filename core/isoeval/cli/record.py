@@ -1,4 +1,4 @@
-"""``isoeval record``."""
+"""``isoeval record``: store a model's intermediate values, for ``locate`` in another environment."""
 
 from typing import Annotated
 
@@ -45,7 +45,7 @@ def record(
     no_mask: NoMask = False,
     debug: Debug = False,
 ) -> None:
-    """Store a model's inner values on one batch, for locate in another environment."""
+    """Store a model's intermediate values on one batch, for locate in another environment."""
     with guarded(debug or context.obj):
         folder = isoeval.record(
             model,

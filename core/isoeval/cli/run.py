@@ -1,4 +1,4 @@
-"""``isoeval run``."""
+"""``isoeval run``: evaluate a model on data, and write a run folder."""
 
 import shlex
 import sys
@@ -132,7 +132,7 @@ def run(
 
 
 def _how_to_resume(out: str, arguments: Sequence[str]) -> str:
-    """Return what an interrupted run has saved and how to go on with it, or nothing if there is nothing to resume."""
+    """Describe what an interrupted run has saved and how to resume it. Empty if there is nothing to resume."""
     try:
         run = isoeval.open_run(out)
     except isoeval.IsoevalError:

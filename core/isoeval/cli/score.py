@@ -1,4 +1,4 @@
-"""``isoeval score``."""
+"""``isoeval score``: compute metrics from stored runs."""
 
 from typing import Annotated
 

@@ -31,14 +31,14 @@ _reporters: list[Reporter] = [lambda text, secondhand, code: say(text)]
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, which unwinds a command as Ctrl-C does."""
+    """Raised on SIGTERM, to unwind a command as Ctrl-C does."""
 
     def __str__(self) -> str:
         return "the process was told to stop"
 
 
 def divert_errors(reporter: Reporter) -> None:
-    """Have the error that ends this command reported in another way."""
+    """Replace the callback that reports this command's fatal error."""
     _reporters.append(reporter)
 
 
@@ -67,7 +67,7 @@ def fail(error: BaseException, debug: bool) -> NoReturn:
 
 
 def unwind_on_sigterm() -> None:
-    """Make SIGTERM raise, so that what is done is saved and no process is left."""
+    """Make SIGTERM raise, so that finished work is saved and no process is left running."""
     own = os.getpid()
 
     def handle(number: int, frame: object) -> None:
@@ -83,7 +83,7 @@ def unwind_on_sigterm() -> None:
 
 
 def print_result(text: object) -> None:
-    """Print to standard output, whatever its encoding, and stop quietly if the reader has gone."""
+    """Print to standard output, whatever its encoding, and ignore a broken pipe."""
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(str(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
@@ -96,7 +96,7 @@ def print_result(text: object) -> None:
 
 
 def discard(stream: TextIO) -> None:
-    """Drop what a stream could not write. Else Python tries again as it exits, and changes the exit code."""
+    """Redirect a failed stream to the null device. Else Python retries at exit, and changes the exit code."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 

@@ -1,4 +1,4 @@
-"""``isoeval show``."""
+"""``isoeval show``: summarise a run or a model file."""
 
 from typing import Annotated
 

@@ -1,1 +1,1 @@
-"""Every kind of data, as batches whose columns have known roles."""
+"""Converting every kind of data to batches whose columns have known roles (inputs, labels, index, kept)."""

@@ -1,4 +1,4 @@
-"""The table of adapters: one for each kind of data."""
+"""Choosing the adapter that turns each kind of data into a source of batches."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ _OBJECTS: tuple[Adapter, ...] = (
 
 
 def made_data(data: Any) -> Any:
-    """Return the data that a reference or a function gives, a path as a string, and anything else as it is."""
+    """Resolve a ``file.py:name`` or factory function to its data, and a path to a string. Pass anything else on."""
     if isinstance(data, str) and is_reference(data) and not os.path.exists(data):
         with referenced(data, DataError) as found:
             data = found() if is_factory(found) else found

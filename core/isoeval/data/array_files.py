@@ -1,4 +1,4 @@
-"""Data in .npz and .npy files. Uncompressed arrays are mapped, so they may exceed memory."""
+"""Data in .npz and .npy files. Uncompressed arrays are memory-mapped, so they may exceed memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from isoeval.runs.files import unreadable
 
 
 def is_array_file(path: str) -> bool:
-    """Say whether a path has the ending of a NumPy file."""
+    """Return whether a path has a NumPy file's extension."""
     return path.lower().endswith((".npz", ".npy"))
 
 
@@ -43,7 +43,7 @@ def load_arrays(path: str) -> dict[str, Array] | Array:
 
 
 def unchanged_check(path: str) -> Callable[[], None]:
-    """Return a function that raises once a file has been written to, since its mapped arrays change with it."""
+    """Return a function that raises if the file has been modified, since its memory-mapped arrays change with it."""
     file = os.path.abspath(os.path.expanduser(path))
     before = os.stat(file)
 

@@ -1,4 +1,4 @@
-"""Columns in memory or in a mapped file: an array, or a dict or tuple of them."""
+"""Data sources for arrays in memory or in a memory-mapped file: one array, or a dict or tuple of them."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ def open_array_file(path: str, options: DataOptions) -> Indexed:
 
 
 def is_columns(data: Any) -> bool:
-    """Say whether data is one array, or has columns by name."""
+    """Return whether data is one array, or has columns by name."""
     has_names = hasattr(data, "keys") and hasattr(data, "__getitem__")
     return has_names or tensor_backend(data) is not None or is_listlike_array(data)
 
 
 def is_tuple_of_columns(data: Any, roles: Roles) -> bool:
-    """Tell ``(inputs, labels)`` from a tuple of batches, such as ``tensor.split()`` gives."""
+    """Return whether a tuple is columns, like ``(inputs, labels)``, rather than batches, like ``tensor.split()``."""
     if not isinstance(data, tuple) or not data:
         return False
     parts = [as_column(part) for part in data]
@@ -99,7 +99,7 @@ def open_columns(data: Any, options: DataOptions, check_unchanged: Callable[[], 
 
 
 def _as_column(value: Any) -> Any:
-    """Return a column as an array or list. pandas and Python mark a blank text with NaN or None."""
+    """Return a column as an array or list. In a text column, NaN and None become empty strings."""
     column = as_column(value)
     is_list = isinstance(column, list) or (is_listlike_array(column) and column.dtype.kind == "O")
     if is_list and str in (types := set(map(type, column))) and len(types) > 1 and types <= {str, float, type(None)}:
@@ -108,7 +108,7 @@ def _as_column(value: Any) -> Any:
 
 
 def _batch_axes(data: Any, columns: dict[str, Any], options: DataOptions) -> dict[str, int]:
-    """Return the columns whose samples lie along another axis than the first, each with that axis."""
+    """Return the batch axis of each column whose batch axis is not 0."""
     inputs = settle_layout(data, options.roles).split(data).inputs
     names = {
         id(leaf): options.names_of(key, place)

@@ -50,7 +50,7 @@ class ArrowTable:
         return {name: self.reader(name) for name in self.arrow.column_names}
 
     def reader(self, name: str) -> Callable[[Any], Any]:
-        """Return the function that turns a batch of a column into what ``read`` gives."""
+        """Return the function that converts a batch of a column to the form that ``read`` returns."""
         kind = self.arrow.schema.field(name).type
         reader = _arrow_reader(kind)
         if _list_depth(kind) == 0 and not _types().is_floating(kind) and self.has_nulls(name):
@@ -79,7 +79,7 @@ class ArrowTable:
                 refuse_text(self.path, name, partial(self.cells, name))
 
     def check_gaps(self, name: str) -> None:
-        """Refuse a null among numbers, and in a file a NaN too."""
+        """Raise for a null in a numeric column, and in a file also for a NaN."""
         start = 0
         for chunk in self.scan(name):
             if has_gaps(chunk, nan=self.path is not None):
@@ -146,7 +146,7 @@ def _arrow_reader(kind: Any) -> Callable[[Any], Any]:
 
 
 def _split(items: Any, lengths: list[int | None]) -> Any:
-    """Cut the items of a batch of lists into its rows. A null row has no length, and is empty."""
+    """Split the flattened items of a batch of lists into rows. A null row has no length, and becomes empty."""
     sizes = [length or 0 for length in lengths]
     if isinstance(items, np.ndarray) and len(set(sizes)) == 1:
         return items.reshape(len(sizes), sizes[0], *items.shape[1:])

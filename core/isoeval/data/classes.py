@@ -1,4 +1,4 @@
-"""The names of the classes, and labels that are given by name."""
+"""Parsing class names, and converting labels that are names to class numbers."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class ClassNumbers:
         self._by_value = {np.float32(name): name for name in names} if self._are_numerals else {}
 
     def number(self, field: str, labels: Column, indices: Array) -> Column:
-        """Return a batch's labels as class numbers. Labels that are no names stay as they are."""
+        """Return a batch's labels as class numbers. Labels that are not names are returned unchanged."""
         if labels.dtype == TEXT_LIST:
             rows = zip(labels.rows(), indices, strict=True)
             return Column.of_arrays("int64", [self._numbered(field, row, [index] * len(row)) for row, index in rows])

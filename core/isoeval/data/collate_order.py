@@ -1,7 +1,7 @@
-"""Which row of a batch each sample became, for a collate function that may sort its samples or drop some.
+"""Tracing which row of a batch each sample became, for a collate function that may sort or drop samples.
 
 The function is a black box, so it is called again on the same samples in another order, or with some of them twice.
-Neither changes the padding, so each sample's row stays the same, and can be known by its hash.
+Neither changes the padding, so each sample's row stays the same, and can be recognised by its hash.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def row_hashes(batch: Any, rows: int) -> _Hashes:
 
 
 def new_order(before: _Hashes, after: _Hashes) -> list[int] | None:
-    """Return where each row was before, if a column whose rows all differ has them in another order now."""
+    """Return each row's previous position if a column of distinct rows has been permuted, else None."""
     for key, old in before.items():
         places, new = {row: place for place, row in enumerate(old)}, after.get(key, [])
         if len(places) == len(old) and new != old and sorted(new) == sorted(old):
@@ -89,7 +89,7 @@ def _copies(samples: list[Any]) -> list[Any]:
 
 
 def _by_index(samples: list[Any], batch: Any) -> Array | None:
-    """Return the rows, if the samples and the batch both have an index."""
+    """Return each sample's row from the ``index`` column, if the samples and the batch both have one."""
     if not (isinstance(batch, Mapping) and "index" in batch):
         return None
     if length_of(batch["index"]) == len(samples) and not all(isinstance(s, Mapping) and "index" in s for s in samples):
@@ -106,7 +106,7 @@ def _by_index(samples: list[Any], batch: Any) -> Array | None:
 
 
 def _by_repeating(collate: Collate, samples: list[Any], own: _Hashes) -> Array | None:
-    """Return the rows, from which of them come twice when samples are given twice. None if nothing shows that.
+    """Find each sample's row by duplicating samples and seeing which rows are duplicated. None if inconclusive.
 
     Probe b repeats the samples whose number has bit b set, so a few probes spell out the number of each row.
     """

@@ -1,4 +1,4 @@
-"""Samples into batches, where the user has given no collate function."""
+"""The default collate function, which stacks samples into batches."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SAMPLE = "sample"
 
 
 class RowList(list[Any]):
-    """A column with an item for each sample, which is no list of a batch's parts."""
+    """A list with one item per sample, as opposed to a list of a batch's parts."""
 
 
 class Uneven(RowList):

@@ -1,4 +1,4 @@
-"""Data sets that give a sample for each position, and iterables of samples or of batches."""
+"""Data sources for map-style datasets, and for iterables of samples or of batches."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ from isoeval.tensors.leaves import copy_tensors, shape_of
 
 
 def is_dataset(data: Any) -> bool:
-    """Say whether data gives a sample for each position. A list does only if its items cannot be batches."""
+    """Return whether data is a map-style dataset. A list counts only if its items cannot be batches."""
     if isinstance(data, (list, tuple)):
         return bool(data) and is_sample(data[0])
     return hasattr(data, "__getitem__") and hasattr(data, "__len__")
 
 
 def open_dataset(dataset: Any, options: DataOptions) -> Indexed:
-    """Return the source for a map-style data set."""
+    """Return the source for a map-style dataset."""
 
     def sample_at(position: int) -> Any:
         try:
@@ -89,19 +89,19 @@ def open_iterable(data: Iterable[Any], options: DataOptions) -> Stream:
 
 
 def claimed_length(data: Any) -> int | None:
-    """Return the length that an iterable claims, if it claims one."""
+    """Return an iterable's ``len()``, or None if it has none."""
     with suppress(TypeError, RuntimeError, NotImplementedError):  # Some have a __len__ that only says they have none.
         return len(data) if isinstance(data, Sized) else None
     return None
 
 
 def _ends_in_a_class(item: Any, options: DataOptions) -> bool:
-    """Say whether an item is a text with the name of its class."""
+    """Return whether an item is a flat tuple that ends in a class name, such as ``(text, label)``."""
     return isinstance(item, tuple) and len(item) > 1 and is_flat_list(item) and item[-1] in (options.classes or ())
 
 
 def _is_sample_for_model(item: Any, options: DataOptions) -> bool | None:
-    """Say whether an item's input lacks one of the axes that a model file states, or None if it states none."""
+    """Return whether an item's input has one axis fewer than a model file declares. None if it declares no shape."""
     specs = {spec.name: spec for spec in options.model.inputs if spec.shape}
     if not specs or options.preprocess is not None or (isinstance(item, Mapping) and not item):
         return None

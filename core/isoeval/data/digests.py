@@ -1,6 +1,6 @@
-"""Each sample's input fingerprint, by which ``compare`` tells different inputs from different models.
+"""Per-sample input hashes ("digests"), by which ``compare`` tells different inputs from different models.
 
-A digest is two int64: a hash and the number of elements. Floats count as float32 and integers as int64.
+A digest is two int64: a hash and the number of elements. Floats are hashed as float32 and integers as int64.
 Names, shapes and the order of the inputs do not count, since they change from one framework to another.
 """
 
@@ -64,7 +64,7 @@ def digest_sample(inputs: Iterable[Any]) -> Array:
 
 
 def digest_pieces(values: Array, lengths: Array) -> Array:
-    """Return the digests of samples of different lengths, which stand one after another in an array."""
+    """Return the digests of variable-length samples that are concatenated in one array."""
     canonical, seed = _canonical(values)
     sizes = lengths * (values.size // max(len(values), 1))
     data, ends = raw_bytes(canonical).data, (np.cumsum(sizes) * canonical.itemsize).tolist()
@@ -73,7 +73,7 @@ def digest_pieces(values: Array, lengths: Array) -> Array:
 
 
 def differ(first: Array, second: Array) -> Array:
-    """Say, for each sample, whether two digests are of the same size and still differ."""
+    """Return, per sample, whether two digests have the same element count but different hashes."""
     return np.asarray((first[:, 1] == second[:, 1]) & (first[:, 0] != second[:, 0]))
 
 

@@ -1,4 +1,4 @@
-"""Tables in memory: pandas, Polars, Arrow and Hugging Face data sets."""
+"""Tables in memory: pandas, Polars, Arrow and Hugging Face datasets."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def open_hf_dataset(data: Any) -> Table:
 
 
 class _HuggingFaceTable(ArrowTable):
-    """Plain columns come from Arrow. Images, a framework's tensors and a transform's results come from the data set."""
+    """Reads plain columns from Arrow, and images, framework tensors and transformed columns through the dataset."""
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset.features.arrow_schema.empty_table())

@@ -98,7 +98,7 @@ def _image_files(folder: Path, above: tuple[Path, ...]) -> Iterator[tuple[str, .
 
 
 def _load_rgb(file: Path) -> Any:
-    """Return an image upright and as 8-bit RGB. Transparency is dropped, as torchvision's loader does."""
+    """Load an image as 8-bit RGB in its EXIF orientation. Transparency is dropped, as in torchvision's loader."""
     pillow, operations = require("PIL.Image", "images"), require("PIL.ImageOps", "images")
     try:
         with pillow.open(file) as opened:

@@ -1,4 +1,4 @@
-"""A framework's loader, rebuilt so that it gives each sample once and says which sample each row is."""
+"""Rebuilding a framework's data loader so that it yields each sample once, and each row's sample is known."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ _ADD_INDEX = "Have each sample carry an 'index', and the collate function pass i
 
 
 def open_loader(data: Any, options: DataOptions) -> Indexed | Stream | None:
-    """Return the source for a framework's loader or iterable data set, and None for anything else."""
+    """Return the source for a framework's loader or iterable dataset, and None for anything else."""
     owner = owner_of(data, "loaders")
     # Training libraries wrap a loader in a class of their own.
     for backend in [owner] if owner else filter(is_imported, available_backends() if _may_wrap(data) else []):
@@ -65,7 +65,7 @@ def _may_wrap(data: Any) -> bool:
 
 @dataclass(frozen=True)
 class _TracingCollate:
-    """The user's collate function, with notes on each sample. Workers run it, and may have to unpickle it."""
+    """Wraps the user's collate function to also return each sample's row and digest. Workers may unpickle it."""
 
     collate: Collate
     keeps_order: bool
@@ -84,7 +84,7 @@ class _TracingCollate:
 
 @dataclass(frozen=True)
 class _InputDigest:
-    """Takes the digest of a sample's inputs, before it is collated."""
+    """Hashes a sample's inputs, before it is collated."""
 
     roles: Roles
 
@@ -141,7 +141,7 @@ def _indexed(loaders: Loaders, loader: Any, parts: LoaderParts, options: DataOpt
 
 
 def _picked(picks: Callable[[], Iterable[Iterable[int]]]) -> list[Array]:
-    """Return the batches of one pass of a sampler, having checked that another has the same samples."""
+    """Return the batches of one epoch of a sampler, after checking that a second epoch has the same samples."""
     passes = [[to_index(list(batch)) for batch in picks()] for _ in range(2)]
     first, second = (np.sort(np.concatenate([np.empty(0, np.int64), *batches])) for batches in passes)
     if not np.array_equal(first, second):
@@ -191,10 +191,10 @@ def _stream(loader: Any, parts: StreamParts, options: DataOptions) -> Stream:
 
 
 def _each_once(parts: StreamParts, collate: _TracingCollate, batch_size: int) -> Iterator[_Traced]:
-    """Yield an iterable data set's batches, with each sample once.
+    """Yield an iterable dataset's batches, with each sample once.
 
-    Each worker iterates a copy of the data set, so several give every sample several times, or in an order that
-    depends on their number. Only an index tells which is which. Without one, a single worker reads it all.
+    Each worker iterates a copy of the dataset, so several give every sample several times, or in an order that
+    depends on their number. Only an index identifies them. Without one, a single worker reads everything.
     """
 
     def load(workers: int) -> Iterator[_Traced]:
@@ -252,7 +252,7 @@ def _in_row_order(found: _Traced, positions: Array, stacked: bool, options: Data
 
 
 def _through(own_loop: Callable[[Iterator[Any]], Iterable[Any]], batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Pass batches through a loader's own ``__iter__``, which may change or sort each, and read ahead."""
+    """Pass batches through a loader's custom ``__iter__``, which may modify or sort each batch, and prefetch."""
     _, batches = peek(batches)  # Here, since a loader may have to start its workers from the main thread.
     waiting: deque[tuple[Batch, Any]] = deque()
     failures: list[Exception] = []

@@ -1,4 +1,4 @@
-"""What the user and the model say about the data, checked."""
+"""The validated data options, from the user's arguments and from the model."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Preprocess = Callable[..., Any] | str
 
 @dataclass(frozen=True)
 class DataOptions:
-    """``batch_size`` is the user's, if they gave one, and ``model`` is what the batches are for."""
+    """The validated data options. ``batch_size`` is the user's, if any, and ``model`` receives the batches."""
 
     model: Callee
     roles: Roles
@@ -72,13 +72,13 @@ class DataOptions:
 
     @property
     def samples_per_batch(self) -> int:
-        """The user's batch size, or else the usual one, made a multiple of what a model file takes."""
+        """The user's batch size, or else the default, rounded to a multiple of what a model file accepts."""
         sizes = self.model.batch_sizes(self.axes)
         multiple = sizes[0] if sizes else 1
         return self.batch_size or max(self.default_batch_size // multiple, 1) * multiple
 
     def flags(self) -> list[str]:
-        """Return the command line's flags for the options that say how to get the model's inputs."""
+        """Return the command-line flags that reproduce the options for getting the model's inputs."""
         roles, axes = self.roles, self.stated_axes
         named = {
             "--input": [f"{name}={key}" if roles.by_keyword else key for name, key in (roles.inputs or {}).items()],
@@ -91,7 +91,7 @@ class DataOptions:
         return [*flags, "--no-labels"] if roles.labels == () else flags
 
     def names_of(self, key: Any, place: int) -> tuple[str, ...]:
-        """Return the names by which ``batch_axis=`` may mean an input: its own, its column's and its parameter's."""
+        """Return the names that ``batch_axis=`` accepts for an input: its key, its column and its parameter."""
         parameters = [spec.name for spec in self.model.inputs]
         column = (self.roles.inputs or {}).get(key, key)
         return str(key), str(column), *([] if key in parameters else parameters[place : place + 1])

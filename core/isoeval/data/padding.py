@@ -1,4 +1,4 @@
-"""Masks of padding, and what a run notes of its inputs so that their padding and layout need not match."""
+"""Padding masks, and input hashes that ignore padding and layout, so that two runs may differ in those."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def mask_name(mask: object) -> str | None:
 
 
 def mask_of(step: Step, name: str | None, is_stated: bool) -> Array | None:
-    """Return which positions of a batch are real. One that is not stated is left out where it is no such mask."""
+    """Return a batch's mask of non-padding positions, or None. An invalid mask raises only if the user named it."""
     values = [value for names, value in step.inputs if name in names]
     kept = step.sections.get("keep", {}).get(str(name))
     if not values and kept is not None and kept.shapes is None:
@@ -67,7 +67,7 @@ def not_a_mask(name: object) -> DataError:
 def with_masks(
     steps: Iterator[Step], name: str | None, is_stated: bool, stored: Container[str] | None
 ) -> Iterator[Step]:
-    """The stage that adds each sample's mask and plain digest. The first batch, or a resumed run, settles which."""
+    """The stage that adds each sample's mask and padding-free digest, as the first batch or resumed run requires."""
     for step in steps:
         mask, rows = mask_of(step, name, is_stated), len(step.indices)
         values = [value for _, value in step.inputs]

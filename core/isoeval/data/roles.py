@@ -1,4 +1,4 @@
-"""Which parts of a batch are the model's inputs, the labels, the index, and columns to keep."""
+"""Inferring which parts of a batch are the model's inputs, the labels, the index, and columns to keep."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Keys = Key | Iterable[Key]
 
 @dataclass(frozen=True)
 class Parameters:
-    """What a function's signature says, as plain values that a loader's workers can be sent."""
+    """A summary of a function's signature, as plain values that can be sent to a loader's workers."""
 
     names: tuple[str, ...] = ()
     required: int = 0
@@ -35,7 +35,7 @@ class Parameters:
         return cls(tuple(p.name for p in named), required, any(p.kind is p.VAR_KEYWORD for p in every))
 
     def take(self, keywords: Collection[Any]) -> bool:
-        """Say whether the function can be called with just these keywords, and names one of them if it names any."""
+        """Return whether the function accepts just these keywords, and declares one of them if it declares any."""
         known = [keyword in self.names for keyword in keywords]
         fits = all(known) or (self.any_keyword and (any(known) or not self.names))
         return fits and all(name in keywords for name in self.names[: self.required])
@@ -43,13 +43,13 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Roles:
-    """What the user has said of the columns, and the parameters of what takes the inputs, which settle the rest.
+    """The column roles that the user gave, and the parameters of the receiving function, which determine the rest.
 
     Attributes:
-        inputs: From parameters to columns.
+        inputs: Maps parameters to columns.
         by_keyword: Whether the user has named the parameters, and not only the columns.
         needs_labels: Whether a metric will read labels.
-        stacks: Whether the input columns are numbers of a table, which make one input together.
+        stacks: Whether the input columns are a table's numeric columns, which are stacked into one input.
     """
 
     inputs: dict[Any, Key] | None
@@ -90,11 +90,11 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each role is in a batch. It is settled on one batch, and splits all without another guess.
+    """Where each role is in a batch. It is inferred from one batch, and then applied to all.
 
     Attributes:
         opens_first: Whether a batch is a pair of a dict and labels, whose columns are the dict's.
-        skipped: The columns that are no inputs, unless the user has named the inputs.
+        skipped: The columns that are not inputs, unless the user has named the inputs.
         unpacks: Whether the one input column is a tuple or dict of the model's arguments.
         guess: What was assumed, where the batch could be read in another way too.
     """
@@ -203,7 +203,7 @@ def _label_keys(columns: dict[Any, Any], named: bool, roles: Roles) -> tuple[Key
 
 
 def _holds_arguments(packed: Any, rows: int | None, label: Any, parameters: Parameters) -> bool:
-    """Say whether the first part of a pair holds several inputs, and is not one input such as a detector's images."""
+    """Return whether the first part of a pair holds several inputs, rather than one such as a detector's images."""
     if not isinstance(packed, (list, tuple)) or is_flat_list(packed):
         return isinstance(packed, Mapping)
     # Collating turns a tuple of inputs into a list, so only the model can say that a list is one input.

@@ -1,4 +1,4 @@
-"""The schema: what the first batch settles about all, and the splitting of batches by it."""
+"""The data schema, which is inferred from the first batch, and splitting batches by it."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Step(NamedTuple):
         indices: Each row's sample index.
         sections: The columns to store that do not depend on the model, by section.
         wanted: The rows to store, if not all.
-        inputs: Each input with its samples first, after all the names that it goes by.
+        inputs: For each input, all its names, and its value with the batch axis first.
     """
 
     data: Any
@@ -68,7 +68,7 @@ class Schema:
     label_axes: BatchAxes = field(default_factory=BatchAxes)
 
     def describe(self, samples: int | None) -> str:
-        """Return one line of what was taken for the inputs, the labels and the samples."""
+        """Return a one-line summary of the inputs, labels and samples that were detected."""
 
         def listed(names: tuple[str, ...]) -> str:
             return first_few((f"part {name}" if name.isdecimal() else name for name in names), len(names)) or "none"
@@ -84,7 +84,7 @@ class Schema:
         return "; ".join([*parts, f"samples: {count}{', by their index' if self.has_index else ''}"])
 
     def split(self, batches: Iterable[Batch]) -> Iterator[Step]:
-        """The stage that splits each batch by role, numbers its samples and takes their digests."""
+        """The stage that splits each batch by role, numbers its samples and hashes their inputs."""
         numbered = 0
         for batch in batches:
             if not is_empty(batch) and (step := self._step(batch, numbered)):
@@ -134,7 +134,7 @@ class Schema:
         return Step(data, positions, indices, args, kwargs, sections, None, named)
 
     def rows_of(self, parts: Parts) -> int:
-        """Return the number of samples in a batch whose source does not say."""
+        """Return a batch's number of samples, where the source does not provide it."""
         for place, (key, value) in enumerate(parts.inputs.items()):
             if shape := shape_of(value):
                 names = self.options.names_of(key, place) if self.options.axes else ()
@@ -158,7 +158,7 @@ class Schema:
     def _in_both_layouts(
         self, inputs: dict[Any, Any], rows: int, stacked: bool
     ) -> tuple[dict[Any, Any], dict[Any, Any]]:
-        """Return the inputs with their samples first, and as the model takes them."""
+        """Return the inputs twice: with the batch axis first, and in the model's layout."""
         axes = self.options.axes
         named = [(key, value, self.options.names_of(key, place)) for place, (key, value) in enumerate(inputs.items())]
         if stacked:
@@ -179,7 +179,7 @@ class Schema:
 
 
 def is_empty(batch: Batch) -> bool:
-    """Say whether a collate function has left nothing of a batch."""
+    """Return whether a collate function has dropped every sample of a batch."""
     return batch.data is None or (batch.positions is not None and not len(batch.positions))
 
 
@@ -220,7 +220,7 @@ def check_arguments(step: Step, signature: inspect.Signature) -> None:
 
 
 def _stacked(value: Any) -> Any:
-    """Return the lists of numbers that a tokenizer gives by default as one array, if they are of one length."""
+    """Stack a tokenizer's default output, lists of numbers, into one array if they have the same length."""
     if (
         type(value) is list
         and value
@@ -232,7 +232,7 @@ def _stacked(value: Any) -> Any:
 
 
 def _arguments(inputs: dict[Any, Any], by_keyword: bool, specs: Sequence[TensorSpec]) -> tuple[Args, Kwargs]:
-    """Several named inputs go by keyword. So does one that is named after a parameter behind an optional first."""
+    """Return args and kwargs. Named inputs go by keyword if there are several, or an optional first is skipped."""
     is_later = bool(specs) and specs[0].optional and any(spec.name in inputs for spec in specs[1:])
     if all(isinstance(key, str) for key in inputs) and (by_keyword or is_later or len(inputs) > 1):
         return (), inputs

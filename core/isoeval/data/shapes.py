@@ -1,4 +1,4 @@
-"""What the shape of a value says: how many rows it has, and whether it is a sample or a batch."""
+"""Heuristics on a value's shape: how many rows it has, and whether it is a sample or a batch."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ SCALARS = (bool, int, float, complex, str, bytes)
 
 
 def is_flat_list(value: Any) -> bool:
-    """Say whether a list holds only strings or numbers, so that it is one column and not several."""
+    """Return whether a list holds only strings or numbers, so that it is one column and not several."""
     return isinstance(value, (list, tuple)) and all(isinstance(item, SCALARS) for item in value)
 
 
 def holds_rows(values: Sequence[Any], rows: int) -> bool | None:
-    """Say whether a list in a batch has an item for each sample, and not several tensors. None if it may be either."""
+    """Return whether a list in a batch has one item per sample, rather than several tensors. None if ambiguous."""
     if len(values) != rows:
         return False
     return None if all((shape_of(value) or ())[:1] == (rows,) for value in values) else True
@@ -47,7 +47,7 @@ def lengths_in(batch: Any) -> list[int]:
 
 
 def is_sample(item: Any) -> bool:
-    """Say whether an item of an iterable cannot be a batch, because its columns share no first axis."""
+    """Return whether an item of an iterable cannot be a batch, because its columns share no first axis."""
     if isinstance(item, (list, tuple)) and item and all(isinstance(part, str) for part in item):
         return False
     kind = kind_of(item)
@@ -64,7 +64,7 @@ def is_sample(item: Any) -> bool:
 
 
 def looks_like_sample(item: Any) -> bool:
-    """Say whether an item that could be a batch is as likely one sample: a vector, tagged tokens, an image."""
+    """Return whether an item that could be a batch is as likely one sample: a vector, tagged tokens, an image."""
     if is_flat_list(item):
         return isinstance(item, tuple) and len(item) == 2
     if isinstance(item, Mapping) and "index" in item:

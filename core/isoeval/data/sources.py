@@ -1,4 +1,4 @@
-"""The two kinds of source that all data becomes: one that loads any batch, and one that can only be iterated."""
+"""The two kinds of data source: ``Indexed`` (random access to any batch) and ``Stream`` (iteration only)."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ Plan = Sequence[Sequence[int]]
 
 
 class Batch(NamedTuple):
-    """A batch as the data gave it.
+    """A batch as the data source yielded it.
 
     Attributes:
         positions: Each row's position in the data, where the source knows it.
-        digests: Each row's digest, where it was taken before a collate function.
+        digests: Each row's digest, if it was computed before a collate function.
         stacked: Whether its samples are known to lie along the first axis, whatever the model's batch axis is.
     """
 
@@ -36,15 +36,15 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Indexed:
-    """Data of which any batch can be loaded.
+    """A data source with random access to any batch.
 
     Attributes:
-        length: The number of samples in the data set.
+        length: The number of samples in the dataset.
         load: Yields a batch for each list of positions.
-        picked: The batches that a sampler picks, if it does not pick every sample in batches of any make-up.
+        picked: The batches that a sampler picks, unless it picks every sample and any batching will do.
         keeps_batches: Whether the picked samples have to stay in those batches.
-        stage: What the samples' digests are taken of.
-        probes: How many samples ranks can afford to load, to see that they have the same data.
+        stage: The stage at which the inputs are hashed: ``digests.SAMPLE`` or ``digests.RAW``.
+        probes: How many samples ranks can afford to load, to check that they have the same data.
         classes: The names of the classes, if the data states them.
     """
 
@@ -86,7 +86,7 @@ class Stream:
 
 
 class EvenBatches(Sequence[Sequence[int]]):
-    """Positions in batches of one size, which are made as they are asked for."""
+    """A lazy sequence of positions, in batches of a fixed size."""
 
     def __init__(self, positions: Sequence[int], batch_size: int, starts: range | None = None) -> None:
         self._positions = positions

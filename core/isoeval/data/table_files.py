@@ -72,7 +72,7 @@ def open_csv(path: str) -> Table:
 
 
 def open_jsonl(path: str) -> Table:
-    """Read a file with one JSON object a line into memory."""
+    """Read a file with one JSON object per line into memory."""
     pa = require("pyarrow", "JSON Lines files")
     source = "FROM read_json(?, format='newline_delimited', records=true, hive_partitioning=false, {})"
     with _duckdb(path) as (connection, pattern):
@@ -91,13 +91,13 @@ def open_jsonl(path: str) -> Table:
 
 
 def open_parquet(path: str) -> Table:
-    """Open a Parquet file, which is read as its rows are asked for."""
+    """Open a Parquet file, whose rows are read lazily."""
     return _ParquetTable(path)
 
 
 @contextmanager
 def _duckdb(path: str) -> Iterator[tuple[Any, str]]:
-    """Yield a connection that fetches no extension, and the pattern that means only this local file."""
+    """Yield a DuckDB connection that downloads no extension, and a glob pattern that matches only this file."""
     duckdb = require("duckdb", "CSV and JSON Lines files")
     config = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
     try:
@@ -114,7 +114,7 @@ def _duckdb(path: str) -> Iterator[tuple[Any, str]]:
 def _csv_layout(path: str) -> tuple[str, bool, str, int, list[str]]:
     """Return the separator, whether a space follows it, the line ending, the rows before the data, and the header.
 
-    DuckDB's sniffer is not asked: one short or long row makes it skip the rows above, or pick another separator.
+    DuckDB's sniffer is not used: one short or long row makes it skip the rows above, or pick another separator.
     """
     try:
         with open(as_path(path, "data", DataError), encoding="utf-8-sig", newline="") as file:
@@ -170,7 +170,7 @@ def _first_rows(lines: list[str], separator: str) -> list[tuple[int, list[str]]]
 
 
 def _evenness(rows: list[tuple[int, list[str]]]) -> tuple[int, int]:
-    """Return how many rows a separator cuts into the commonest number of cells, and that number."""
+    """Return how many rows a separator splits into the most common number of cells, and that number."""
     widths = [len(cells) for _, cells in rows if any(cells)]
     width = max(multimode(widths), default=1)
     separates = width > 1 and any(any(cells[1:]) for _, cells in rows)
@@ -213,7 +213,7 @@ def _to_numbers(cells: Any) -> Any:
 
 
 class _TextTable(ArrowTable):
-    """A file whose cells are text. A column is numbers if that loses nothing, or once it is an input or a label."""
+    """A table of text cells. A column becomes numeric if that is lossless, or once it is an input or a label."""
 
     def __init__(self, table: Any, path: str, unquoted: Collection[str]) -> None:
         if len(table) == 0:
@@ -269,7 +269,7 @@ class _TextTable(ArrowTable):
 
 
 class _ParquetTable(ArrowTable):
-    """A Parquet file, streamed forwards. Going back starts again at the row group."""
+    """A Parquet file, streamed forwards. Seeking backwards restarts at the start of the row group."""
 
     def __init__(self, path: str) -> None:
         self._pa, parquet = require("pyarrow", "Parquet files"), require("pyarrow.parquet", "Parquet files")

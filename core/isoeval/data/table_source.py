@@ -1,4 +1,4 @@
-"""A table as a source: which of its columns are the inputs, and whether they make one input together."""
+"""A table as a data source: which columns are the inputs, and whether they are stacked into one input."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def open_images(path: str, options: DataOptions) -> Indexed:
 
 
 def open_hf_dataset(data: Any, options: DataOptions) -> Indexed:
-    """Return the source for a Hugging Face ``Dataset``. Its batches are those that its samples stack into."""
+    """Return the source for a Hugging Face ``Dataset``. Its batches equal those from stacking its samples."""
     source = open_table(frames.open_hf_dataset(data), options)
     is_plain = data.format["type"] is None
     # A module or file casts its inputs to its own dtype anyway.
@@ -90,7 +90,7 @@ def _marked(rows: Any) -> Any:
 
 
 def _spelling(table: Table, roles: Roles) -> dict[str, str]:
-    """Return the name of each column. In a file, ``Label`` is ``label`` unless there is a column of that very name."""
+    """Return the name to use for each column. In a file, ``Label`` matches ``label`` unless that exists too."""
     spelling = {name: name for name in table.names if not name.startswith("__index_level_")}  # pandas' row labels.
     if table.path is None:
         return spelling

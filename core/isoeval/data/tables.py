@@ -1,4 +1,4 @@
-"""What a table is: named columns that are read by the batch, and whose cells are checked."""
+"""The ``Table`` protocol: named columns that are read in batches. Also helpers that validate cells."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Table(Protocol):
         """Raise DataError unless these columns can be used as inputs or labels."""
 
     def is_numeric(self, name: str) -> bool:
-        """Return whether a column holds one number (or bool) a row, or would but for its bad cells."""
+        """Return whether a column holds one number (or bool) per row, apart from any invalid cells."""
 
 
 def require(module: str, purpose: str) -> Any:
@@ -53,7 +53,7 @@ def require(module: str, purpose: str) -> Any:
 
 
 def unique_names(names: Iterable[object], path: str | None) -> tuple[str, ...]:
-    """Return the columns' names as text, and refuse one that is there twice."""
+    """Return the column names as strings, and raise for a duplicate."""
     counts = Counter(str(name) for name in names)
     if twice := [name for name, count in counts.items() if count > 1]:
         raise DataError(f"{path or 'The table'} has more than one column named {quoted(twice)}. Rename or delete one.")
@@ -61,7 +61,7 @@ def unique_names(names: Iterable[object], path: str | None) -> tuple[str, ...]:
 
 
 def bad_cell(path: str | None, row: int, name: str, cell: object, *, numeric: bool = True) -> DataError:
-    """Return the error for a cell that is no number. ``row`` counts from 0."""
+    """Return the error for a cell that is not a number. ``row`` counts from 0."""
     if path is None:
         where = f"The table's row {row:,} (by position, counting from 0)"
     else:
@@ -92,7 +92,7 @@ def _matches(pattern: str, cell: object) -> bool:
 
 
 def is_spoilt_numbers(cells: Callable[[], Iterable[Any]]) -> bool:
-    """Return whether a text column starts mostly with numbers, and has a cell that is none."""
+    """Return whether a text column starts mostly with numbers, but has a cell that is not a number."""
     filled = [cell for cell in islice(cells(), 1000) if not _matches(MISSING, cell)]
     count = sum(_matches(f"{NUMBER}|{FORMATTED}", cell) for cell in filled)
     return count > 0 and 2 * count >= len(filled) and not all(_matches(NUMBER, cell) for cell in cells())
@@ -106,7 +106,7 @@ def refuse_text(path: str | None, name: str, cells: Callable[[], Iterable[Any]])
 
 
 def example_of(cells: Iterable[Any]) -> Any:
-    """Return the first cell that shows what a column holds."""
+    """Return the first non-empty cell, as an example of what a column holds."""
     empty = None
     for cell in cells:
         if (isinstance(cell, list) and not cell) or (isinstance(cell, np.ndarray) and cell.size == 0):

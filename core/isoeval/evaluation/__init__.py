@@ -1,1 +1,1 @@
-"""Data sources, and the loop that runs a model over them."""
+"""The evaluation loop, which runs a model over a data source."""

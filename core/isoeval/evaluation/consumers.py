@@ -1,4 +1,4 @@
-"""The end of the pipeline: what takes each batch's rows."""
+"""Consumers: the last pipeline stage, which receives each batch's rows."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from isoeval.runs.writer import RunWriter
 
 
 class Consumer(Protocol):
-    """Takes batches. It must copy what it keeps, and change nothing."""
+    """Receives batches. It must copy what it keeps, and must not modify them."""
 
     def update(self, indices: Array, sections: Columns) -> None:
-        """Take one batch's rows."""
+        """Receive one batch's rows."""
 
 
 @dataclass(frozen=True)
 class RunConsumer:
-    """Stores the rows in the run: their outputs, or else their shares of the metrics."""
+    """Writes the rows to the run: the outputs, or else the per-sample metric contributions ("shares")."""
 
     writer: RunWriter
     stores_outputs: bool
@@ -34,7 +34,7 @@ class RunConsumer:
 
 @dataclass(frozen=True)
 class WriterConsumer:
-    """Gives the user's own writer a copy of the rows."""
+    """Passes a copy of the rows to the user's writer."""
 
     writer: Writer
     stores_outputs: bool

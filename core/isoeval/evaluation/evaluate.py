@@ -1,4 +1,4 @@
-"""``evaluate``: a model over data, into a run."""
+"""``evaluate``: run a model over data, and return the outputs and metrics as a ``Run``."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def evaluate(
     Args:
         model: Anything that ``load_model`` takes.
         data: An array, a dict or pair of arrays, a table, an .npz, .npy, .csv, .tsv, .jsonl or .parquet file, a folder
-            of images, a data set, a loader, an iterable of batches, or a ``"file.py:name"`` that gives one of these.
+            of images, a dataset, a loader, an iterable of batches, or a ``"file.py:name"`` that gives one of these.
         out: A new or empty folder to stream the run to. Without it the run is kept in memory.
         metrics: Names, functions, metric objects or ``Metric`` objects, or a dict of them by name.
         batch_size: By default a loader's own, else 32.
@@ -66,24 +66,24 @@ def evaluate(
         labels: The column or columns with the labels, or False if there are none.
         keep: Columns to store as ``keep/<name>``, such as file names.
         outputs: The outputs to store, or a dict from new names to outputs. With False none is stored, only
-            each sample's share of the built-in metrics.
+            each sample's contribution to the built-in metrics.
         postprocess: ``postprocess(outputs, batch)`` returns what to store, for example without padding.
         backend: The framework whose tensors a plain function takes.
         device: Where to run. The user's module is not moved.
-        group: A process group. None finds the one that the program has initialised, and False means none.
+        group: A process group. None finds the one that the program has initialised, and False disables it.
             Every rank makes the same call, evaluates its share of the batches, and gets the whole run.
         timeout: The seconds to wait for another rank.
-        format: The shards in ``out``: ``"npz"`` or ``"parquet"``.
+        format: The format of the shards in ``out``: ``"npz"`` or ``"parquet"``.
         writer: A ``Writer`` that also gets every batch that is computed. It is flushed at the end, and left open.
-        resume: Whether to go on with a run that is in ``out``, and compute only the samples that it lacks.
+        resume: Whether to resume the run in ``out``, and compute only the missing samples.
         allow_gaps: Whether samples may be missing: skipped by an ``index`` column, or dropped by a collate function.
         progress: Whether to show progress on standard error. By default only on a terminal.
         preprocess: A function, or its ``"file.py:name"``, from a batch's input columns to the model's inputs.
         classes: The names of the classes in the order of the scores, for labels that are text: a list, a string with
             commas, or a file with one on each line.
-        limit: Evaluate only the first so many samples.
-        batch_axis: The axis of the inputs and outputs that counts the samples, or a dict of axes by their names.
-        overlap: Whether slow data may be loaded ahead of the model, on another thread. By default it is, unless
+        limit: Evaluate only the first ``limit`` samples.
+        batch_axis: The batch axis of the inputs and outputs, or a dict from their names to axes.
+        overlap: Whether slow data may be prefetched on a background thread. By default it is, unless
             something shows that this could change the result.
 
     >>> import numpy as np
@@ -140,7 +140,7 @@ def evaluation_of(
     overlap: bool | None = None,
     **data_options: Any,
 ) -> Evaluation:
-    """Load a model, and check those of ``evaluate``'s arguments that do not say where the rows go."""
+    """Load the model, and validate ``evaluate``'s arguments except those that say where the rows are stored."""
     chosen = resolve_metrics(metrics)
     if outputs is False and not chosen:
         raise DataError("With outputs=False and no metric, nothing would come of the run. Give metrics= or --metric.")

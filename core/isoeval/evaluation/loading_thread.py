@@ -1,4 +1,4 @@
-"""Whether the data can be loaded on another thread with the same result, and what that thread needs."""
+"""Checking that data can be prefetched on a background thread with the same result, and setting that thread up."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _MOST_OBJECTS = 10_000
 
 
 class LoadingThread:
-    """Made before the data is first read. ``with_data`` says that the batches themselves are read after the model."""
+    """The state for prefetching. Create it before the data is first read.
+
+    ``with_data`` means that the raw batches are read again after the model has run.
+    """
 
     def __init__(self, data: Any, callee: Callee, with_data: bool) -> None:
         self._data = data
@@ -38,11 +41,11 @@ class LoadingThread:
         self._is_tied = False
 
     def after_first_read(self) -> None:
-        """Note a generator that waits within a ``with`` block, which it has to leave on this thread."""
+        """Detect a generator that is suspended inside a ``with`` block, which it must exit on this thread."""
         self._is_tied = _thread_modes() != self._modes
 
     def watching(self, batches: Iterator[Uploaded]) -> Iterator[Uploaded]:
-        """Pass batches on, and note whether loading the second draws from a generator that the model shares."""
+        """Yield the batches, and record whether loading the second one uses a global RNG, which the model shares."""
         _random_states()  # Here too, so that its imports are not taken for the time to load the second.
         for batch in batches:
             yield batch
@@ -55,7 +58,7 @@ class LoadingThread:
         yield from batches
 
     def is_safe(self, batch: Uploaded, may_refill: bool) -> bool:
-        """Say whether nothing that has been seen ties the data to this thread, or to the order of the calls."""
+        """Return whether nothing that has been seen ties the data to this thread, or to the order of the calls."""
         step = batch.step
         if self._is_tied or _has_sqlite(self._data):
             return False
@@ -65,7 +68,7 @@ class LoadingThread:
             return bool(pool.submit(self.context()(_thread_modes)).result() == _thread_modes())
 
     def own(self, batch: Uploaded) -> Uploaded:
-        """Return a batch in which nothing that is still to be read shares memory with its source."""
+        """Return the batch with copies of everything still to be read, so that it shares no memory with its source."""
         step, arguments = batch
         if not isinstance(self._callee, LiveCallee):
             copies = copy_tensors(arguments())
@@ -75,7 +78,7 @@ class LoadingThread:
         return batch._replace(step=step._replace(sections=sections, data=data))
 
     def context(self) -> Any:
-        """Return a context in which another thread has the model's device, and no gradients if it has none."""
+        """Return a context manager that gives another thread the model's device and its no-gradient mode, if any."""
         backend, device = self._callee.backend, self._callee.device
         queue: AbstractContextManager[Any] = nullcontext()
         if is_accelerator(backend, device):
@@ -91,7 +94,7 @@ class LoadingThread:
 
 
 def _imported(capability: str) -> list[Any]:
-    """Return a capability of each framework that is in use. One whose name another has taken over is not."""
+    """Return a capability of each imported framework, skipping one whose module name another has taken over."""
     found = []
     for backend in available_backends():
         if capability in backend.capabilities and is_imported(backend):
@@ -119,7 +122,7 @@ def _can_be_copied(tree: Any) -> bool:
 
 
 def _has_sqlite(data: Any) -> bool:
-    """Say whether an SQLite connection, which works only on its own thread, is within a few references of the data."""
+    """Return whether the data holds an SQLite connection (tied to its thread) within a few references."""
     if (sqlite := sys.modules.get("sqlite3")) is None:
         return False
     found, seen = [data], set()

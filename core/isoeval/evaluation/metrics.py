@@ -1,4 +1,4 @@
-"""The metrics of one evaluation, as a consumer of its rows."""
+"""Computing the metrics of one evaluation from its batches."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ def by_full_name(sections: Columns) -> dict[str, Column]:
 
 
 class MetricConsumer:
-    """The built-in metrics take each batch's shares. The others have to see each sample once, in one process.
+    """Updates the metrics. Built-in metrics use each batch's per-sample contributions ("shares").
 
-    So they are only tried on the first batch, and get their rows from the run in the end, on rank 0. Where the
-    outputs are not stored, an object takes them as they come if no sample can come twice. Else they wait in a
-    temporary file.
+    Other metrics must see each sample once, in one process. So they get a trial run on the first batch, and read
+    their rows from the run at the end, on rank 0. If outputs are not stored, a metric object is updated batch by batch
+    provided that no sample can repeat. Otherwise the rows are buffered in a temporary file.
     """
 
     def __init__(
@@ -51,11 +51,11 @@ class MetricConsumer:
 
     @property
     def needs_outputs(self) -> bool:
-        """Whether any metric reads the outputs themselves, and not only its shares."""
+        """Whether any metric needs the raw outputs, and not only per-sample contributions."""
         return bool(self._external)
 
     def count_stored(self, run: Run, index: Array) -> None:
-        """Take this rank's share of the samples that an earlier attempt has stored."""
+        """Add this rank's part of the samples that an earlier attempt stored to the built-in metrics."""
         size, rank = self._group.size, self._group.rank
         if len(own := index[len(index) * rank // size : len(index) * (rank + 1) // size]):
             count_into(self._built_in, self.scorers, sections_of(run), own)

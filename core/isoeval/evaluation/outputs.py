@@ -1,4 +1,4 @@
-"""From whatever a model returns to named fields. The first result settles how, for all."""
+"""Converting whatever a model returns to named fields. The first batch determines the schema for all."""
 
 from __future__ import annotations
 
@@ -40,8 +40,8 @@ class OutputSchema:
 
     Attributes:
         lists: For each list in the result, whether it holds the rows of one output, and not several outputs.
-        left_out: The outputs that cannot be stored.
-        guess: What was assumed, which a batch of another size will prove right or wrong.
+        left_out: The outputs that are skipped because they cannot be stored.
+        guess: An assumption that was made, which a batch of another size will confirm or refute.
     """
 
     choice: Mapping[str, str | int] | None
@@ -51,7 +51,7 @@ class OutputSchema:
     guess: str | None = None
 
     def fields(self, result: Any, rows: int) -> dict[str, Any]:
-        """Return the chosen outputs of a batch of ``rows`` samples by name, with their samples first."""
+        """Return the chosen outputs of a batch of ``rows`` samples by name, with the batch axis first."""
         fields: dict[str, Any] = {}
         for name, value in _walk(result, "", 0, lambda path, items: self._is_rows(path, items, rows)):
             if name in fields:
@@ -65,7 +65,7 @@ class OutputSchema:
         return fields
 
     def columns(self, fields: Mapping[str, Any], rows: int, but: Container[str] = ()) -> dict[str, Column]:
-        """Return those fields on the host, all ``but`` some."""
+        """Return the fields as host columns, except those named in ``but``."""
         return {name: self._column(name, v, rows, len(fields) > 1) for name, v in fields.items() if name not in but}
 
     def _is_rows(self, path: str, items: Any, rows: int) -> bool:
@@ -96,7 +96,7 @@ class OutputSchema:
 def settle_outputs(
     result: Any, rows: int, start: OutputSchema, postprocessed: bool, stored: Mapping[str, Field]
 ) -> OutputSchema:
-    """Return the schema of a model's results, given its first. ``stored`` has the outputs of a run that is resumed."""
+    """Infer the output schema from the model's first result. ``stored`` has the output fields of a resumed run."""
     lists: dict[str, bool] = {}
     unsure: list[str] = []
 
@@ -139,7 +139,7 @@ def settle_outputs(
 
 
 def output_names(result: Any, schema: OutputSchema) -> list[str]:
-    """Return the names that a model gives its outputs, whichever are chosen."""
+    """Return the names of all the model's outputs, whether selected or not."""
     return [name for name, _ in _walk(result, "", 0, lambda path, _: schema.lists.get(path, True))]
 
 
@@ -160,7 +160,7 @@ def _cannot_be_stored(value: Any, rows: int) -> str | None:
 
 
 def _holds_rows(items: Any, rows: int) -> bool | None:
-    """A tuple is several outputs, unless it holds only strings or numbers."""
+    """Return whether items are one output's rows; None if unsure. A tuple is not, unless of strings or numbers."""
     return holds_rows(items, rows) if isinstance(items, list) or is_flat_list(items) else False
 
 

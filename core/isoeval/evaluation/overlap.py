@@ -1,4 +1,4 @@
-"""Stages that run ahead of the model or behind it, by a bounded number of batches, in order and with their errors."""
+"""Overlapping loading and readback with the model, by a bounded number of batches. Order and errors are kept."""
 
 from __future__ import annotations
 
@@ -29,15 +29,15 @@ def ahead(
     own: Callable[[_T], _T],
     context: Callable[[], AbstractContextManager[Any]],
 ) -> Generator[_T, None, None]:
-    """Yield some items, and take the next ones on a thread, once that shows to be worth it. It has to be closed.
+    """Yield items, switching to prefetching on a thread once timings show a benefit. The generator must be closed.
 
-    The first two are always taken here, since a loader may have to start its workers from the main thread.
+    The first two are always loaded on this thread, since a loader may have to start its workers from the main thread.
 
     Args:
         items: What to yield.
-        is_safe: Asked once, with the latest item, whether a thread may go on from there.
+        is_safe: Called once with the latest item; returns whether a thread may load the rest.
         own: Returns an item that shares no memory with its source, which may refill a buffer.
-        context: Called here, it returns the context that the thread works in.
+        context: Called on this thread; returns the context manager that the prefetch thread runs in.
     """
     asked, loading, using = time.perf_counter(), 0.0, 0.0
     for number, item in enumerate(items):
@@ -87,9 +87,9 @@ def _from_thread(first: _T, rest: Iterator[_T], context: AbstractContextManager[
 
 
 def behind(started: Iterable[Callable[[], _T]], lag: int) -> Iterator[_T]:
-    """Yield the results of work that has been started, each when ``lag`` more have been started.
+    """Yield the results of asynchronous work, each once ``lag`` more items have been started.
 
-    The first comes at once, so that a mistake shows early. What was started before an error is yielded before it.
+    The first result is not delayed, so that mistakes show early. Work started before an error is yielded before it.
     """
     waiting: deque[Callable[[], _T]] = deque()
     rest, allowed = iter(started), 0

@@ -1,4 +1,4 @@
-"""The pipeline on a few samples: the first ones, or some that are picked."""
+"""Running the pipeline on a few samples: the first ones, or selected ones."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from isoeval.tensors.leaves import copy_tensors
 
 
 class Picked(NamedTuple):
-    """Batches that are ready for the model. ``is_stream`` says that the data has made them itself."""
+    """Batches that are ready for the model. ``is_stream`` means that the data source did its own batching."""
 
     schema: Schema
     steps: Iterator[Step]
@@ -39,7 +39,7 @@ class Picked(NamedTuple):
 
 
 def first_steps(data: Any, options: DataOptions, count: int) -> Picked:
-    """Return the first samples."""
+    """Return the batches of the first ``count`` samples."""
     options = dataclasses.replace(options, limit=min(count, options.limit or count))
     source = open_source(data, options)
     if isinstance(source, Stream):
@@ -60,7 +60,7 @@ def steps_at(data: Any, options: DataOptions, positions: Sequence[int]) -> Picke
 
 
 def positions_of(data: Any, options: DataOptions, indices: Collection[int]) -> list[int] | None:
-    """Return where some samples are, which is their index unless the data has an index column. None for a stream."""
+    """Return the samples' positions, which equal their indices unless there is an index column. None for a stream."""
     every = first_steps(data, options, 2**62)
     if every.is_stream or not every.schema.has_index:
         return None if every.is_stream else list(indices)
@@ -74,7 +74,7 @@ def positions_of(data: Any, options: DataOptions, indices: Collection[int]) -> l
 
 
 def steps_with(data: Any, options: DataOptions, indices: Collection[int]) -> Picked:
-    """Return batches that have the samples of some indices."""
+    """Return batches that contain the samples with the given indices."""
     if (positions := positions_of(data, options, indices)) is not None:
         return steps_at(data, options, positions)
     every = first_steps(data, options, 2**62)
@@ -92,7 +92,7 @@ class Rerun:
         self.steps = list(map(_copied, noting_masks(picked.steps, job, None)))
 
     def run(self, callee: Callee) -> Run:
-        """Return the rows that the evaluation would store, if this were its model."""
+        """Return the rows that the evaluation would store with ``callee`` as its model."""
         job, schema, model = self._job, self._schema, LoadedModel(self._job.model.name, callee, "eager", None, None)
         store, meter = RunWriter(MemorySink(job.ranks)), SpeedMeter(callee.backend, callee.device)
         scorers = MetricConsumer({}, None, job.ranks, True, True).scorers
@@ -119,7 +119,7 @@ def _split(batches: Any, source: Any, options: DataOptions) -> Picked:
 
 
 def _copied(step: Step) -> Step:
-    """The data may refill a buffer, and ``postprocess`` may change its batch."""
+    """Copy a batch, since the data source may reuse a buffer and ``postprocess`` may modify its batch."""
     data, args, kwargs = copy_tensors((step.data, step.args, step.kwargs))
     sections = {name: {key: rows.copy() for key, rows in columns.items()} for name, columns in step.sections.items()}
     return step._replace(data=data, args=args, kwargs=kwargs, sections=sections)

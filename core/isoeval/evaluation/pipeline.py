@@ -50,10 +50,10 @@ from isoeval.tensors.on_device import is_accelerator
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The checked arguments of ``evaluate``. ``outputs`` goes from the names to store to the model's outputs.
+    """The validated arguments of ``evaluate``. ``outputs`` maps the names to store to the model's outputs.
 
     Without a ``folder``, the rows go to ``sink`` if there is one, and else stay in memory. ``mask`` names the
-    input to store as the mask of padding, in place of ``attention_mask``.
+    input to store as the padding mask, in place of ``attention_mask``.
     """
 
     model: LoadedModel
@@ -75,7 +75,7 @@ class Evaluation:
 
 
 def run_evaluation(job: Evaluation) -> Run:
-    """Return the complete run. Every rank must call it."""
+    """Run the evaluation and return the complete run. Every rank must call it."""
     ranks, model = job.ranks, job.model
     with ranks.guard():
         data = made_data(job.data)  # Before gradients are turned off.
@@ -143,7 +143,7 @@ def run_evaluation(job: Evaluation) -> Run:
 def _batches(
     job: Evaluation, source: Source, shard: RankShard, resumed: ResumeState | None
 ) -> Iterator[stages.Uploaded]:
-    """Join the stages before the model."""
+    """Chain the pipeline stages before the model."""
     steps = shard.schema.split(shard.batches if resumed is None else resumed.remaining_batches(shard, source))
     if isinstance(source, Stream):
         steps = take_first(steps, job.options.limit)
@@ -152,7 +152,7 @@ def _batches(
 
 
 def noting_masks(steps: Iterator[Step], job: Evaluation, resumed: ResumeState | None) -> Iterator[Step]:
-    """The stage that adds what ``compare`` needs to leave out padding."""
+    """The stage that adds the padding masks, which ``compare`` needs to ignore padding."""
     stored = sections_of(resumed.run)[OWN_SECTION].fields if resumed is not None and len(resumed.done) else None
     return with_masks(steps, job.mask or DEFAULT_MASK, job.mask is not None, stored)
 
@@ -165,7 +165,7 @@ def _rows(
     metrics: MetricConsumer,
     meter: SpeedMeter,
 ) -> Iterator[stages.Rows]:
-    """Join the model and the stages behind it."""
+    """Chain the model and the pipeline stages after it."""
     options, callee = job.options, job.model.callee
     own_samples = None if shard.total is None else (shard.total - _skipped(resumed)) // job.ranks.size
     results = stages.run_model(batches, job.model, shard.schema, job.postprocess, own_samples, meter)

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and a line now and then in a log."""
+"""Progress on standard error: a bar on a terminal, and periodic lines in a log."""
 
 from __future__ import annotations
 

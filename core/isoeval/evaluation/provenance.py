@@ -1,4 +1,4 @@
-"""What a run records of where it came from, and what every rank has to agree on."""
+"""A run's provenance, and the check that all ranks have the same options and weights."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def provenance_of(
     metrics: Mapping[str, Metric],
     for_resuming: bool,
 ) -> dict[str, Any]:
-    """Return what is known before the model's first call."""
+    """Return the provenance that is known before the model's first call."""
     schema, axes = shard.schema, shard.schema.options.axes
     provenance = {**base_provenance(), **model.provenance(for_resuming)}
     provenance["versions"].update(model.callee.backend.versions)
@@ -54,7 +54,7 @@ def provenance_of(
 
 
 def completed(provenance: Mapping[str, Any], stored: Mapping[str, Any], model: LoadedModel) -> dict[str, Any]:
-    """Return the provenance with what an earlier attempt has stored, and what has happened since."""
+    """Return the provenance, merged with an earlier attempt's and with the casts, decisions and speed since."""
     late: dict[str, Any] = {
         "casts": {**stored.get("casts", {}), **model.callee.casts},
         "metrics": {**stored.get("metrics", {}), **provenance["metrics"]},
@@ -67,7 +67,7 @@ def completed(provenance: Mapping[str, Any], stored: Mapping[str, Any], model: L
 
 
 def check_ranks_agree(ranks: Group, folder: Path | None, provenance: dict[str, Any]) -> None:
-    """Raise if the ranks were given other options, and warn if they were given other weights."""
+    """Raise if the ranks were given different options, and warn if they have different weights."""
     metrics = [f"{name}: {text}" for name, text in provenance["metrics"].items()]
     shared = ranks.all_gather_json(
         "evaluate(): the options", [metrics, "a folder" if folder else None, provenance["weights"]]

@@ -1,4 +1,4 @@
-"""Going on with a run that an earlier attempt has left."""
+"""Resuming a run from an earlier attempt."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ from isoeval.trees import is_unnamed
 
 
 def find_resume_state(folder: Path, group: Group) -> ResumeState | None:
-    """Return what a folder holds, as rank 0 sees it, or None if it is free. Every rank must call it."""
+    """Return a folder's resume state as rank 0 sees it, or None if it is absent or empty. Every rank must call it."""
 
     def look() -> dict[str, Any] | None:
         if NAME not in (names := names_in(folder)):
@@ -55,7 +55,7 @@ def find_resume_state(folder: Path, group: Group) -> ResumeState | None:
 
 
 class ResumeState:
-    """What earlier attempts have done. Every check raises ``RunError``, saying what has changed."""
+    """The rows that earlier attempts stored. A failed check raises ``RunError``, saying what has changed."""
 
     def __init__(self, manifest: Manifest, folder: Path, group: Group) -> None:
         self.manifest = manifest
@@ -76,7 +76,7 @@ class ResumeState:
         self._unchecked = False
 
     def check_origin(self, provenance: Mapping[str, Any], model: LoadedModel, shard_format: str) -> None:
-        """Check the model and the kind of data, and that the stored rows are intact."""
+        """Check that the model and the kind of data are unchanged, and that the stored rows are intact."""
         old, rank = self.run.provenance, self._group.rank
         if self._stage is None:
             raise self._refusal("evaluate did not write it, so it does not say what made its rows")
@@ -111,7 +111,7 @@ class ResumeState:
         self._sections.verify(self._group.rank, self._group.size)
 
     def remaining_batches(self, shard: RankShard, source: Indexed | Stream) -> Iterator[Batch]:
-        """Return the batches that may lack a sample. Where the data can be indexed, the others are checked first."""
+        """Return the batches that may have missing samples. For indexable data, the finished ones are checked first."""
         if isinstance(source, Stream) or shard.plan is None or self.repeats_all:
             if len(self.done) and not (shard.has_positions or shard.schema.has_index):
                 raise DataError(NEEDS_INDEX)
@@ -134,7 +134,7 @@ class ResumeState:
         return source.load(sorted(left, key=min))
 
     def skip_done(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """The stage that checks the samples that are done, and passes on only the batches that have others."""
+        """The stage that verifies finished samples, and yields only the batches that have unfinished ones."""
         for step in steps:
             missing = np.flatnonzero(self._check(step))
             if self.repeats_all or len(missing) == len(step.indices):
@@ -150,7 +150,7 @@ class ResumeState:
             )
 
     def _check(self, step: Step) -> Array:
-        """Check those of a batch's samples that are done, and say which are not."""
+        """Verify a batch's finished samples against the stored rows, and return a mask of the unfinished ones."""
         wanted = (
             np.ones(len(step.indices), bool) if step.wanted is None else np.isin(range(len(step.indices)), step.wanted)
         )
@@ -179,7 +179,7 @@ class ResumeState:
         return missing
 
     def check_all_seen(self) -> None:
-        """Check that the data has had every sample that is done. Every rank must call it."""
+        """Check that every finished sample was found in the data. Every rank must call it."""
         seen = np.bitwise_or.reduce(
             self._group.all_gather_array("evaluate(): the samples done", np.packbits(self._seen))
         )
@@ -193,7 +193,7 @@ class ResumeState:
             warnings.warn(message, IsoevalWarning, stacklevel=4)
 
     def check_shares(self, metrics: Mapping[str, Metric]) -> None:
-        """Check that a run without outputs has the metrics' shares. For a metric that has none, it starts again."""
+        """Check that a run without outputs stored the built-in metrics' contributions. Other metrics force a rerun."""
         stored = {name for name in self._sections.all_fields if name.startswith(SHARES)}
         shares = {share_field(metric) for metric in metrics.values() if is_built_in(metric)}
         if len(self.done) and not (shares <= stored if self.run.complete else shares == stored):
@@ -248,7 +248,7 @@ class ResumeState:
 
 
 def _schema_change(before: Mapping[str, Any], schema: Mapping[str, Any], stored_outputs: list[str]) -> str | None:
-    """Say which of the options that shape the rows has changed, if any has."""
+    """Describe a change in the options that determine the stored rows, or return None."""
     inputs = before["inputs"], schema["inputs"]
     # The digests do not show which column went to which parameter. Names go by keyword, and positions in order.
     was, now = (names if all(map(str.isdecimal, names)) or schema["stacked"] else sorted(names) for names in inputs)
@@ -286,6 +286,6 @@ def _first_schema(old: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str
 
 
 def _stretches(span: Sequence[int], missing: Array) -> list[Sequence[int]]:
-    """Return the stretches of a batch's positions that are missing."""
+    """Return the consecutive runs of missing positions in a batch."""
     edges = np.flatnonzero(np.diff(missing, prepend=False, append=False)).tolist()
     return [span[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)]

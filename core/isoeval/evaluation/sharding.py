@@ -1,7 +1,7 @@
-"""The stage that gives each rank its batches.
+"""The stage that shards batches across ranks.
 
-Batches are cut first and shared out whole. So a sample meets the same neighbours, and gets the same bits, on any
-number of ranks.
+Batches are formed first and assigned whole. So each sample is in the same batch, and its outputs are bitwise
+identical, on any number of ranks.
 """
 
 from __future__ import annotations
@@ -32,11 +32,11 @@ NEEDS_INDEX = (
 
 @dataclass(frozen=True)
 class RankShard:
-    """One rank's share of the data.
+    """One rank's shard of the data.
 
     Attributes:
         total: The number of samples on all ranks, if the data can be indexed.
-        plan: Each batch's positions, likewise.
+        plan: Each batch's positions, if the data can be indexed.
         has_positions: Whether the source says where in the data each sample is.
     """
 
@@ -48,7 +48,7 @@ class RankShard:
 
 
 def shard_batches(source: Indexed | Stream, options: DataOptions, group: Group) -> RankShard:
-    """Return this rank's batches, and the schema that the data's first batch settles. Every rank must call it."""
+    """Return this rank's batches, and the schema inferred from the data's first batch. Every rank must call it."""
     kinds = group.all_gather_json("evaluate(): the data", "an iterable" if isinstance(source, Stream) else "a data set")
     same_on_all(kinds, "The data", "Give every rank the same kind.")
     if isinstance(source, Stream):
@@ -95,7 +95,7 @@ def _share_of(plan: Plan, group: Group) -> Plan:
 
 
 def _with_all_picks(source: Indexed, group: Group) -> Indexed:
-    """Return the source with the samples that any rank's sampler picks: each may pick its own shard of a subset."""
+    """Return the source with the union of all ranks' sampler picks, since each may pick its own shard of a subset."""
     sizes = group.all_gather_json("evaluate(): the sampler", [source.picked is not None, source.batch_size])
     if not any(picks for picks, _ in sizes):
         return source
@@ -129,7 +129,7 @@ def _refuse_limit(options: DataOptions) -> None:
 
 
 def _digests(steps: list[Step]) -> list[str]:
-    """Return a digest of some batches' inputs, and one of the rest of them."""
+    """Return two hashes of some batches: one of the inputs, and one of the indices, labels and kept columns."""
     inputs = [step.sections[OWN_SECTION][digests.FIELD].values for step in steps]
     columns = [
         column for step in steps for name in ("labels", "keep") for column in step.sections.get(name, {}).values()
@@ -138,7 +138,7 @@ def _digests(steps: list[Step]) -> list[str]:
 
 
 def _same_data(source: Indexed, schema: Schema, group: Group) -> bool:
-    """Say whether all ranks have the whole data set. Shards that carry their own indices will do too."""
+    """Return True if all ranks have the whole dataset, False if they have shards with indices, and else raise."""
     spread = np.linspace(0, source.length - 1, min(source.probes, source.length))
     probes = [[position] for position in spread.astype(np.int64).tolist()]
 

@@ -1,4 +1,4 @@
-"""How fast a run is, measured without waiting for its device."""
+"""Measuring a run's speed without synchronizing the device."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _OPEN_CALLS = 8
 
 
 class SpeedMeter:
-    """Counts time and peak memory from when it is made. As a context manager it goes around each call of the model."""
+    """Measures time and peak memory from its creation. Use it as a context manager around each model call."""
 
     def __init__(self, backend: Backend, device: str) -> None:
         self._transfers = backend.transfers if is_accelerator(backend, device) else None
@@ -34,7 +34,7 @@ class SpeedMeter:
             self._count(_OPEN_CALLS)
 
     def figures(self, samples: int) -> dict[str, Any]:
-        """Return what a run records, given how many samples all ranks have computed since the start."""
+        """Return the speed statistics for the provenance, given the number of samples that all ranks have computed."""
         self._count(0)
         seconds = time.perf_counter() - self._started
         return {

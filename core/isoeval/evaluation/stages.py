@@ -34,14 +34,14 @@ Postprocess = Callable[[Any, Any], Any]
 
 
 class Uploaded(NamedTuple):
-    """A batch, with a function that gives the model's own copy of its inputs."""
+    """A batch, with a function that returns the model's private copy of the inputs."""
 
     step: Step
     arguments: Callable[[], tuple[Args, Kwargs]]
 
 
 class Computed(NamedTuple):
-    """A batch, with the model's outputs by name, wherever the model has left them."""
+    """A batch, with the model's outputs by name, still on the device where the model put them."""
 
     step: Step
     outputs: dict[str, Any]
@@ -49,7 +49,7 @@ class Computed(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What consumers take: some samples' columns on the host, by section, the outputs first."""
+    """The input of a consumer: some samples' columns on the host, by section, the outputs first."""
 
     indices: Array
     sections: Columns
@@ -72,7 +72,7 @@ def run_model(
     samples: int | None,
     meter: SpeedMeter,
 ) -> Iterator[tuple[Step, Any]]:
-    """Yield each batch with its result. ``samples`` is how many this rank has to do, if that is known."""
+    """Yield each batch with the model's result. ``samples`` is this rank's sample count, if known."""
     for step, arguments in batches:
         samples = None if samples is None else samples - len(step.indices)
         args, kwargs = arguments()
@@ -98,7 +98,7 @@ def name_outputs(
     postprocessed: bool,
     stored: Mapping[str, Field],
 ) -> Iterator[Computed]:
-    """Name each result's outputs as the first settles it, and warn in the end of a guess that nothing has proved."""
+    """Name the outputs by the first batch's schema, and warn at the end if a guess in it was never confirmed."""
     outputs, sizes = start, set[int]()
     for step, result in results:
         rows = len(step.indices)
@@ -115,9 +115,9 @@ def name_outputs(
 def to_host(
     batches: Iterable[Computed], scorers: Scorers, with_outputs: bool, lags: bool
 ) -> Iterator[Callable[[], Rows]]:
-    """Start bringing back each batch's shares of the metrics and, if they are needed, its outputs.
+    """Start copying each batch's metric contributions to the host, and its outputs if they are needed.
 
-    ``lags`` says that the next batch is loaded and computed before this one is waited for.
+    ``lags`` means that the next batch is loaded and computed before this one is waited for.
     """
     return map(partial(_start_rows, scorers=scorers, with_outputs=with_outputs, lags=lags), batches)
 
@@ -166,7 +166,7 @@ def _check_axis_names(schema: Schema, step: Step, outputs: list[str]) -> None:
 
 
 def _explain(cause: Exception, step: Step, model: LoadedModel) -> None:
-    """Raise a clearer error for a model that has failed on a list, if it was given one."""
+    """Raise a clearer error if the model failed on an input that is a list."""
     callee = model.callee
     for key, value in [*enumerate(step.args), *step.kwargs.items()]:
         if isinstance(value, Uneven):

@@ -1,4 +1,4 @@
-"""What a function or a metric object gets: its fields, as scores, probabilities or classes."""
+"""Preparing the arguments of a metric function or object: its fields, as scores, probabilities or classes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _PREDICTED = re.compile(r"(y_)?(pred\w*|outputs?|logits|scores?|probs?|prob(a|ab
 
 
 def labels_come_first(parameters: Sequence[str], usually: bool) -> bool:
-    """Say whether a function or an ``update`` takes the labels first: as its names say, or else as its kind does."""
+    """Return whether a function or ``update`` takes the labels first: by its parameter names, else ``usually``."""
     if len(parameters) < 2:
         return usually
     first, second = parameters[:2] if usually else parameters[1::-1]
@@ -36,7 +36,7 @@ def labels_come_first(parameters: Sequence[str], usually: bool) -> bool:
 
 
 class ArgumentReader:
-    """Picks a metric's fields from each batch, and converts them as the first has settled.
+    """Selects a metric's fields from each batch, and converts them in the way inferred from the first batch.
 
     ``parameters`` has the names of the arguments that the metric requires, the outputs first.
     """

@@ -1,4 +1,4 @@
-"""What a metric is, and the ways to name one."""
+"""The ``Metric`` class, and parsing and resolving metric specifications."""
 
 from __future__ import annotations
 
@@ -40,12 +40,12 @@ class Metric:
         name: Its key in ``run.metrics``.
         output: The output that it reads: by default the only one, else ``logits``. With a list it gets a dict.
         label: The label or kept column that it reads: by default the only label. With a list it gets a dict, and with
-            False none.
+            False no label.
         takes: What a function or object gets: the ``"scores"``, their ``"probabilities"``, or the ``"classes"`` that
-            they choose.
+            they predict.
         threshold: Scores above it mean class 1 and others class 0.
-        ignore: A label that a built-in metric leaves out, such as -100 for padding.
-        axis: The axis of the scores that counts the classes, with the samples as axis 0.
+        ignore: A label that a built-in metric ignores, such as -100 for padding.
+        axis: The class axis of the scores. The batch axis is axis 0.
         kwargs: Any other keyword arguments. They go to the function; a built-in metric takes ``average`` and ``shift``.
 
     >>> from sklearn.metrics import fbeta_score
@@ -97,14 +97,14 @@ Metrics = Metric | str | Callable[..., Any] | Iterable[Any] | Mapping[str, Any]
 
 
 def metric_backend(value: object) -> Backend | None:
-    """Return the backend that knows a metric object, and None for anything else."""
+    """Return the backend that recognises a metric object, or None for any other value."""
     backend = None if isinstance(value, str) else owner_of(value, "metrics")
     is_known = backend is not None and "metrics" in backend.capabilities and backend.metrics.is_metric(value)
     return backend if is_known else None
 
 
 def is_built_in(metric: Metric) -> bool:
-    """Say whether a metric that has been resolved is one of isoeval's own."""
+    """Return whether a resolved metric is built in."""
     return isinstance(metric.fn, str)
 
 
@@ -125,7 +125,7 @@ def resolve_metrics(metrics: Metrics | None) -> dict[str, Metric]:
 
 
 def describe(metric: Metric) -> str:
-    """Return a metric with its options as text. That of a built-in one can be parsed again."""
+    """Return a metric and its options as text. A built-in metric's text can be parsed back."""
     words = [metric.fn if is_built_in(metric) else f"{_name_of(metric.fn)}()"]
     options = {key: getattr(metric, key) for key in _OPTIONS[1:]}
     for key, value in [*options.items(), *_settings_of(metric.fn).items(), *metric.kwargs.items()]:
@@ -136,7 +136,7 @@ def describe(metric: Metric) -> str:
 
 
 def _settings_of(fn: Any) -> dict[str, Any]:
-    """Return what an object was made with, as far as it keeps that by the same names, and which way is better."""
+    """Return a metric object's constructor arguments that it keeps as attributes, and ``higher_is_better``."""
     names = signature_of(type(fn).__init__).parameters if metric_backend(fn) else ()
     settings = {name: getattr(fn, name, None) for name in [*names, "higher_is_better"]}
     return {**getattr(fn, "keywords", {}), **{name: value for name, value in settings.items() if not callable(value)}}
@@ -155,13 +155,13 @@ def recorded_texts(provenance: Mapping[str, Any]) -> dict[str, str]:
 
 
 def recorded_metrics(provenance: Mapping[str, Any]) -> dict[str, Metric]:
-    """Return the built-in metrics that a run was made with. No other is loaded, since data is never code."""
+    """Return the built-in metrics recorded in a run. Others are not loaded, since stored data must not run code."""
     texts = recorded_texts(provenance)
     return {name: _resolve(text) for name, text in texts.items() if is_built_in_name(text.partition(",")[0])}
 
 
 def is_built_in_name(name: str) -> bool:
-    """Say whether a name is that of a built-in metric."""
+    """Return whether a name is that of a built-in metric."""
     return bool(_BUILT_IN.fullmatch(name))
 
 

@@ -1,4 +1,4 @@
-"""The metrics that users bring, behind the one protocol: functions of all rows, and metric objects."""
+"""User-supplied metrics as ``MetricState``: functions of all rows, and metric objects."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _External:
     _reader: ArgumentReader
 
     def needs(self, among: Collection[str]) -> list[str]:
-        """Return the fields that it reads."""
+        """Return the fields that the metric reads."""
         with naming(self.name):
             names = self._reader.names(among)
         return list(dict.fromkeys(one for name in names for one in ([name] if isinstance(name, str) else name)))
@@ -80,7 +80,7 @@ class FunctionState(_External):
             return plain(value)
 
     def try_on(self, fields: Fields) -> None:
-        """Raise if one batch shows a mistake. Other failures may be the batch's: it may lack a class, for example."""
+        """Try the function on one batch, and raise for a usage error. Ignore failures such as a missing class."""
         arguments = self._read({name: column.copy() for name, column in fields.items()})
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -92,7 +92,7 @@ class FunctionState(_External):
                     raise self._failure(cause, hint) from cause
 
     def works_on(self, output: Column, label: Column) -> bool:
-        """Say whether the function returns anything for these rows."""
+        """Return whether the function runs on these rows without raising."""
         with suppress(MetricError):
             return self._works(self._read({"outputs/scores": output, "labels/labels": label}))
         return False
@@ -117,7 +117,7 @@ class FunctionState(_External):
         return self._metric.fn(*given, **self._metric.kwargs)
 
     def _hint(self, arguments: Arguments) -> str:
-        """Say what else to give a function that fails on scores, if it works with that."""
+        """If the function fails on scores but works on probabilities or classes, return a hint to set ``takes``."""
         if self._metric.takes != "scores" or len(arguments) != 2 or self._works(arguments):
             return ""
         for takes in ("probabilities", "classes"):
@@ -167,7 +167,7 @@ class ObjectState(_External):
             return plain(value)
 
     def try_on(self, fields: Fields) -> None:
-        """Raise if a batch cannot be given to it."""
+        """Try the metric object on one batch, raising if that fails, and then reset it."""
         self.update(np.arange(len(next(iter(fields.values())))), fields)
         self.reset()
 
@@ -214,7 +214,7 @@ def plain(value: Any) -> Any:
 
 
 def _required(metric: Metric) -> list[str]:
-    """Return a function's parameters for the fields: one, if it cannot take a second."""
+    """Return the names of a function's first two positional parameters, or of its only one."""
     with suppress(TypeError, ValueError):  # Compiled code often has no signature.
         parameters = [p for p in signature_of(metric.fn).parameters.values() if p.name not in metric.kwargs]
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
@@ -238,7 +238,7 @@ def _rows_of(argument: Column | dict[str, Column]) -> Any:
 
 
 def _with_every_class(arguments: Arguments) -> Arguments:
-    """Return a batch of scores and labels with each class among its labels, as the whole data is likely to have."""
+    """Return a synthetic batch whose labels include every class, as the whole dataset's probably do."""
     output, label = arguments[0], arguments[-1]
     if not (isinstance(output, Column) and isinstance(label, Column) and len(arguments) == 2):
         return arguments[:1]
@@ -249,7 +249,7 @@ def _with_every_class(arguments: Arguments) -> Arguments:
 
 
 def _even_stretches(arguments: Arguments, rows: int) -> Iterator[tuple[int, int]]:
-    """Yield the stretches of rows that stack into one tensor for each argument."""
+    """Yield the ranges of consecutive rows that can be stacked into one tensor per argument."""
     uneven = [
         a.shapes for a in arguments if isinstance(a, Column) and a.shapes is not None and a.dtype not in TEXT_DTYPES
     ]

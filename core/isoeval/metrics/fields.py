@@ -1,4 +1,4 @@
-"""Which of a run's fields a metric reads. Fields go by their full names, ``section/field``."""
+"""Choosing which of a run's fields a metric reads. Fields are named in full, as ``section/field``."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def short_name(field: str) -> str:
 
 
 def labels_among(fields: Collection[str]) -> list[str]:
-    """Return the section ``labels``. A run from a loop of the user's own may have its labels in another."""
+    """Return the fields of the section ``labels``, else label-named fields, as a user's own loop may write them."""
     labels = [field for field in fields if field.startswith("labels/")]
     named = [field for field in fields if short_name(field) in LABEL_KEYS and not field.startswith("keep/")]
     # The labels of a detector's own boxes are outputs.
@@ -26,7 +26,7 @@ def labels_among(fields: Collection[str]) -> list[str]:
 
 
 def outputs_among(fields: Collection[str]) -> list[str]:
-    """Return the section ``outputs``, or if there is none, all that is not data."""
+    """Return the fields of the section ``outputs``, or if there is none, all fields that are not data."""
     labels = labels_among(fields)
     rest = [f for f in fields if f not in labels and not f.startswith(("keep/", "inputs/", "_isoeval"))]
     return [field for field in rest if field.startswith("outputs/")] or rest
@@ -58,7 +58,7 @@ def choose(option: str, chosen: str | None, fields: Collection[str]) -> str:
 
 
 class naming:
-    """Puts the metric's name before an error that says only what does not fit. A class, as every batch enters it."""
+    """A context manager that adds the metric's name to a ``MetricError``. A class, since it runs on every batch."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -1,6 +1,6 @@
-"""95% intervals for a built-in metric, and for its difference between two runs of the same samples.
+"""95% confidence intervals for a built-in metric, and for its difference between two runs of the same samples.
 
-The samples are taken to be drawn independently. Every draw is seeded, so a report does not change.
+The samples are assumed to be independent. Resampling is seeded, so reports are reproducible.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def interval_of(shares: Shares) -> Interval | None:
-    """Return the interval of a metric whose value is one number: Wilson's for one hit or miss a sample."""
+    """Return a scalar metric's interval: Wilson's if each sample is one hit or miss, else a bootstrap interval."""
     value, hits = shares.value(), _hits(shares)
     if not isinstance(value, float) or not math.isfinite(value) or len(shares.column) < 2:
         return None
@@ -36,7 +36,7 @@ def interval_of(shares: Shares) -> Interval | None:
 
 
 def paired_interval(reference: Shares, candidate: Shares) -> Interval | None:
-    """Return the interval of the candidate's value less the reference's."""
+    """Return the paired interval of the candidate's value minus the reference's."""
     difference, before, after = candidate.value() - reference.value(), _hits(reference), _hits(candidate)
     if not math.isfinite(difference) or len(reference.column) < 2:
         return None
@@ -51,7 +51,7 @@ def paired_interval(reference: Shares, candidate: Shares) -> Interval | None:
 
 
 def _hits(shares: Shares) -> Array | None:
-    """Return 0 or 1 for each sample that counts, if the metric is the share of such hits."""
+    """Return 0 or 1 for each counted sample, if the metric is the fraction of such hits. Else None."""
     if not isinstance(shares, MeanShares) or shares.are_right() is None:
         return None
     sums, counts = shares.column.values.T
@@ -59,7 +59,7 @@ def _hits(shares: Shares) -> Array | None:
 
 
 def _resampled(sides: list[Shares]) -> list[Array]:
-    """Return each side's values over the same resamples of the samples."""
+    """Return each side's metric values on the same bootstrap resamples."""
     random, samples = np.random.default_rng(_SEED), len(sides[0].column)
     count = min(samples, _GROUPS)
     groups = random.permutation(samples) % count
@@ -74,7 +74,7 @@ def _resampled(sides: list[Shares]) -> list[Array]:
 
 
 def _around(value: float, resampled: Array, samples: int) -> Interval:
-    """Return the resamples' middle 95%, moved onto the value: resampling loses rare classes, which is a bias."""
+    """Return the bootstrap's central 95%, recentred on the value, since losing rare classes biases resamples."""
     low, middle, high = np.nanquantile(resampled, [0.025, 0.5, 0.975]).tolist()
     # Few samples understate their own spread, about as Student's t says.
     widen = 1 + 2 / (min(samples, _GROUPS) - 1)

@@ -1,4 +1,4 @@
-"""How an output goes with its labels: as scores along a class axis, as classes, or as scores against a threshold."""
+"""Inferring how an output relates to its labels: as scores on a class axis, classes, or scores to threshold."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _NAME_THE_AXIS = "Name it, with the samples as axis 0: Metric(..., axis=1), or -
 
 
 class AmbiguousAxisError(MetricError):
-    """Several axes could be that of the classes."""
+    """More than one axis could be the class axis."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The first batch settles it for all.
+    """How to interpret an output and its labels. It is inferred from the first batch and used for all.
 
     Attributes:
         axis: The class axis. None if the output has one value for each label: a class, or a score for a threshold.
@@ -68,14 +68,14 @@ def settle_reading(metric: Metric, dtype: str, pairs: Iterable[tuple[Shape, Arra
 
 
 def stated_axis(metric: Metric, shape: Shape) -> int | None:
-    """Return the class axis that the user has named, counted from the front."""
+    """Return the user-specified class axis as a non-negative number, or None."""
     if metric.axis is not None and not -len(shape) < metric.axis < len(shape):
         raise MetricError(f"it has axis={metric.axis}, and the output has the shape {shape}, with the samples first")
     return None if metric.axis is None else metric.axis % len(shape)
 
 
 def label_axis(metric: Metric, shape: Shape) -> int | None:
-    """For an output with a value for each label: the axis of a sample's several labels, or None if it has one each."""
+    """For an output with one value per label, return the multi-label axis, or None if it is single-label."""
     if metric.axis is not None or metric.threshold is None:
         return stated_axis(metric, shape)
     if len(_squeezed(shape)) > 3:
@@ -84,7 +84,7 @@ def label_axis(metric: Metric, shape: Shape) -> int | None:
 
 
 def class_numbers(labels: Array) -> Array:
-    """Return labels as int64, given them as integers or whole floats."""
+    """Convert integer or whole-number float labels to int64."""
     labels = as_numbers(labels)
     if labels.dtype.kind == "c":
         raise MetricError("the labels are complex numbers, not classes")
@@ -94,7 +94,7 @@ def class_numbers(labels: Array) -> Array:
 
 
 def is_one_hot(labels: Array, axis: int) -> bool:
-    """Say whether labels have a single 1 along an axis, and else only 0."""
+    """Return whether labels are one-hot along an axis."""
     return bool(((labels == 0) | (labels == 1)).all() and (labels.sum(axis=axis) == 1).all())
 
 

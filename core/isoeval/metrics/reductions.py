@@ -1,4 +1,4 @@
-"""Scores reduced over their class axis on the host, a few megabytes at a time, so that no copy of them is made."""
+"""Reductions of scores over their class axis on the host, in small chunks to avoid copying them."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ _CHUNK_ELEMENTS = 128 * 1024
 
 
 def best_classes(scores: Array, axis: int) -> Array:
-    """Return the class with the highest score, the lower one in a tie, and -1 where a score is NaN."""
+    """Return the argmax over classes: the lower class in a tie, and -1 where a score is NaN."""
     if scores.ndim == 2 and 0 < scores.size <= _CHUNK_ELEMENTS:  # A small batch, where cutting takes most of the time.
         return _best(as_numbers(scores)[:, :, None], None)[:, 0]
     return _by_chunks(_best, scores, axis, None, np.int64)
 
 
 def classes_ahead(scores: Array, axis: int, labels: Array) -> Array:
-    """Return how many classes come before each label by their scores, and -1 where a score is NaN."""
+    """Return how many classes rank above each label, and -1 where a score is NaN."""
     return _by_chunks(_ahead, scores, axis, labels, np.int64)
 
 
 def log_likelihoods(scores: Array, axis: int, labels: Array) -> Array:
-    """Return the logarithm of the probability that a softmax gives each label."""
+    """Return each label's log-softmax probability."""
     return _by_chunks(_log_likelihood, scores, axis, labels, np.float64)
 
 
@@ -40,7 +40,7 @@ def scores_at(scores: Array, axis: int, classes: Array) -> Array:
 def _by_chunks(
     reduce: Callable[[Array, Any], Array], scores: Array, axis: int, labels: Array | None, dtype: Any
 ) -> Array:
-    """``reduce`` gets scores shaped ``(before, classes, after)``, and labels shaped ``(before, after)``."""
+    """Apply ``reduce`` by chunk, to scores shaped ``(before, classes, after)`` and labels ``(before, after)``."""
     shape = (*scores.shape[:axis], *scores.shape[axis + 1 :])
     result = np.empty(shape, dtype)
     for part in _parts(scores.shape, axis):
@@ -54,7 +54,7 @@ def _by_chunks(
 
 
 def _parts(shape: tuple[int, ...], axis: int) -> Iterator[tuple[Any, ...]]:
-    """Yield indices that cut the axes before the classes into chunks."""
+    """Yield indices that split the axes before the class axis into chunks."""
     row = math.prod(shape[1:])
     if axis > 1 and row > _CHUNK_ELEMENTS:
         yield from ((first, *rest) for first in range(shape[0]) for rest in _parts(shape[1:], axis - 1))

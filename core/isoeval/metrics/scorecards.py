@@ -1,4 +1,4 @@
-"""All that ``isoeval score`` shows of one run: intervals, results by class, slices, and the worst samples."""
+"""What ``isoeval score`` reports for a run: confidence intervals, per-class results, slices and worst samples."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Scorecard:
 
     Attributes:
         slices: The scores for each value of the column that was sliced by.
-        classes: For each class that comes: its name, support, precision, recall, f1 and iou.
+        classes: For each class among the labels: its name, support, precision, recall, f1 and iou.
         confusion: The counts by label and prediction, if each position has one label.
         worst: The worst samples by the first built-in metric, each with its index, loss, labels and kept columns.
     """
@@ -72,7 +72,7 @@ def scorecard(
     by: str | None,
     worst: int,
 ) -> Scorecard:
-    """Score a run in one pass over its outputs. With no metrics given, those that it was made with."""
+    """Score a run in one pass over its outputs. By default use the metrics that it was made with."""
     metrics = metrics_for(given, rows, provenance) if given else recorded_metrics(provenance)
     if not metrics or not len(index):
         raise MetricError(f"{title!r} has no samples." if metrics else "Name a metric, such as --metric accuracy.")
@@ -112,7 +112,7 @@ def scorecard(
 
 
 def _helpers(metrics: Mapping[str, Metric], rows: StoredRows, ranks_samples: bool) -> dict[str, Metric]:
-    """Return the metrics that give the results by class, and the order of the wrong samples, where a run has them."""
+    """Return the extra metrics for the per-class results and for ranking wrong samples, where the run allows."""
     first = next((metric for metric in metrics.values() if is_built_in(metric) and metric.fn not in LOSSES), None)
     if first is None:
         return {}
@@ -125,7 +125,7 @@ def _helpers(metrics: Mapping[str, Metric], rows: StoredRows, ranks_samples: boo
 
 
 def _fits(metric: Metric, rows: StoredRows) -> bool:
-    """Say whether the labels can be counted by class: accuracy also takes text, and any whole numbers."""
+    """Return whether the labels allow a helper metric. Text labels work for accuracy, but not per class."""
     from_labels = [rows.all_fields[name] for name in labels_among(rows.all_fields)]
     return metric.fn == MARGIN or not any(field.dtype in TEXT_DTYPES for field in from_labels)
 

@@ -1,6 +1,6 @@
-"""One batch of an output that is one tensor, reduced on the host or where it is.
+"""One batch of a dense output, reduced on the host or on its device.
 
-Each reduction is started by one call, and waited for by calling what that returns. So a device can go on with the next
+Each reduction is asynchronous: it returns a function that waits for the result, so the device can start on the next
 batch in between.
 """
 
@@ -20,7 +20,7 @@ Pending = Callable[[], Array]
 
 
 class Scores:
-    """Scores on the host. Several metrics share their best classes."""
+    """Scores on the host. The argmax is cached, so that several metrics share it."""
 
     def __init__(self, array: Array) -> None:
         self.shape: tuple[int, ...] = array.shape
@@ -32,7 +32,7 @@ class Scores:
         return lambda: self._array
 
     def first_position(self, axis: int) -> Array:
-        """Return the scores of the classes at one position, or none if there is no position."""
+        """Return the class scores at the first position, or an empty array if there is no position."""
         return self._array[self._first(axis)].ravel()
 
     def best_classes(self, axis: int) -> Pending:
@@ -52,10 +52,10 @@ class Scores:
 
 
 class DeviceScores(Scores):
-    """Scores on a device, of which only a number for each position comes back.
+    """Scores on a device, from which only one number per position is copied to the host.
 
-    ``stored`` gives their values if those come to the host anyway. The log-likelihoods are then taken from them, to
-    have the very bits that scoring the stored run gives.
+    ``stored`` returns their values if those are copied to the host anyway. Log-likelihoods are then computed from that
+    copy, to be bitwise identical to those from scoring the stored run.
     """
 
     def __init__(self, backend: Backend, tensor: Any, stored: Pending | None) -> None:

@@ -1,4 +1,4 @@
-"""Metrics of rows that are stored, with no model, data or framework."""
+"""Computing metrics from stored rows, with no model, data or framework."""
 
 from __future__ import annotations
 
@@ -36,13 +36,13 @@ class StoredRows(Protocol):
 
     @property
     def all_fields(self) -> Mapping[str, Field]:
-        """Every field by its full name, the shares too."""
+        """Every field by its full name, including the metric shares."""
 
     def column(self, field: str, index: Array) -> Column:
         """Return a copy of some samples' rows."""
 
     def windows(self, fields: Sequence[str], index: Array, rows: int | None = None) -> Iterator[tuple[Array, Fields]]:
-        """Yield some samples in bounded memory: in parts of ``rows`` at most, or else as they are quickest to read."""
+        """Yield samples in bounded memory: in chunks of at most ``rows``, or else in those fastest to read."""
 
 
 def classes_of(provenance: Mapping[str, Any]) -> list[str] | None:
@@ -53,7 +53,7 @@ def classes_of(provenance: Mapping[str, Any]) -> list[str] | None:
 
 
 def metrics_for(metrics: Metrics | None, rows: StoredRows, provenance: Mapping[str, Any]) -> dict[str, Metric]:
-    """Resolve metrics for a run. A bare name that can mean nothing else means the metric that the run has by it."""
+    """Resolve metrics for a run. An unambiguous bare name means the metric that the run recorded under that name."""
     recorded = recorded_metrics(provenance)
     has_shares = any(field.startswith(SHARES) for field in rows.all_fields)
 
@@ -85,14 +85,14 @@ def metrics_for(metrics: Metrics | None, rows: StoredRows, provenance: Mapping[s
 def built_in_states(
     rows: StoredRows, index: Array, metrics: Mapping[str, Metric], classes: Sequence[str] | None
 ) -> dict[str, BuiltInState]:
-    """Return the built-in ones among some metrics, after one pass over the rows."""
+    """Return the states of the built-in metrics among ``metrics``, after one pass over the rows."""
     states = {name: BuiltInState(name, metric) for name, metric in metrics.items() if is_built_in(metric)}
     count_into(states, Scorers(metrics, classes), rows, index)
     return states
 
 
 def count_into(states: Mapping[str, BuiltInState], scorers: Scorers, rows: StoredRows, index: Array) -> None:
-    """Give built-in metrics some stored samples."""
+    """Update built-in metrics with some stored samples."""
     if not states:
         return
     for indices, fields in rows.windows(scorers.needs(rows.all_fields), index):
@@ -115,7 +115,7 @@ def external_value(name: str, metric: Metric, rows: StoredRows, index: Array) ->
 
 
 def slices_of(rows: StoredRows, index: Array, by: str) -> dict[Any, Array]:
-    """Return the places in ``index`` of the samples that have each value of a column, by ascending value."""
+    """Group samples by a column: map each of its values, ascending, to the samples' positions in ``index``."""
     try:
         field = choose("label", by, rows.all_fields)
     except MetricError:
@@ -173,5 +173,5 @@ def score(
 
 
 def _among(fields: Fields, rows: StoredRows) -> Any:
-    """Return the fields that were read, among the names of all the others, which decide what a default means."""
+    """Return the fields that were read, plus the others' names as None, since those determine the defaults."""
     return {**dict.fromkeys(rows.all_fields), **fields}

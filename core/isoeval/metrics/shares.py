@@ -1,6 +1,6 @@
-"""Each sample's share of a built-in metric: a few numbers, from whose totals the metric follows exactly.
+"""Computing "shares": each sample's contribution to a built-in metric, from whose totals the metric follows exactly.
 
-The share of a mean is a sum and a count. That of a metric by class is the sample's own entries of the confusion matrix.
+For a mean, a share is a sum and a count. For a per-class metric, it is the sample's entries of the confusion matrix.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _SAME_SHARE = {"top1": "accuracy", "perplexity": "cross_entropy", **dict.fromkey
 
 
 def sharing(metric: Metric) -> Metric:
-    """Return the plainest metric that has the same shares."""
+    """Return the simplest metric that has the same shares."""
     kwargs = {"shift": shift} if (shift := metric.kwargs.get("shift")) else {}
     return dataclasses.replace(
         metric, fn=_SAME_SHARE.get(metric.fn, metric.fn), name=None, takes="scores", kwargs=kwargs
@@ -43,7 +43,7 @@ def share_field(metric: Metric) -> str:
 
 
 class Scorer:
-    """Computes the shares of one kind. ``classes`` has the names of the classes, if they are known."""
+    """Computes one kind of per-sample share. ``classes`` has the class names, if they are known."""
 
     def __init__(self, metric: Metric, classes: Sequence[str] | None) -> None:
         self._metric = sharing(metric)
@@ -62,7 +62,7 @@ class Scorer:
         return self.start(output, label)()
 
     def start(self, output: Column | Scores, label: Column) -> Callable[[], Column]:
-        """Start on one batch, and return a function that waits for its shares."""
+        """Start computing one batch's shares, and return a function that waits for them."""
         if isinstance(output, Column) and output.dtype == "str" and self._classes and label.dtype not in TEXT_DTYPES:
             numbers = {name: number for number, name in enumerate(self._classes)}
             output = Column("int64", np.array([numbers.get(text.strip(), -1) for text in output.rows()]))
@@ -157,7 +157,7 @@ class Scorer:
         return np.where(np.isnan(values), np.iinfo(np.int64).min, values > self._metric.threshold)
 
     def _counted(self, labels: Array, classes: int) -> tuple[Array, Array]:
-        """Return the labels as the scores' positions predict them, with 0 for those left out, and which count."""
+        """Return the labels, shifted to align with the scores and 0 where ignored, and a mask of those that count."""
         metric = self._metric
         counted = np.ones(labels.shape, bool) if metric.ignore is None else labels != metric.ignore
         if shift := metric.kwargs.get("shift"):
@@ -202,7 +202,7 @@ class Scorer:
 
 
 def are_probabilities(scores: Array, axis: int) -> bool:
-    """Say whether scores are not negative, and add up to 1 along an axis."""
+    """Return whether scores are not negative, and add up to 1 along an axis."""
     numbers = as_numbers(scores)
     # They may have been rounded, or computed in 16 bits and then widened. But a few logits may come as near.
     limit = 0.05 if scores.size >= 4 * scores.shape[axis] else 1e-4 if scores.itemsize >= 4 else 2e-2
@@ -224,7 +224,7 @@ def _sums(values: Array, counted: Array) -> Column:
 
 
 def _entries(labels: Array, predicted: Array, counted: Array, classes: int, is_multi_label: bool = False) -> Column:
-    """Return each sample's distinct pairs of a label and a prediction, with how often each comes."""
+    """Return each sample's distinct (label, prediction) pairs, with their counts."""
     rows = len(labels)
     labels, predicted, counted = (array.reshape(rows, -1) for array in (labels, np.maximum(predicted, -1), counted))
     if predicted.max(initial=0) >= np.iinfo(np.int32).max:

@@ -1,4 +1,4 @@
-"""The one protocol of a metric that is being computed, and the built-in metrics behind it."""
+"""The ``MetricState`` protocol for a running metric, and its implementation for built-in metrics."""
 
 from __future__ import annotations
 
@@ -23,27 +23,27 @@ Fields = Mapping[str, Column]
 
 
 class MetricState(Protocol):
-    """A built-in metric, a function or a metric object, as it takes batches."""
+    """The running state of a built-in metric, a function or a metric object."""
 
     def reset(self) -> None:
-        """Forget every batch."""
+        """Discard every batch."""
 
     def update(self, indices: Array, fields: Fields) -> None:
-        """Take one batch."""
+        """Add one batch."""
 
     def compute(self) -> Any:
         """Return the metric of the batches so far, as plain Python values."""
 
 
 class Scorers:
-    """Computes the shares that some metrics need, each kind once."""
+    """Computes the per-sample contributions ("shares") that some metrics need, each kind only once."""
 
     def __init__(self, metrics: Mapping[str, Metric], classes: Sequence[str] | None) -> None:
         built_in = [(name, metric) for name, metric in metrics.items() if is_built_in(metric)]
         self._scorers = {share_field(metric): (name, Scorer(metric, classes)) for name, metric in reversed(built_in)}
 
     def needs(self, among: Mapping[str, Any]) -> list[str]:
-        """Return the fields of a run that it reads: the shares themselves, where they are stored."""
+        """Return the fields to read from a run: the shares if they are stored, else the outputs and labels."""
         needed: list[str] = []
         for field, (name, scorer) in self._scorers.items():
             with naming(name):
@@ -51,11 +51,11 @@ class Scorers:
         return list(dict.fromkeys(needed))
 
     def shares(self, fields: Mapping[str, Column | Scores]) -> dict[str, Column]:
-        """Return one batch's shares, by their fields."""
+        """Return one batch's shares, by field name."""
         return self.start(fields)()
 
     def start(self, fields: Mapping[str, Column | Scores]) -> Callable[[], dict[str, Column]]:
-        """Start on one batch, and return a function that waits for its shares."""
+        """Start computing one batch's shares, and return a function that waits for them."""
         shares: dict[str, Any] = {field: fields[field] for field in self._scorers if fields.get(field) is not None}
         values, started = dict(fields), []
         for field, (name, scorer) in self._scorers.items():
@@ -76,7 +76,7 @@ class Scorers:
 
 
 class BuiltInState:
-    """Keeps each sample's share, so that a sample that comes twice, on any rank, counts once."""
+    """A built-in metric's state. It keeps each sample's share, so that a duplicate on any rank counts once."""
 
     def __init__(self, name: str, metric: Metric, group: Group | None = None) -> None:
         self._name = name
@@ -90,14 +90,14 @@ class BuiltInState:
         self._has_text = False
 
     def update(self, indices: Array, fields: Fields) -> None:
-        """Take one batch, whose fields have its shares."""
+        """Add one batch. ``fields`` must include the metric's shares."""
         if not self._blocks.blocks:
             self._has_text = any(fields[name].dtype in TEXT_DTYPES for name in labels_among(fields))
         block = Block(indices.copy(), {"shares": fields[self._field]})
         self._blocks.append(block, block.nbytes)
 
     def shares(self) -> Shares:
-        """Return every rank's shares, by ascending index. Every rank must call it."""
+        """All-gather the shares, and return them by ascending index. Every rank must call it."""
         group, own = self._group, self._blocks.blocks
         ranked: Iterable[tuple[int, Block]] = [*((group.rank, b) for b in own), *group.pass_blocks("the metrics", own)]
         whole = join_blocks([block for _, block in sorted(ranked, key=lambda pair: pair[0])])

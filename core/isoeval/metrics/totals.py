@@ -1,4 +1,4 @@
-"""From the samples' shares to a built-in metric's value."""
+"""Computing a built-in metric's value from the per-sample contributions ("shares")."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MAX_LISTED_CLASSES = 1_000_000
 
 
 def shares_of(metric: Metric, column: Column) -> Shares:
-    """Return some samples' shares as what computes a metric from them."""
+    """Wrap a column of shares in the class that computes the metric from them."""
     return (ClassShares if metric.fn in (*BY_CLASS, "confusion") else MeanShares)(metric, column)
 
 
@@ -32,7 +32,7 @@ class MeanShares:
     column: Column
 
     def value(self) -> Any:
-        """The total is rounded only once, so it does not depend on the order of the samples."""
+        """Return the metric. The total is rounded only once, so it does not depend on the order of the samples."""
         sums, counts = self.column.values.T
         try:
             total = math.fsum(sums)
@@ -55,19 +55,19 @@ class MeanShares:
             return np.asarray(np.exp(mean) if self.metric.fn == "perplexity" else mean)
 
     def losses(self) -> Array:
-        """Return how bad each sample is: its mean loss, or the share of its labels that it gets wrong."""
+        """Return each sample's mean loss, or the fraction of its labels that are predicted wrongly."""
         sums, counts = self.column.values.T
         bad = sums if self.metric.fn in (*LOSSES, MARGIN) else counts - sums
         return np.asarray(bad / np.maximum(counts, 1))
 
     def are_right(self) -> Array | None:
-        """Say of each sample whether all its labels are predicted. None for a loss."""
+        """Return, per sample, whether all its labels are predicted correctly. None for a loss."""
         return None if self.metric.fn in LOSSES else np.asarray(self.losses() == 0)
 
 
 @dataclass(frozen=True)
 class ClassShares:
-    """Each sample's entries of the confusion matrix. ``least_classes`` is their number in the whole run."""
+    """Each sample's entries of the confusion matrix. ``least_classes`` is the whole run's number of classes."""
 
     metric: Metric
     column: Column
@@ -92,7 +92,7 @@ class ClassShares:
 
     @cached_property
     def _present(self) -> tuple[Array, Array]:
-        """The classes that come, after -1 for none; and each entry's label and prediction as a place among them."""
+        """The classes that occur, after -1 for none; and each entry's label and prediction as indices into them."""
         pairs = self._entries[:, [LABEL, PREDICTED]]
         if self.classes <= len(pairs) or self.is_multi_label:
             return np.arange(-1, self.classes), pairs + 1
@@ -110,7 +110,7 @@ class ClassShares:
         return ClassShares(self.metric, self.column.take(rows), self.classes)
 
     def grouped(self, groups: Array, count: int) -> Array:
-        """Return, for each group, every class's hits, labels and predictions."""
+        """Return, for each group, every class's counts of true positives, labels and predictions."""
         present, places = self._present
         offsets, counts = groups[self._samples] * len(present), self._entries[:, COUNT]
         hits = counts * (places[:, 0] == places[:, 1])
@@ -141,7 +141,7 @@ class ClassShares:
         return values
 
     def matrix(self) -> Array:
-        """Return the counts by label and prediction; for several labels, ``[[tn, fp], [fn, tp]]`` by class."""
+        """Return the confusion matrix by label and prediction; if multi-label, ``[[tn, fp], [fn, tp]]`` per class."""
         if self.is_multi_label:
             hits, labels, predicted = np.split(self.grouped(np.zeros(len(self.column), np.int64), 1)[0], 3)
             each = self._entries[:, COUNT].sum() / self.classes
@@ -154,7 +154,7 @@ class ClassShares:
         return counts.reshape(side, side)[1:, 1:].astype(np.int64)
 
     def losses(self) -> Array:
-        """Return the share of each sample's labels that it gets wrong."""
+        """Return the fraction of each sample's labels that are predicted wrongly."""
         counts, count = self._entries[:, COUNT], len(self.column)
         wrong = counts * (self._entries[:, LABEL] != self._entries[:, PREDICTED])
         return np.bincount(self._samples, wrong, count) / np.maximum(np.bincount(self._samples, counts, count), 1)
@@ -171,7 +171,7 @@ Shares = MeanShares | ClassShares
 
 
 def _ratio(name: str, hits: Array, labels: Array, predicted: Array) -> Array:
-    """Return a metric from its counts, and 0 where it has none."""
+    """Return a metric from its counts, and 0 where the denominator is 0."""
     if name == "f1":
         whole = (labels + predicted) / 2
     elif name == "iou":

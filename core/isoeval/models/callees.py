@@ -1,4 +1,4 @@
-"""What stands behind a ``Model``: a live module or function, or a file in its engine."""
+"""``Callee``: the interface to what a ``Model`` runs, either an in-memory module or function, or a model file."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Kwargs = dict[str, Any]
 
 
 class Callee(Protocol):
-    """A call has three steps: ``prepare``, then ``function`` or its compiled form, then ``present``."""
+    """What a ``Model`` runs. A call is ``prepare``, then ``function`` or its compiled form, then ``present``."""
 
     backend: Backend
     device: str
@@ -30,19 +30,19 @@ class Callee(Protocol):
 
     @property
     def function(self) -> Callable[..., Any]:
-        """What computes, given prepared arguments."""
+        """The function that runs the model on prepared arguments."""
 
     def batch_axes(self, given: BatchAxes) -> BatchAxes:
-        """Return the user's batch axes, with those that the model states itself."""
+        """Return the user's batch axes, merged with those that the model declares."""
 
     def batch_sizes(self, axes: BatchAxes) -> range | None:
-        """Return the numbers of samples that it takes, unless it takes any."""
+        """Return the batch sizes that the model accepts, or None if it accepts any."""
 
     def table_input(self, dtype: str) -> TensorSpec:
-        """Return the dtype, and the shape if that is known, in which it takes a table's columns of numbers."""
+        """Return the dtype, and the shape if known, in which the model takes a table's numeric columns."""
 
     def session(self) -> AbstractContextManager[None]:
-        """Be in inference mode. The other methods but ``clone`` and ``close`` are called only within this."""
+        """Enter inference mode. All other methods except ``clone`` and ``close`` are called only within this."""
 
     def prepare(self, args: Args, kwargs: Kwargs, copy: bool) -> tuple[Args, Kwargs]:
         """Return the arguments checked, cast, and in the right framework on the right device."""
@@ -54,26 +54,26 @@ class Callee(Protocol):
         """Return the function's result by name."""
 
     def present(self, result: Any) -> Any:
-        """Return the function's result as a caller gets it."""
+        """Convert the function's result to what the caller receives."""
 
     def compile(self) -> Compiled:
         """Return the function, compiled."""
 
     def provenance(self, for_resuming: bool) -> Mapping[str, Any]:
-        """Return what a run records of it."""
+        """Return the model's part of a run's provenance."""
 
     def clone(self) -> Callee:
-        """Return one for another thread."""
+        """Return a copy for use on another thread."""
 
     def close(self) -> None:
-        """Free what it holds."""
+        """Free the model's resources."""
 
 
 class Casts(dict[str, str]):
-    """The dtypes of inputs that were cast, and what to."""
+    """Maps each input dtype that was cast to the dtype that it was cast to."""
 
     def note(self, dtype: str, wanted: str, whose: str) -> None:
-        """Record a cast. The first time, say so."""
+        """Record a cast, and warn the first time."""
         if dtype not in self:
             self[dtype] = wanted
             warnings.warn(

@@ -29,16 +29,16 @@ MOST_GAIN, LEAST_GAIN = 0.5, 0.02
 
 @dataclass(frozen=True)
 class Decision:
-    """What a model does for one shape of input.
+    """The choice between eager and compiled execution for one input shape.
 
     Attributes:
         inputs: The dtypes and shapes.
         mode: ``"eager"`` or ``"compiled"``; None while it is still measuring.
-        reason: Why.
-        eager_seconds: The median time of a call, if it was measured.
-        compiled_seconds: Likewise.
-        graphs: The graphs compiled so far for the whole model, where the framework tells.
-        operations: The operations in them.
+        reason: Why that mode was chosen.
+        eager_seconds: The median time of an eager call, if it was measured.
+        compiled_seconds: The same for a compiled call.
+        graphs: The number of graphs compiled so far for the whole model, if the framework reports it.
+        operations: The number of operations in those graphs.
     """
 
     inputs: str
@@ -64,7 +64,7 @@ class _Trial:
 
 
 class Chooser:
-    """Runs each call one way or the other. It decides within ``2 * (WARM_UP + MOST_SAMPLES)`` calls of a shape."""
+    """Runs each call eager or compiled. It decides within ``2 * (WARM_UP + MOST_SAMPLES)`` calls of a shape."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Chooser:
         )
 
     def release(self) -> None:
-        """Let go of the model, and keep the decisions."""
+        """Drop the references to the model, but keep the decisions."""
         counts = self._counts()
         self._functions, self._counts = {}, lambda: counts
 
@@ -159,7 +159,7 @@ class Chooser:
         return result
 
     def _try_compiling(self, trial: _Trial, args: Args, kwargs: Kwargs) -> Any:
-        """Make the call both ways, and return the eager result."""
+        """Run the call both eager and compiled, compare the results, and return the eager one."""
         copies = copy_tensors((args, kwargs))
         result = self._functions["eager"](*args, **kwargs)
         try:
@@ -180,7 +180,7 @@ class Chooser:
 
 
 def warn_of_eager(problem: str) -> None:
-    """Say why a model with ``mode="auto"`` is not compiled."""
+    """Warn that a model with ``mode="auto"`` is not compiled, and why."""
     warnings.warn(f"The model runs in eager mode, because {problem.rstrip('.')}.", IsoevalWarning, stacklevel=2)
 
 

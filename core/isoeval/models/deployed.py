@@ -1,4 +1,4 @@
-"""A model file in its engine, as a callee."""
+"""The ``Callee`` for an exported model file, run by its inference engine."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class FileCallee:
 
     @property
     def may_write(self) -> bool:
-        """Whether it may change its inputs. An engine that takes host arrays only reads them."""
+        """Whether the engine may modify its inputs. An engine that takes host arrays only reads them."""
         return self._framework is self.backend
 
     def session(self) -> AbstractContextManager[None]:
@@ -106,7 +106,7 @@ class FileCallee:
 
     @cached_property
     def stepper(self) -> Stepper:
-        """It raises ``UnsupportedError`` if the engine does not show its inner values."""
+        """The function that runs the file op by op. Raises ``UnsupportedError`` if the engine cannot."""
         if "operations" not in self.backend.capabilities:
             raise UnsupportedError(f"The {self.backend.name} backend does not show the values within a model file.")
         with self._blaming("could not read"):

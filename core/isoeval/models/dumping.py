@@ -1,4 +1,4 @@
-"""Each call's inputs and outputs, as a run folder."""
+"""Dumping each model call's inputs and outputs to a run folder."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from isoeval.trees import named_leaves
 
 
 class Dump:
-    """Has a row for each sample. What has no row for each is stored whole with each."""
+    """Writes one row per sample. A value with no batch axis is stored whole with every sample."""
 
     def __init__(self, folder: Path) -> None:
         self._writer = NpzWriter(folder, sync=False, group=False)
@@ -21,7 +21,7 @@ class Dump:
         self.close = weakref.finalize(self, self._writer.close)
 
     def add(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
-        """Commit one call, at once, since a dump is for finding what goes wrong."""
+        """Write one call and flush at once, since a dump is for debugging."""
         sections = {"inputs": named_leaves(inputs), "outputs": named_leaves(outputs)}
         shapes = (shape_of(value) for fields in sections.values() for value in fields.values())
         rows = next((shape[0] for shape in shapes if shape), 1)

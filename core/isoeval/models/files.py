@@ -1,4 +1,4 @@
-"""Model files: which one a path means, and whose it is."""
+"""Finding the model file that a path refers to, and the backend that runs it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _HEAD_BYTES = 256
 
 
 def as_bytes(source: object) -> tuple[bytes, ...] | None:
-    """Return the bytes of a model's files, if a source is that."""
+    """Return the bytes of a model's files if the source is bytes or a tuple of bytes, else None."""
     parts = source if isinstance(source, tuple) and source else (source,)
     if all(isinstance(part, (bytes, bytearray, memoryview)) for part in parts):
         return tuple(map(bytes, parts))
@@ -30,7 +30,7 @@ def as_bytes(source: object) -> tuple[bytes, ...] | None:
 
 
 def is_model_path(text: str) -> bool:
-    """Say whether a path is meant for a model, as opposed to a run or arrays."""
+    """Return whether a path is meant for a model, as opposed to a run or arrays."""
     if os.path.isdir(text):
         return not os.path.exists(os.path.join(text, "manifest.json")) and bool(_models_among(Path(text).iterdir()))
     path = Path(text)
@@ -42,7 +42,7 @@ def is_model_path(text: str) -> bool:
 
 
 def find_file(text: str) -> Path:
-    """Return the model file that a path means: itself, the one in a folder, or the one that it is the stem of."""
+    """Return the model file for a path: the file itself, the only model in a folder, or the file with that stem."""
     path = Path(text).expanduser().absolute()
     if path.is_file():
         known = _claiming(path) or _recognising(_head(path)) or path.suffix.lower() in _WEIGHTS_ONLY
@@ -59,7 +59,7 @@ def find_file(text: str) -> Path:
 
 
 def backend_for(source: Source, name: str, chosen: Backend | None) -> Backend:
-    """Return the backend that runs a file: the chosen one, else by its ending, else by its first bytes."""
+    """Return the backend that runs a file: the chosen one, else by its extension, else by its first bytes."""
     head = _head(source) if isinstance(source, Path) else source[0][:_HEAD_BYTES]
     if isinstance(source, Path) and source.suffix.lower() in _WEIGHTS_ONLY and not _recognising(head):
         raise ModelError(
@@ -79,7 +79,7 @@ def backend_for(source: Source, name: str, chosen: Backend | None) -> Backend:
 
 
 def fingerprint_of(source: Source, files: Iterable[Path]) -> str | None:
-    """Return a digest of a model's bytes, or None if its files are gone."""
+    """Return a hash of a model's bytes, or None if its files cannot be read."""
     hasher = new_hasher("xxh3")
     try:
         for part in files if isinstance(source, Path) else source:

@@ -1,4 +1,4 @@
-"""Any number of samples, for a model that takes only some numbers."""
+"""Running batches of any size on a model that accepts only certain batch sizes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def in_fixed_batches(
     sizes: range,
     axes: BatchAxes,
 ) -> dict[str, Any]:
-    """Call a model on as many rows as it takes, filling a short batch with its last row, and join the results."""
+    """Run a model in batch sizes that it accepts, padding a short batch with its last row, and join the results."""
     stated = {
         spec.name: (axis, spec.shape[axis])
         for spec in specs
@@ -43,7 +43,7 @@ def in_fixed_batches(
 
 
 def _first_rows(outputs: Mapping[str, Any], size: int, wanted: int, axes: BatchAxes) -> dict[str, tuple[Any, int]]:
-    """Return each output without the rows that filled the batch, and its batch axis."""
+    """Return each output without the padding rows, together with its batch axis."""
     found = {}
     for name, value in outputs.items():
         array = np.asarray(value) if (host := host_array(value)) is None else host

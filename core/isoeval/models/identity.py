@@ -1,4 +1,4 @@
-"""What a run records of its model, and whether a model is the one that began a run."""
+"""Fingerprinting a model for a run's provenance, and checking that a resumed run has the same model."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _CAPTURED_PREFIX = "v2:"
 def live_identity(
     function: Callable[..., Any], module: Any | None, backend: Backend, *, for_resuming: bool
 ) -> dict[str, Any]:
-    """Return what a run's provenance says of a function, or of a module or its method.
+    """Return the provenance entries that identify a function, a module or a module's method.
 
     That is ``weights`` and ``weight_digests``, and for resuming also ``captured`` (all other tensors), ``settings``,
     and ``unchecked`` if anything could not be read.
@@ -47,7 +47,7 @@ def live_identity(
 
 
 def file_identity(source: Source, files: Sequence[Path]) -> dict[str, Any]:
-    """Return what a run's provenance says of a model file.
+    """Return the provenance entries that identify a model file.
 
     That is ``file``, and ``file_without_links`` if some of its data is linked from another folder. The first release
     left such data out.
@@ -63,7 +63,7 @@ def file_identity(source: Source, files: Sequence[Path]) -> dict[str, Any]:
 def check_same_model(
     stored: Mapping[str, Any], now: Mapping[str, Any], function: Callable[..., Any] | None, *, rank: int
 ) -> str | None:
-    """Return what has changed between two provenances, or None. Warn of what could not be checked."""
+    """Describe how the model differs between two provenances, or return None. Warn about what cannot be checked."""
     unchecked = [*stored.get("unchecked", ()), *now.get("unchecked", ())]
     before, after = stored.get("weights"), now.get("weights")
     # The first release's fingerprint of a quantised model has only the weights that are not packed.
@@ -102,7 +102,7 @@ def check_same_model(
 
 
 def _has_first_release_tensors(stored: Mapping[str, Any], function: Callable[..., Any] | None) -> bool:
-    """Say whether a run of the first release has the same tensors, whatever names a wrapper gave its weights."""
+    """Return whether a run of the first release has the same tensors, whatever names a wrapper gave its weights."""
     captured = stored.get("captured")
     if function is None or captured is None or str(captured).startswith(_CAPTURED_PREFIX):
         return False

@@ -1,4 +1,4 @@
-"""Running a model with a function around each of its layers, and leaving the model as it was."""
+"""Running a model with a hook around each of its layers, and leaving the model unchanged."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Around = Callable[[str, Forward, Args, Kwargs], Any]
 
 
 def distinct_layers(layers: Iterable[Layer]) -> dict[str, Layer]:
-    """Return layers by their paths. One that is shared goes by its first."""
+    """Return layers by path. A shared layer appears only under its first path."""
     firsts: dict[int, Layer] = {}
     for layer in layers:
         firsts.setdefault(id(layer if layer.module is None else layer.module), layer)
@@ -40,7 +40,7 @@ def run_around(
 
 @contextmanager
 def intercepting(callee: LiveCallee, layers: Iterable[Layer], around: Around | None) -> Iterator[None]:
-    """Put a function, if any, around the call of each layer within a model. No cache answers meanwhile."""
+    """Wrap each layer's call in ``around``, if given. Module caches are bypassed within the block."""
     modules, thread = callee.backend.modules, threading.get_ident()
 
     def on_this_thread(path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
@@ -59,7 +59,7 @@ def intercepting(callee: LiveCallee, layers: Iterable[Layer], around: Around | N
 
 @contextmanager
 def attributes_kept(layers: Iterable[Layer]) -> Iterator[None]:
-    """Undo what layers note in their attributes, such as a table of positions in the dtype of their input."""
+    """On exit, restore the layers' attributes, such as a position table cached in the dtype of the input."""
     owners = [vars(layer.module) for layer in layers if layer.module is not None]
     held = [value for own in owners for value in own.values() if isinstance(value, (dict, list))]
     kept: list[tuple[Any, Any]] = [(own, dict(own) if isinstance(own, dict) else list(own)) for own in (*owners, *held)]
@@ -75,7 +75,7 @@ def attributes_kept(layers: Iterable[Layer]) -> Iterator[None]:
 
 @contextmanager
 def _weights_kept(layers: Iterable[Layer]) -> Iterator[None]:
-    """Undo what layers write to their own weights, as a norm that uses the batch's statistics does."""
+    """On exit, restore weights that layers modify themselves, such as a norm's running statistics."""
     kept: list[tuple[Weight, Array]] = []
     for layer in layers:
         if layer.kind in ("batch_norm", "instance_norm", "other") or layer.settings.get("max norm"):

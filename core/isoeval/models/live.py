@@ -1,4 +1,4 @@
-"""A framework's module, one of its methods, or a plain function, as a callee."""
+"""The ``Callee`` for an in-memory ("live") model: a framework's module, one of its methods, or a function."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ class LiveCallee:
         return tuple(map_leaves(prepared, arg) for arg in args), {k: map_leaves(prepared, v) for k, v in kwargs.items()}
 
     def upload(self, args: Args, kwargs: Kwargs) -> Callable[[], tuple[Args, Kwargs]]:
-        """Start preparing copies of some arguments, and return a function that gives them."""
+        """Start copying the arguments to the device, and return a function that gives the prepared copies."""
         if not is_accelerator(self.backend, self.device):
             prepared = self.prepare(args, kwargs, True)
             return lambda: prepared
@@ -147,7 +147,7 @@ class LiveCallee:
         }
 
     def clone(self) -> LiveCallee:
-        """Return one whose module has modes of its own, and the very same weights."""
+        """Return a copy whose module has independent modes and shares the weights."""
         twin = copy.copy(self)
         twin.casts = Casts()
         if self.module is not None:
@@ -162,18 +162,18 @@ class LiveCallee:
         return twin
 
     def close(self) -> None:
-        """The module is the user's."""
+        """Do nothing: the module belongs to the user."""
 
 
 def choose(outputs: Mapping[str, Any], chosen: tuple[str, ...] | None) -> dict[str, Any]:
-    """Return the chosen outputs, in the order chosen."""
+    """Return the selected outputs, in the order of ``chosen``."""
     if unknown := [name for name in chosen or () if name not in outputs]:
         raise ModelError(f"The model has no output {quoted(unknown)}. It has: {quoted(outputs)}.")
     return {name: outputs[name] for name in chosen or outputs}
 
 
 def lone_or_all(outputs: dict[str, Any]) -> Any:
-    """Return the only output itself, and several by name."""
+    """Return a single output unwrapped, and several as a dict."""
     return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
 

@@ -1,4 +1,4 @@
-"""What stands behind a ``Model``: its callee, with the callbacks, the dump and the choice of mode."""
+"""``LoadedModel``, the internals of a ``Model``: its callee, callbacks, dump and choice of mode."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Callback = Callable[[dict[str, Any]], object]
 
 
 class LoadedModel:
-    """Its methods that run the model are called within ``callee.session()``.
+    """The internals of a ``Model``. Call the methods that run the model within ``callee.session()``.
 
     Attributes:
         recipe: The source and the options, from which ``load_model`` can load it again with other options.
@@ -63,9 +63,9 @@ class LoadedModel:
         return result
 
     def upload(self, args: Args, kwargs: Kwargs) -> Callable[[], tuple[Args, Kwargs]]:
-        """Start on a batch's arguments, and return a function that gives them as ``run_batch`` takes them.
+        """Start uploading a batch's arguments, and return a function that gives them as ``run_batch`` takes them.
 
-        Those of a live model are copies, since it may work in place. Those of a file may yet be cut to its sizes.
+        An in-memory model gets copies, since it may work in place. A file's batch may still be split to fit its sizes.
         """
         callee = self.callee
         if isinstance(callee, FileCallee):
@@ -88,7 +88,7 @@ class LoadedModel:
         return once(kwargs) if sizes is None else in_fixed_batches(once, kwargs, callee.inputs, sizes, axes)
 
     def provenance(self, for_resuming: bool) -> dict[str, Any]:
-        """Return what a run records of the model."""
+        """Return the model's part of a run's provenance."""
         callee = self.callee
         own = {"model": self.name, "backend": callee.backend.name, "device": callee.device, "mode": self.mode}
         return {**own, **callee.provenance(for_resuming)}

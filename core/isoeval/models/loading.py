@@ -1,4 +1,4 @@
-"""From a model source to a model."""
+"""``load_model``: build a ``Model`` from a module, a function, a ``file.py:name`` or a model file."""
 
 from __future__ import annotations
 
@@ -59,18 +59,18 @@ def load_model(
             ``"file.py:name"`` or ``"package.module:name"`` of one. A named function or class with no required
             parameter is called to build the model. Or a model file: its path, its folder, or its bytes.
         backend: The framework whose tensors a plain function takes, NumPy by default; or a file's engine.
-        device: Where to run. A module that is elsewhere is copied there, and stays where it is.
+        device: Where to run. A module that is elsewhere is copied there; the original is not moved.
         threads: The number of threads to compute on, during calls only.
         mode: ``"eager"``, ``"compiled"``, or ``"auto"``, which times both and keeps the faster.
         cast: Whether to cast floating-point inputs to the dtype that the model takes, with a warning.
         outputs: The names of the only outputs to return.
-        optimization: How far the engine optimises a file, from 0 to 3.
+        optimization: The engine's optimisation level for a file, from 0 to 3.
         keep_on_device: Whether a file's outputs stay on the device, in the engine's own type.
-        options: The engine's own options for a file. With a ``mode`` that compiles, the compiler's.
+        options: Engine-specific options for a file. With a ``mode`` that compiles, the compiler's options.
         on_start: Called before each call, with the inputs by name.
         on_finish: Called after each call, with the outputs by name.
         profile: A new file for the engine's profile of a model file. It is complete after ``close()``.
-        save_optimized: A new file to save a model file to, as the engine has optimised it.
+        save_optimized: A new file to save the engine's optimised version of a model file to.
         dump: A new or empty folder for a run with each call's inputs and outputs.
 
     >>> import numpy as np, torch
@@ -117,7 +117,7 @@ def load_model(
 
 
 def module_within(source: Any) -> Any:
-    """Return the module in a framework's trainer that cannot itself be called. Anything else comes back as it is."""
+    """Unwrap the module from a framework's non-callable trainer object. Return anything else unchanged."""
     backend = None if callable(source) else owner_of(source, "modules")
     if backend is not None and "modules" in backend.capabilities:
         with suppress(AttributeError, TypeError):  # A backend's unwrap need only take modules.
@@ -255,7 +255,7 @@ def _own_device(backend: Backend, device: object) -> str:
 
 
 def takes_tensors_of(backend: Backend, name: str) -> bool:
-    """Say whether a name means a model's backend. One that borrows its tensors also goes by theirs, or NumPy's."""
+    """Return whether a name matches a backend. One that borrows tensors also matches their owner, and NumPy."""
     return name == backend.name or (
         backend.tensor_owner is not backend and name in (backend.tensor_owner.name, "numpy")
     )

@@ -25,8 +25,8 @@ class Model:
         backend: The backend that runs it.
         device: The device that it runs on.
         mode: ``"eager"``, ``"compiled"`` or ``"auto"``.
-        inputs: What a file states of its inputs, or the named parameters of a ``forward`` or function.
-        outputs: What a file states of its outputs. A module or function states nothing.
+        inputs: A file's declared inputs, or the named parameters of a ``forward`` or function.
+        outputs: A file's declared outputs. A module or function declares none.
     """
 
     def __init__(self, loaded: LoadedModel) -> None:
@@ -44,9 +44,9 @@ class Model:
         return f"<Model {self.name!r}: {self.backend.name} on {self.device}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the model once. A module's modes are as before when this returns.
+        """Run the model once. A module's train/eval modes are restored afterwards.
 
-        A module or function returns what it returns. A file returns its only output, or a dict of several.
+        A module's or function's result is returned unchanged. A file returns its only output, or a dict of several.
         """
         with self._lock, self._callee.session():
             return self._callee.present(self._loaded.run(*self._callee.prepare(args, kwargs, False)))
@@ -58,7 +58,7 @@ class Model:
         return self._worker.submit(self, *args, **kwargs)
 
     def clone(self) -> Model:
-        """Return a model for another thread, which shares the weights where it can. It profiles and dumps nothing."""
+        """Return a copy for another thread, sharing the weights where possible. The copy does not profile or dump."""
         with self._lock:
             return Model(self._loaded.clone())
 
@@ -86,5 +86,5 @@ class Model:
 
 
 def loaded_of(model: Model) -> LoadedModel:
-    """Return what stands behind a model."""
+    """Return a model's internal ``LoadedModel``."""
     return model._loaded

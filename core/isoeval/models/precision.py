@@ -1,4 +1,4 @@
-"""The precision in which a model computes, and the same model in float32 or with another precision's rounding."""
+"""Detecting a model's compute precision, and running it in float32 or with a lower precision simulated."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SPELLINGS = {"bf16": "bfloat16", "high": "tf32", "medium": "tf32"}
 
 
 def recorded_precision(provenance: Mapping[str, Any]) -> str:
-    """Return the coarsest precision that a run records of its weights, autocast and TF32, or else ``"float32"``."""
+    """Return the lowest precision in a run's recorded weights, casts, autocast and TF32, or else ``"float32"``."""
 
     def part(source: Mapping[str, Any], key: str, kind: type) -> Any:
         return source[key] if isinstance(source.get(key), kind) else kind()  # A writer's provenance is the user's own.
@@ -49,7 +49,7 @@ def stated_precision(callee: LiveCallee) -> str:
 
 
 def observed_precision(callee: LiveCallee, args: Args, kwargs: Kwargs) -> str:
-    """Return the coarsest dtype that a module's layers give, which shows an autocast within its own code."""
+    """Return the lowest-precision dtype that a module's layers output, which reveals autocast in its own code."""
     found = {FULL}
 
     def watch(path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
@@ -63,7 +63,7 @@ def observed_precision(callee: LiveCallee, args: Args, kwargs: Kwargs) -> str:
 
 
 def in_float32(callees: Sequence[LiveCallee]) -> list[LiveCallee]:
-    """Return modules that compute in float32, with all weights rounded as the coarsest of them are stored."""
+    """Return the modules set to compute in float32, with all weights rounded to the lowest precision among them."""
     for callee in callees:
         if "precision" not in callee.backend.capabilities:
             raise UnsupportedError(f"The {callee.backend.name} backend lacks the capability 'precision'.")
@@ -74,14 +74,14 @@ def in_float32(callees: Sequence[LiveCallee]) -> list[LiveCallee]:
 def with_rounding(callees: Sequence[LiveCallee], precision: str) -> LiveCallee:
     """Return the first module with its weights, its inputs and each layer's outputs rounded to a precision.
 
-    That is about what computing in that precision costs it, and needs no kernel for it.
+    This approximates the error of computing in that precision, without needing kernels for it.
     """
     dtype = "float16" if precision == "tf32" else precision  # The two have the same digits.
     return _InFloat32(callees[0], _StandIns(callees, dtype).of, dtype)
 
 
 class _StandIns:
-    """Tensors in float32 or better, such that two that differ only by their rounding become equal."""
+    """Supplies replacement tensors in float32 or better, so that two that differ only by rounding become equal."""
 
     def __init__(self, callees: Sequence[LiveCallee], *dtypes: str) -> None:
         self._saved = {id(w.tensor) for c in callees for w in weights_of(c.backend, c.module).values()}
@@ -107,7 +107,7 @@ class _StandIns:
         return _rounded(backend, tensor, *dtypes)
 
     def _twin(self, backend: Backend, tensor: Any) -> Any:
-        """Return the same weight in bfloat16, since rounding it twice, through float16, gives other values."""
+        """Find the bfloat16 version of a float16 weight, since rounding twice, through float16, gives other values."""
         if id(tensor) not in self._twins and (others := self._halves.get(backend.tensors.describe(tensor).shape)):
             own = backend.tensors.to_host(tensor)
             arrays = ((other, owner.tensors.to_host(other)) for other in others if (owner := tensor_backend(other)))
@@ -117,11 +117,11 @@ class _StandIns:
 
 class _SilentCasts(Casts):
     def note(self, dtype: str, wanted: str, whose: str) -> None:
-        """These casts are not the user's."""
+        """Do not record or warn: these casts are internal."""
 
 
 class _InFloat32(LiveCallee):
-    """It shares the module, which is as it was after each call."""
+    """Runs a shared module in float32, and restores the module after each call."""
 
     def __init__(self, callee: LiveCallee, stand_in: Callable[[Any], Any], rounding: str | None) -> None:
         vars(self).update(vars(callee))

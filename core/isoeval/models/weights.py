@@ -1,4 +1,4 @@
-"""What a module's weights say about it: device, dtypes and fingerprint."""
+"""Reading a module's devices, dtypes and fingerprint from its weights."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def float_dtypes(backend: Backend, module: Any) -> set[str]:
 
 
 class Fingerprints(NamedTuple):
-    """Digests of a module's weights: with their names, of the values alone, and of the names alone."""
+    """Hashes of a module's weights: of names and values, of the values alone, and of the names alone."""
 
     named: str
     values: str
@@ -56,7 +56,7 @@ class Fingerprints(NamedTuple):
 
 
 def fingerprints_of(backend: Backend, module: Any) -> Fingerprints | None:
-    """Return digests of the weights that a faithful port shares, or None if one of them cannot be read."""
+    """Return weight hashes that are equal for a faithful port, or None if a weight cannot be read."""
     layers = backend.modules.layers(module)
     found = {dotted(layer.alias or layer.path, role): w for layer in layers for role, w in layer.weights.items()}
     names, whole, each = sorted(found), new_hasher("xxh3"), set()
@@ -76,7 +76,7 @@ def fingerprints_of(backend: Backend, module: Any) -> Fingerprints | None:
 
 
 def _values_of(backend: Backend, weights: list[Weight]) -> Iterator[Array]:
-    """Yield the weights' values. Those on a device are fetched on a few threads, while earlier ones are used."""
+    """Yield the weights' values, prefetching those on a device on a few threads."""
     devices = {backend.device_of(weight.tensor) for weight in weights} - {"cpu"}
     if not any(is_accelerator(backend, device) for device in devices):
         yield from (weight.read() for weight in weights)

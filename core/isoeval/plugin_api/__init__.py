@@ -1,4 +1,4 @@
-"""What a backend supplies, and all that it may import from isoeval.
+"""The interfaces that a backend implements, and everything that it may import from isoeval.
 
 A backend is a light module in the entry-point group ``isoeval`` with one hook, ``isoeval_backend``, which
 returns a ``BackendSpec``. The spec names one class for each capability that the backend has.

@@ -1,4 +1,4 @@
-"""The optional capabilities that keep an accelerator busy. A backend without them gives the same results, later."""
+"""Optional capabilities that keep an accelerator busy. Without them, results are the same but slower."""
 
 from __future__ import annotations
 
@@ -10,63 +10,63 @@ from isoeval.host import Array
 
 
 class Transfers(Protocol):
-    """The capability ``transfers``, beside ``devices``: copies and clocks that do not wait for a device's work."""
+    """The ``transfers`` capability (with ``devices``): asynchronous copies, timing events and memory statistics."""
 
     def upload(self, tensor: Any, device: str, dtype: str) -> Callable[[], Any]:
-        """Start copying a tensor to a device, in its layout, and return a function that gives the copy as ``dtype``.
+        """Start copying a tensor to a device, keeping its layout. Return a function that gives the copy as ``dtype``.
 
         The tensor may be changed once this returns. The function is called on the thread that runs the model.
         """
 
     def download(self, tensor: Any) -> Callable[[], Array]:
-        """Start copying a tensor to the host, and return a function that waits for its values as they are now."""
+        """Start copying a tensor's current values to the host. Return a function that waits for the copy."""
 
     def on_other_thread(self, device: str) -> AbstractContextManager[Any]:
-        """Return a context in which another thread queues its work for a device as this one does."""
+        """Return a context manager in which another thread queues its device work the same way as this thread."""
 
     def thread_modes(self) -> Any:
-        """Return the modes that this thread is in, such as gradients and autocast, as a value that can be compared."""
+        """Return this thread's modes, such as grad mode and autocast, as a value that supports ``==``."""
 
     def mark(self, device: str) -> Any:
-        """Return a mark of the moment at which a device will have done all that is queued now."""
+        """Record and return a timing event, which is reached when the work now queued on the device is done."""
 
     def seconds_between(self, first: Any, second: Any) -> float:
-        """Wait for two marks, and return the time between them."""
+        """Wait for two events from ``mark``, and return the seconds between them."""
 
     def peak_memory(self, device: str, reset: bool) -> int | None:
-        """Return the most bytes that tensors have held on a device since the last reset, or None if that is unknown."""
+        """Return the peak bytes held by tensors on a device since the last reset, or None if unknown."""
 
     def free_memory(self, device: str) -> int | None:
-        """Return about how many more bytes a device can hold, or None if that is unknown."""
+        """Return a device's approximate free memory in bytes, or None if unknown."""
 
 
 class Reductions(Protocol):
-    """The capability ``reductions``, beside ``transfers``: large tensors to a few numbers, on their own device.
+    """The ``reductions`` capability (with ``transfers``): reduce large tensors to a few numbers on their device.
 
-    Each method takes and returns tensors on one device, and waits for nothing. The tensors take slices as NumPy's do.
+    Each method takes and returns tensors on one device, without synchronizing. The tensors support NumPy slicing.
     """
 
     def can_reduce(self, tensor: Any) -> bool:
-        """Say whether the tensor's device has all that the other methods need for its dtype."""
+        """Return whether the tensor's device supports the other methods for the tensor's dtype."""
 
     def best_classes(self, scores: Any, axis: int) -> Any:
-        """Return the class with the highest score, the lower one in a tie, and -1 where a score is NaN."""
+        """Return the argmax over classes: the lower class in a tie, and -1 where a score is NaN."""
 
     def classes_ahead(self, scores: Any, axis: int, labels: Any) -> Any:
-        """Return how many classes come before each label in that order, and -1 where a score is NaN."""
+        """Return how many classes rank above each label, with ties as in ``best_classes``; -1 where a score is NaN."""
 
     def log_likelihoods(self, scores: Any, axis: int, labels: Any) -> Any:
-        """Return the logarithm of the probability that a softmax, in float32 or better, gives each label."""
+        """Return each label's log-softmax probability, computed in float32 or better."""
 
     def hash_rows(self, tensor: Any, rows: int, key: Any) -> Any:
         """Return the exact int64 products of a tensor's bits with a float64 key, shaped ``(rows, blocks, lanes)``.
 
-        The elements, in C order, are cut into ``rows`` equal parts. Each is read as int16 words, or for a dtype of one
-        byte as uint8, and cut into blocks of ``len(key)`` words, the last filled with zeros.
+        The elements, in C order, are split into ``rows`` equal parts. Each is read as int16 words, or for a one-byte
+        dtype as uint8, and split into blocks of ``len(key)`` words, the last zero-padded.
         """
 
     def differences(self, reference: Any, candidate: Any) -> Any:
-        """Return five float64 of the reference a and the difference d, computed in float32 or better.
+        """Return five float64 statistics of the reference a and the difference d, computed in float32 or better.
 
         They are max |d|, min a, max a, and the sums of a * a and d * d. A NaN on either side makes the last one NaN.
         """

@@ -1,4 +1,4 @@
-"""How a protocol grows without breaking a backend: by members that have a default."""
+"""Optional protocol members with defaults, which let a protocol grow without breaking backends."""
 
 from typing import Any, TypeVar
 
@@ -6,11 +6,11 @@ _Function = TypeVar("_Function")
 
 
 def optional(function: _Function) -> _Function:
-    """Mark a protocol's member as one that a backend may leave out. Its body is then used."""
+    """Mark a protocol member as optional. If a backend omits it, the member's body is the default."""
     vars(function)["is_optional"] = True
     return function
 
 
 def is_optional(member: Any) -> bool:
-    """Say whether a protocol's method or property is marked so."""
+    """Return whether a protocol's method or property is marked ``optional``."""
     return hasattr(getattr(member, "fget", member), "is_optional")

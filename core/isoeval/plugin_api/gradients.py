@@ -1,4 +1,4 @@
-"""The capability ``gradients``."""
+"""The ``gradients`` capability: backward passes and optimizer steps."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from isoeval.plugin_api.layers import Weight
 
 
 class Gradients(Protocol):
-    """The capability ``gradients``, beside ``modules``: backward passes and optimizers.
+    """The ``gradients`` capability (with ``modules``): backward passes and optimizers.
 
-    A weight's gradient is laid out as its tensor is. ``Weight.arrange`` gives the canonical layout.
+    A weight's gradient has the same layout as its tensor. ``Weight.arrange`` gives the canonical layout.
     """
 
     def backward(
@@ -25,14 +25,14 @@ class Gradients(Protocol):
         weights: Sequence[Weight],
         seeds: Sequence[Any],
     ) -> list[Array | None]:
-        """Send gradients back through ``function(module, inputs)``. It is called within ``modules.inference``.
+        """Backpropagate through ``function(module, inputs)``. This is called within ``modules.inference``.
 
         Args:
-            module: The function gets it, or a copy whose calls are intercepted as its own are.
+            module: Passed to ``function``, either itself or as a copy whose calls are intercepted the same way.
             function: Returns tensors of floats.
             inputs: Tensors of floats.
-            weights: Some of the module's.
-            seeds: The gradient of each of the function's results.
+            weights: The module's weights to return gradients for.
+            seeds: The upstream gradient for each of the function's results.
 
         Returns:
             The gradient of each input and then of each weight: zeros if none reaches it, and None for a weight that
@@ -41,10 +41,10 @@ class Gradients(Protocol):
 
     @optional
     def trainer(self, module: Any, optimizer: Any) -> tuple[Any, Callable[[Sequence[Weight], Sequence[Array]], None]]:
-        """Return a copy of a module, and a function that takes one step with gradients for some of the copy's weights.
+        """Return a copy of a module, and a function that takes an optimizer step from gradients of the copy's weights.
 
-        The copy's batch norms use each batch's statistics in any mode, but for those that are frozen within a training
-        module. ``optimizer`` is one of the module, which is copied too, or a function that makes one from a list of
-        parameters. By default ``UnsupportedError``.
+        The copy's batch norms use batch statistics in any mode, except those that are frozen within a training module.
+        ``optimizer`` is the module's optimizer, which is copied too, or a function that builds an optimizer from a list
+        of parameters. By default this raises ``UnsupportedError``.
         """
         raise UnsupportedError("This backend cannot take an optimizer's step. See locate(..., backward=True).")

@@ -1,4 +1,4 @@
-"""For a framework whose modules look their method up on the instance: putting a function in front of it."""
+"""Wrapping a method of one module instance, for frameworks that look methods up on the instance."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ def intercept_method(
     replicators: Iterable[str] = (),
     is_compiling: Callable[[], bool] = lambda: False,
 ) -> Callable[[], None]:
-    """Have ``around(method, args, kwargs)`` run in place of one module's method, and of no copy's. Return the undoing.
+    """Replace a method of one module, not its copies, by ``around(method, args, kwargs)``. Return an undo function.
 
     Args:
         module: An object with a ``__dict__``. If it lacks the method, nothing happens.
         name: The method's name, such as ``"forward"``.
-        around: Gets the method as it was, and the call's arguments.
-        replicators: The methods that return a shallow copy of the module without asking its ``__getstate__``.
-        is_compiling: Says whether a compiler is reading this code. It then sees the method alone.
+        around: Receives the original method and the call's arguments.
+        replicators: The methods that return a shallow copy of the module without calling its ``__getstate__``.
+        is_compiling: Returns whether a compiler is tracing this code. The compiler then sees only the original method.
     """
     attributes, method = vars(module), getattr(module, name, None)
     if method is None:
@@ -77,7 +77,7 @@ def intercept_method(
 
 
 def _restore(attributes: dict[str, Any], key: str) -> None:
-    """Take removed stand-ins off an attribute. One beneath another passes its calls on until that one goes too."""
+    """Pop removed wrappers off an attribute. A removed wrapper under an active one forwards calls until both go."""
     while getattr(top := attributes.get(key), _IS_REMOVED, False) and (earlier := original_of(top)) is not top:
         if earlier is NO_ATTRIBUTE:
             del attributes[key]
@@ -86,7 +86,7 @@ def _restore(attributes: dict[str, Any], key: str) -> None:
 
 
 def _disguised(wrapper: Any, method: Any) -> Any:
-    """Return a function that tools which read signatures and source take for a method's own. It may use no global."""
+    """Return ``wrapper`` with the signature and source of ``method``, for introspection. It must use no globals."""
     original = getattr(method, "__func__", method)
     disguised: Any = FunctionType(wrapper.__code__, getattr(original, "__globals__", {}), closure=wrapper.__closure__)
     functools.update_wrapper(disguised, original, updated=())

@@ -1,4 +1,4 @@
-"""A model's layers and weights, in a form that all frameworks share."""
+"""A framework-independent description of a model's layers and weights."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ class Weight:
         shape: Its shape in the canonical layout.
         read: Returns its values in the canonical layout; perhaps a view of the tensor.
         write: Sets its values from an array of its dtype in the canonical layout.
-        part: Which of several weights that are packed in the tensor it is, if it is one.
+        part: Its position in the tensor, if the tensor packs several weights. Else None.
         transposed: Whether it is known to be the ``[in, out]`` matrix of a layer of the kind ``other``.
-        variable: Where ``write`` replaces the tensor, the object that holds it. Else None.
-        arrange: Puts an array that is laid out as the tensor is, such as its gradient, in the canonical layout.
-            By default the two are the same.
+        variable: The object that holds the tensor, if ``write`` replaces the tensor. Else None.
+        arrange: Converts an array in the tensor's layout, such as its gradient, to the canonical layout.
+            By default the two layouts are the same.
     """
 
     name: str
@@ -41,13 +41,13 @@ class Weight:
 
     @property
     def holder(self) -> Any:
-        """What tied weights share, and what ``write`` keeps: the variable, or else the tensor."""
+        """The object that tied weights share and that ``write`` preserves: the variable, or else the tensor."""
         return self.tensor if self.variable is None else self.variable
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A module within a model, with the weights that it holds itself.
+    """A module within a model, with its own weights (not those of its submodules).
 
     Attributes:
         path: Its dotted path; empty for the model.
@@ -58,9 +58,9 @@ class Layer:
         module: The framework's object, or None for a projection that is packed in an attention layer.
         operation: Its class's name as torch would spell it, in lower case, such as ``maxpool2d``.
         settings: What its result depends on, by the names that ``canonical_settings`` lists.
-        alias: The path that it has in other frameworks' layers of the same design, if that is another.
+        alias: The path that it has in other frameworks' layers of the same design, if that differs.
         quantised: Whether it holds weights in a packed form, which ``weights`` lacks.
-        training: What only its training depends on: ``dropout``, and ``momentum`` as the weight of the new batch.
+        training: Settings used only in training: ``dropout``, and ``momentum`` as the weight of the new batch.
     """
 
     path: str
@@ -75,13 +75,13 @@ class Layer:
 
 
 def canonical_settings(**settings: Any) -> dict[str, Any]:
-    """Return a layer's settings in one spelling, without those that are None or cannot matter.
+    """Return a layer's settings in canonical form, without those that are None or cannot affect the result.
 
     The names are ``epsilon``, ``kernel_size``, ``stride``, ``padding``, ``padding_mode``, ``output_padding``,
     ``dilation``, ``groups``, ``ceil_mode``, ``count_include_pad``, ``output_size``, ``approximation``,
     ``negative_slope``, ``alpha``, ``heads``, ``norm_first``, ``interpolation``, ``align_corners``, ``activation``,
     ``max_norm`` (0 for none), ``batch_statistics`` and the others in docs/layers.md. The padding ``"same"`` becomes a
-    number where it is one.
+    number where that is equivalent.
     """
     found = {name: _plain(value) for name, value in settings.items() if value is not None}
     if "activation" in found:  # A function or a recurrent layer's mode. Others have no name in common.
@@ -100,7 +100,7 @@ def canonical_settings(**settings: Any) -> dict[str, Any]:
 
 
 def parts_of(weight: Weight, count: int) -> list[Weight]:
-    """Return the equal parts of a weight along its first axis."""
+    """Split a weight into ``count`` equal parts along its first axis."""
     rows = weight.shape[0] // count
 
     def part(number: int) -> Weight:
@@ -125,7 +125,7 @@ def parts_of(weight: Weight, count: int) -> list[Weight]:
 
 
 def rearranged(weight: Weight, axes: Sequence[int], shape: Sequence[int] | None = None) -> Weight:
-    """Return a weight with its axes in another order, as ``numpy.transpose`` takes them, and then in another shape."""
+    """Return a weight transposed by ``axes``, as in ``numpy.transpose``, and then reshaped to ``shape``."""
     turned = tuple(weight.shape[axis] for axis in axes)
     final = turned if shape is None else tuple(shape)
     return dataclasses.replace(
@@ -138,7 +138,7 @@ def rearranged(weight: Weight, axes: Sequence[int], shape: Sequence[int] | None 
 
 
 def with_projections(attention: Layer) -> list[Layer]:
-    """Return an attention layer, and as linear layers ``q_proj``, ``k_proj`` and ``v_proj`` if it packs them."""
+    """Return an attention layer, followed by any packed ``q_proj``, ``k_proj`` and ``v_proj`` as linear layers."""
     weights = dict(attention.weights)
     projections: list[dict[str, Weight]] = [{}, {}, {}]
     for role in ("weight", "bias"):
@@ -156,7 +156,7 @@ def with_projections(attention: Layer) -> list[Layer]:
 
 
 def _named_padding(name: str, settings: Mapping[str, Any]) -> Any:
-    """With a stride, what "same" comes to depends on the input. With an even kernel, it differs between the sides."""
+    """Convert "valid" or "same" to a number, unless it depends on the input (stride) or is asymmetric (even kernel)."""
     if name == "valid":
         return 0
     if name == "same" and settings.get("stride") == 1 and "kernel_size" in settings:

@@ -1,4 +1,4 @@
-"""The capability ``loaders``."""
+"""The ``loaders`` capability: inspecting and rerunning a framework's data loaders."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from isoeval.plugin_api.defaults import optional
 
 @dataclass(frozen=True)
 class LoaderParts:
-    """What a loader over a map-style data set is made of.
+    """The components of a loader over a map-style dataset.
 
     Attributes:
         dataset: Has ``__len__`` and ``__getitem__``.
         collate: Turns a list of samples into a batch.
         stacks: Whether ``collate`` is the framework's default, which only stacks the samples.
         batch_size: None if the loader does not state one.
-        picks: None if the sampler only shuffles or shards. Else a function that draws one pass of it, as
-            lists of positions in the data set.
+        picks: None if the sampler only shuffles or shards. Else a function that samples one epoch, as
+            lists of positions in the dataset.
         keeps_batches: Whether ``picks`` draws a batch sampler's own batches, such as buckets by length, which are kept.
-        own_loop: For a subclass with an ``__iter__`` of its own, runs that on the given batches.
+        own_loop: For a subclass that overrides ``__iter__``, runs that method on the given batches.
     """
 
     dataset: Any
@@ -35,18 +35,18 @@ class LoaderParts:
 
 @dataclass(frozen=True, kw_only=True)
 class StreamParts:
-    """What is known of a loader that can only be iterated.
+    """The known components of an iterable-only loader.
 
     Attributes:
         length: The number of samples that one pass should give, if that is known.
-        shuffles: Whether it gives a map-style data set's samples out of their order.
-        load: ``load(collate, batch_size, workers)`` yields ``collate(samples)`` for every batch of an iterable data
-            set, the last one too. None if the loader cannot be rebuilt.
+        shuffles: Whether it yields a map-style dataset's samples out of order.
+        load: ``load(collate, batch_size, workers)`` yields ``collate(samples)`` for every batch of an iterable
+            dataset, including the last. None if the loader cannot be rebuilt.
         collate: Turns a list of samples into a batch.
         stacks: Whether ``collate`` is the framework's default, which only stacks the samples.
         batch_size: None if the loader does not batch. ``collate`` then takes a list of one item.
         workers: The loader's number of workers.
-        own_loop: For a subclass with an ``__iter__`` of its own, runs that on the given batches.
+        own_loop: For a subclass that overrides ``__iter__``, runs that method on the given batches.
     """
 
     length: int | None = None
@@ -60,18 +60,18 @@ class StreamParts:
 
 
 class Loaders(Protocol):
-    """The capability ``loaders``: the framework's data loaders."""
+    """The ``loaders`` capability: the framework's data loaders."""
 
     def is_stream(self, data: object) -> bool:
-        """Say whether a loader or data set can only be iterated, whatever other methods it has."""
+        """Return whether a loader or dataset can only be iterated, whatever other methods it has."""
 
     def take_apart(self, data: object) -> LoaderParts | None:
-        """Return the parts of a loader over a map-style data set, and None for anything else."""
+        """Return the parts of a loader over a map-style dataset, and None for anything else."""
 
     def load(self, loader: Any, batches: Sequence[Sequence[int]], collate: Callable[[list[Any]], Any]) -> Iterator[Any]:
         """Yield ``collate(samples)`` for each list of positions, in order, with the loader's workers."""
 
     @optional
     def take_stream_apart(self, data: object) -> StreamParts | None:
-        """Return the parts of a loader that ``is_stream``. With None, the default, it is only iterated."""
+        """Return the parts of an iterable-only loader. With None, the default, the loader is simply iterated."""
         return None

@@ -1,4 +1,4 @@
-"""The capability ``metrics``."""
+"""The ``metrics`` capability: using a framework's metric objects."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 @dataclass(frozen=True)
 class MetricCopy:
-    """An empty copy of a metric object, which talks to no other rank.
+    """A reset copy of a metric object, which does not synchronize with other ranks.
 
     Attributes:
         parameters: The names of the arguments that ``update`` requires.
@@ -17,7 +17,7 @@ class MetricCopy:
             then any others. Each is a tensor of the backend on the host, a list of strings, or a list with a dict for
             each sample.
         compute: Returns the value of all batches so far.
-        class_axis: Where it expects the classes of scores. An axis that the user names is moved there.
+        class_axis: The axis on which it expects class scores. A class axis given by the user is moved there.
     """
 
     parameters: Sequence[str]
@@ -27,10 +27,10 @@ class MetricCopy:
 
 
 class Metrics(Protocol):
-    """The capability ``metrics``, beside ``tensors``: the metric objects of the framework and its libraries."""
+    """The ``metrics`` capability (with ``tensors``): the metric objects of the framework and its libraries."""
 
     def is_metric(self, value: object) -> bool:
-        """Say whether a value is such an object."""
+        """Return whether a value is a metric object of the framework or its libraries."""
 
     def empty_copy(self, metric: Any) -> MetricCopy:
-        """Return a copy that has seen no batch. The given object stays as it is."""
+        """Return a reset copy of a metric object, without modifying the original."""

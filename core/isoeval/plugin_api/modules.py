@@ -1,4 +1,4 @@
-"""The capability ``modules``."""
+"""The ``modules`` capability: running, inspecting and compiling a framework's models."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from isoeval.plugin_api.layers import Layer
 
 @dataclass(frozen=True)
 class Compiled:
-    """What a compiler has made of a function. It may do its work only at the first call with each shape.
+    """A compiled function. Compilation may be deferred to the first call with each input shape.
 
     Attributes:
         function: Takes and returns what the original does.
-        counts: Returns the ``graphs`` and ``operations`` compiled so far, as far as the framework tells.
-        seconds: About how long compiling takes at the least.
+        counts: Returns the ``graphs`` and ``operations`` compiled so far, where the framework reports them.
+        seconds: A rough lower bound on the compilation time.
     """
 
     function: Callable[..., Any]
@@ -30,13 +30,13 @@ class Compiled:
 
 
 class Modules(Protocol):
-    """The capability ``modules``, beside ``tensors``: the framework's models.
+    """The ``modules`` capability (with ``tensors``): the framework's models.
 
     The first four methods are required. Each of the others has a default, which its docstring names.
     """
 
     def is_module(self, value: object) -> bool:
-        """Say whether a value is one of the framework's modules."""
+        """Return whether a value is one of the framework's modules."""
 
     def forward_of(self, module: Any) -> Callable[..., Any]:
         """Return the function whose signature names the module's inputs."""
@@ -45,20 +45,20 @@ class Modules(Protocol):
         """Turn gradients off and put the module, if any, in evaluation mode. On exit, restore every mode."""
 
     def layers(self, module: Any) -> list[Layer]:
-        """Return the module and all within it, in order of definition; a shared one under each path."""
+        """Return the module and all its submodules in definition order. A shared module appears under each path."""
 
     @optional
     def intercept(self, module: Any, around: Around) -> Callable[[], None]:
-        """Have ``around(call, args, kwargs)`` run in place of each call of one module, and return what undoes that.
+        """Run ``around(call, args, kwargs)`` in place of each call of one module. Return an undo function.
 
-        ``call`` computes what the module would have. Several interceptions nest, the latest outermost, and may be
-        undone in any order. By default this stands in front of the module's ``forward``.
+        ``call`` runs the original computation. Several interceptions nest, the latest outermost, and may be
+        undone in any order. By default this wraps the module's ``forward``.
         """
         return intercept_method(module, "forward", around)
 
     @optional
     def replicate(self, module: Any) -> Any:
-        """Return a module with modes of its own and the very same weights. By default a deep copy that shares them."""
+        """Return a replica with independent modes and shared weights. By default a deep copy that shares them."""
         weights = [weight for layer in self.layers(module) for weight in layer.weights.values()]
         return copy.deepcopy(module, {id(weight.holder): weight.holder for weight in weights})
 
@@ -70,17 +70,17 @@ class Modules(Protocol):
 
     @optional
     def unwrap(self, module: Any) -> Any:
-        """Return the module inside a data-parallel wrapper, whose calls would wait for other ranks. Else itself."""
+        """Return the module inside a data-parallel wrapper, which would wait for other ranks, or else ``module``."""
         return module
 
     @optional
     def numeric_state(self) -> dict[str, Any]:
-        """Return, as JSON values, the framework's present settings that can change a result. By default none."""
+        """Return the framework's current settings that can affect results, as JSON values. Empty by default."""
         return {}
 
     @optional
     def layer_by_layer(self) -> AbstractContextManager[None]:
-        """Turn off compilers and shortcuts by which a module computes without calling those within it, if any."""
+        """Disable any compilers and fast paths that let a module compute without calling its submodules."""
         return nullcontext()
 
     @optional
@@ -90,7 +90,7 @@ class Modules(Protocol):
 
     @optional
     def copy_to(self, module: Any, device: str) -> Any:
-        """Return a copy of the module on a device, and leave it where it is. By default ``UnsupportedError``."""
+        """Return a copy of the module on a device, without moving the original. By default ``UnsupportedError``."""
         raise UnsupportedError(f"This backend cannot copy a model to {device}. Put it there, and leave device= out.")
 
     @optional

@@ -1,4 +1,4 @@
-"""The capability ``operations``."""
+"""The ``operations`` capability: observing the individual operations within a model."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from isoeval.plugin_api.defaults import optional
 
 @dataclass(frozen=True)
 class Operation:
-    """One step of a model's computation. What is not known is empty.
+    """One operation in a model's computation. Unknown attributes are empty.
 
     Attributes:
-        name: The framework's word for it, such as ``softmax`` or ``MatMul``.
+        name: The framework's name for it, such as ``softmax`` or ``MatMul``.
         module: The path of the module that it belongs to.
-        source: Where the user's code asks for it, as ``file:line``.
+        source: Where the user's code calls it, as ``file:line``.
         code: The text of that line.
         node: Its name in a model file.
         quantised: Whether it quantises, or computes with quantised values.
@@ -38,19 +38,22 @@ Stepper = Callable[[Mapping[str, Any], OnOperation], Mapping[str, Any]]
 
 
 class Operations(Protocol):
-    """The capability ``operations``: the values between a model's inputs and its outputs.
+    """The ``operations`` capability: the intermediate values of a model.
 
     After each operation that gives tensors, ``on_operation(operation, inputs, outputs)`` is called with the tensors
-    whose values it read and those that it made or changed. The model goes on with the tensors that this returns.
+    whose values it read and those that it made or changed. The model continues with the returned tensors.
     A tensor is the same object wherever it is passed, since that shows what depends on what.
     """
 
     @optional
     def watch(self, on_operation: OnOperation) -> AbstractContextManager[None]:
-        """Report this thread's operations by name, but not those of ``on_operation``. By default unsupported."""
+        """Report this thread's operations to ``on_operation``, except the callback's own. By default unsupported."""
         raise UnsupportedError("This backend cannot show the operations of a module.")
 
     @optional
     def stepper(self, source: Path | tuple[bytes, ...], device: str) -> Stepper:
-        """Return what runs a file on its runner's inputs and reports each operation. By default unsupported."""
+        """Return a function that runs a model file on its runner's inputs and reports each operation.
+
+        By default unsupported.
+        """
         raise UnsupportedError("This backend cannot show the values within a model file.")

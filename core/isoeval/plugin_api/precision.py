@@ -1,4 +1,4 @@
-"""The optional capability ``precision``. Without it, a fault that is smaller than a dtype's rounding is not found."""
+"""The optional ``precision`` capability. Without it, a bug smaller than a dtype's rounding error goes undetected."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from typing import Any, Protocol
 
 
 class Precision(Protocol):
-    """The capability ``precision``, beside ``modules``: a module of any precision, computed in float32."""
+    """The ``precision`` capability (with ``modules``): running a module of any precision in float32."""
 
     def tensors_of(self, module: Any) -> list[Any]:
-        """Return all parameters and buffers of a module, also those that it does not save."""
+        """Return all parameters and buffers of a module, including non-persistent ones."""
 
     def cast(self, tensor: Any, dtype: str) -> Any:
-        """Return a tensor of floats in another such dtype, rounded to nearest, on its device."""
+        """Cast a floating-point tensor to another floating-point dtype on its device, rounding to nearest."""
 
     def in_float32(self, module: Any, stand_in: Callable[[Any], Any]) -> AbstractContextManager[None]:
         """Have the module compute in float32, without autocast or TF32, until the block ends.
 
-        It uses ``stand_in(tensor)`` in place of each of ``tensors_of``. Ask for that when the tensor is needed, so that
+        The module uses ``stand_in(tensor)`` in place of each of ``tensors_of``. Call ``stand_in`` lazily, so that
         a large model needs no second copy. The module's own tensors, and their ``Weight``, stay as they are.
         """

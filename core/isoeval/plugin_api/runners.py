@@ -1,4 +1,4 @@
-"""The capability ``runners``."""
+"""The ``runners`` capability: loading and running exported model files."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from isoeval.text import quoted
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or output of a model. What the model does not state is None.
+    """An input or output of a model. An attribute that the model does not declare is None.
 
     Attributes:
-        dtype: A dtype's name, ``"str"``, or the engine's own word for what is no tensor.
+        dtype: A dtype's name, ``"str"``, or the engine's own type name for a non-tensor.
         shape: For each axis its length, or for a dynamic one a name or None.
         optional: Whether an input may be left out.
     """
@@ -37,7 +37,7 @@ class TensorSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class RunnerOptions:
-    """What ``load_model`` was given. A runner obeys each option that is set, or raises ``ModelError``.
+    """The options given to ``load_model``. A runner must honour each option that is set, or raise ``ModelError``.
 
     Attributes:
         device: One of the backend's available devices.
@@ -58,7 +58,7 @@ class RunnerOptions:
 
 
 class Runner(Protocol):
-    """A model file in its engine. It is used by one thread at a time, which may change.
+    """A model file loaded in its engine. One thread uses it at a time, but not always the same thread.
 
     It may also have ``bounds``: a dict from the name of a dynamic axis to the ``range`` of lengths that it takes.
     """
@@ -73,22 +73,22 @@ class Runner(Protocol):
 
     @property
     def outputs(self) -> Sequence[TensorSpec]:
-        """Its outputs, in order. Empty if only running it tells."""
+        """Its outputs, in order. Empty if they are only known after a run."""
 
     @property
     def files(self) -> Sequence[Path]:
-        """The files that it was read from, those with its weights included."""
+        """The files that it was loaded from, including weight files."""
 
     @property
     def resizes(self) -> bool:
-        """Whether the engine may take other lengths than its inputs state, which are then only an example's."""
+        """Whether the engine may accept other axis lengths than ``inputs`` declares, which are then only examples."""
 
     @property
     def ordered(self) -> bool:
-        """Whether ``inputs`` is in the order in which they were exported. If not, several go only by name."""
+        """Whether ``inputs`` is in export order. If not, multiple inputs can only be passed by name."""
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None) -> Mapping[str, Any]:
-        """Return at least the wanted outputs, or with None all, by name. Later runs do not change them."""
+        """Return at least the requested outputs (all for None), by name. Later runs must not overwrite them."""
 
     def clone(self) -> Runner:
         """Return a runner for another thread, which shares the weights where it can, and outlives this one."""
@@ -101,14 +101,14 @@ class Runner(Protocol):
 
 
 class Runners(Protocol):
-    """The capability ``runners``: model files."""
+    """The ``runners`` capability: loading model files."""
 
     def load(self, source: Path | tuple[bytes, ...], options: RunnerOptions) -> Runner:
-        """Load a file, or the bytes of each of a model's files. Whatever they hold, the process must survive."""
+        """Load a model from a path, or from the bytes of each of its files. No content may crash the process."""
 
 
 def checked_options(options: Mapping[str, Any], known: Collection[str], engine: str) -> dict[str, Any]:
-    """Return a copy of an engine's own options, having checked their names."""
+    """Return a copy of engine-specific options, or raise ``ModelError`` for an unknown name."""
     for name in options:
         if name not in known:
             close = difflib.get_close_matches(str(name), list(known), n=8, cutoff=0)

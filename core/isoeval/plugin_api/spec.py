@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Launcher:
-    """A launcher, and the environment variables in which it tells a process its place, and perhaps its device."""
+    """A launcher, and its environment variables for a process's rank, world size, local rank and perhaps device."""
 
     name: str
     rank: str
@@ -30,11 +30,11 @@ class BackendSpec:
         capabilities: For each capability, ``"module:Class"``. The class is imported, and called without
             arguments, when the capability is first used.
         launchers: With ``collectives``, the launchers that belong to its engine.
-        engine_priority: Where any engine would do, the installed one with the highest is used.
-        suffixes: With ``runners``, the endings of its model files, such as ``".onnx"``.
-        recognises: Says whether some bytes are the start of one of its model files.
+        engine_priority: Where any engine would do, the installed engine with the highest priority is used.
+        suffixes: With ``runners``, the file extensions of its model files, such as ``".onnx"``.
+        recognises: Returns whether some bytes are the start of one of its model files.
         tensors_from: The backend whose ``tensors`` and ``devices`` it uses, if it has none of its own. Where the
-            framework chooses that as it starts, a function that returns the name.
+            framework chooses that at startup, a function that returns the name.
         fallback: Whether it gives way to another plugin that has its name or owns the same modules.
     """
 

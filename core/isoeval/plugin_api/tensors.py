@@ -1,4 +1,4 @@
-"""The capabilities ``tensors`` and ``devices``."""
+"""The ``tensors`` and ``devices`` capabilities: inspecting, converting and moving a framework's tensors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class TensorInfo(NamedTuple):
 
 
 class Tensors(Protocol):
-    """The capability ``tensors``. No method changes the tensor that it is given.
+    """The ``tensors`` capability. No method modifies the tensor that it is given.
 
     A tensor with no plain values (sparse, quantised, meta) or of an undeclared dtype raises
     ``UnsupportedError`` from every method but ``is_tensor``.
@@ -23,10 +23,10 @@ class Tensors(Protocol):
 
     @property
     def dtypes(self) -> frozenset[str]:
-        """Those of ``DTYPES`` that the framework has."""
+        """The subset of ``DTYPES`` that the framework supports."""
 
     def is_tensor(self, value: object) -> bool:
-        """Say whether a value is one of the framework's tensors."""
+        """Return whether a value is one of the framework's tensors."""
 
     def describe(self, tensor: Any) -> TensorInfo:
         """Return dtype and shape, without reading the values."""
@@ -41,7 +41,7 @@ class Tensors(Protocol):
         """Return a copy on the same device that shares no memory and needs no gradient."""
 
     def nbytes(self, tensor: Any) -> int:
-        """Return the size of the tensor's own elements, whatever buffer it is a view of."""
+        """Return the size in bytes of the tensor's elements, not of the buffer that it is a view of."""
 
     def strides(self, tensor: Any) -> tuple[int, ...]:
         """Return the step in memory along each axis, in elements."""
@@ -51,10 +51,10 @@ class Tensors(Protocol):
 
 
 class Devices(Protocol):
-    """The capability ``devices``. A device is spelt ``cpu`` or ``kind:number``, such as ``cuda:1``."""
+    """The ``devices`` capability. A device is written ``cpu`` or ``kind:number``, such as ``cuda:1``."""
 
     def available(self) -> list[str]:
-        """Return the devices that are there, ``cpu`` first."""
+        """Return the available devices, ``cpu`` first."""
 
     def device_of(self, tensor: Any) -> str:
         """Return the device that holds a tensor."""

@@ -1,4 +1,4 @@
-"""One profile from many calls, for profilers that have to stop in the thread that started them."""
+"""Merging per-call profiles into one trace, for profilers that must stop on the thread that started them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 
 class Trace:
-    """Joins files in Chrome's trace format."""
+    """Merges files in Chrome's trace format."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -26,5 +26,5 @@ class Trace:
             self._events += filter(None, json.loads(path.read_bytes())["traceEvents"])
 
     def save(self) -> None:
-        """Write all the calls so far."""
+        """Write the merged trace of all calls so far."""
         self._path.write_text(json.dumps({"traceEvents": self._events}))

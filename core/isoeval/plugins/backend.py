@@ -50,7 +50,7 @@ BORROWED = ("tensors", "devices")
 
 
 class Backend:
-    """A backend's capabilities. Asking for one that it lacks raises ``UnsupportedError``."""
+    """A backend's capabilities. Accessing one that it lacks raises ``UnsupportedError``."""
 
     def __init__(self, spec: BackendSpec, lender: Callable[[], Backend] | None = None) -> None:
         self._spec = spec
@@ -73,78 +73,78 @@ class Backend:
 
     @cached_property
     def tensor_owner(self) -> Backend:
-        """The backend whose tensors it computes with: itself, or the one that it takes them from."""
+        """The backend whose tensors this one uses: itself, or the one in its spec's ``tensors_from``."""
         return self if self._lender is None else self._lender()
 
     @property
     def versions(self) -> dict[str, str]:
-        """The versions of those of its packages that are imported."""
+        """The versions of the backend's required packages that are already imported."""
         modules = {name: sys.modules.get(name) for name in self._spec.requires}
         return {name: str(getattr(module, "__version__", "")) for name, module in modules.items() if module}
 
     @cached_property
     def tensors(self) -> Tensors:
-        """Its tensors: to and from the host, cloning and hashing."""
+        """The ``tensors`` capability: copies to and from the host, cloning and hashing."""
         return cast(Tensors, self._capability("tensors"))
 
     @cached_property
     def devices(self) -> Devices:
-        """Its devices."""
+        """The ``devices`` capability: listing devices and moving tensors."""
         return cast(Devices, self._capability("devices"))
 
     @property
     def collectives(self) -> Collectives:
-        """Its process groups."""
+        """The ``collectives`` capability: process groups."""
         return cast(Collectives, self._capability("collectives"))
 
     @cached_property
     def modules(self) -> Modules:
-        """Its models."""
+        """The ``modules`` capability: running and inspecting models."""
         return cast(Modules, self._capability("modules"))
 
     @property
     def loaders(self) -> Loaders:
-        """Its data loaders."""
+        """The ``loaders`` capability: data loaders."""
         return cast(Loaders, self._capability("loaders"))
 
     @cached_property
     def caching(self) -> Caching:
-        """What a cache has to know of its modules."""
+        """The ``caching`` capability: what a cache needs to know about modules."""
         return cast(Caching, self._capability("caching"))
 
     @property
     def runners(self) -> Runners:
-        """Its model files."""
+        """The ``runners`` capability: loading and running model files."""
         return cast(Runners, self._capability("runners"))
 
     @property
     def metrics(self) -> Metrics:
-        """Its metric objects."""
+        """The ``metrics`` capability: metric objects."""
         return cast(Metrics, self._capability("metrics"))
 
     @cached_property
     def transfers(self) -> Transfers:
-        """Its copies and clocks that do not wait for a device."""
+        """The ``transfers`` capability: asynchronous copies and timing events."""
         return cast(Transfers, self._capability("transfers"))
 
     @cached_property
     def reductions(self) -> Reductions:
-        """What it computes on a device, so that little comes back."""
+        """The ``reductions`` capability: on-device reductions, so that little is copied to the host."""
         return cast(Reductions, self._capability("reductions"))
 
     @cached_property
     def precision(self) -> Precision:
-        """Its modules, computed in float32."""
+        """The ``precision`` capability: running modules in float32."""
         return cast(Precision, self._capability("precision"))
 
     @property
     def operations(self) -> Operations:
-        """The values within its models."""
+        """The ``operations`` capability: a model's intermediate values."""
         return cast(Operations, self._capability("operations"))
 
     @property
     def gradients(self) -> Gradients:
-        """Its backward passes and optimizers."""
+        """The ``gradients`` capability: backward passes and optimizers."""
         return cast(Gradients, self._capability("gradients"))
 
     def device_of(self, tensor: Any) -> str:
@@ -152,7 +152,7 @@ class Backend:
         return self.devices.device_of(tensor) if "devices" in self.capabilities else "cpu"
 
     def device(self, device: object, local_rank: int = 0) -> str:
-        """Return a device in its one spelling, having checked that it is there. A bare ``cuda`` is the rank's own."""
+        """Return a device's canonical name, or raise if it is unavailable. A bare ``cuda`` follows ``local_rank``."""
         match = re.fullmatch(r"([a-z_]+)(?::(\d{1,6}))?", str(device).strip().lower())
         there = self.devices.available() if "devices" in self.capabilities else ["cpu"]
         if match:
@@ -215,7 +215,7 @@ class Backend:
 
 
 class _Forwarding:
-    """A plugin's object, for a subclass that adds the members which it lacks."""
+    """A proxy for a plugin's object. A subclass adds the defaults for the members that the object lacks."""
 
     def __init__(self, own: Any) -> None:
         self._own = own

@@ -1,4 +1,4 @@
-"""Reading the entry points. Each plugin is loaded apart, so that a broken one harms no other."""
+"""Discovering plugins from entry points. Each is loaded in isolation, so that a broken one affects no other."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _NEEDS = {
 
 @dataclass(frozen=True)
 class Plugin:
-    """An entry point's backend, or why there is none."""
+    """An entry point's backend, or the reason that it failed to load."""
 
     spec: BackendSpec
     backend: Backend | None = None
@@ -42,7 +42,7 @@ class Plugin:
 
 
 def discover(get_backend: Callable[[str], Backend]) -> dict[str, Plugin]:
-    """Return the plugins of the installed distributions, by name. They find each other later, by ``get_backend``."""
+    """Return the installed plugins, by name. They look each other up lazily, through ``get_backend``."""
     from importlib.metadata import entry_points  # Slow to import, and plain NumPy work needs no plugin.
 
     claims: dict[str, list[EntryPoint]] = {}

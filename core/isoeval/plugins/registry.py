@@ -1,4 +1,4 @@
-"""Backends by name, and by the type of a tensor or model."""
+"""Looking up backends by name, or by the type of a tensor or model."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def available_backends() -> list[Backend]:
 
 
 def is_imported(backend: Backend) -> bool:
-    """Say whether the program has imported a backend's framework."""
+    """Return whether the program has imported a backend's framework."""
     return all(sys.modules.get(module) for module in _registered()[backend.name].spec.requires)
 
 
@@ -60,7 +60,7 @@ def imported_backends(capability: str) -> list[Backend]:
 
 
 def registered_specs() -> list[BackendSpec]:
-    """Return what each plugin says of itself, whether or not its framework is installed."""
+    """Return each plugin's ``BackendSpec``, whether or not its framework is installed."""
     return [plugin.spec for plugin in _registered().values()]
 
 

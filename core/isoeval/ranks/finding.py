@@ -1,4 +1,4 @@
-"""From a ``group=`` argument, or from a launcher's variables, to a group."""
+"""Resolving a ``group=`` argument, or a launcher's environment variables, to a process group."""
 
 from __future__ import annotations
 
@@ -42,9 +42,9 @@ def find_group(group: Any, timeout: float = TIMEOUT) -> Group:
 
 
 def prepare_group(group: Any) -> int:
-    """Make this rank known to a group that is there already, so that the others notice if it ends.
+    """Connect to the process group if it already exists, so that the other ranks notice if this one exits.
 
-    Return the number of ranks, as far as it can be told yet.
+    Return the number of ranks, as far as it is known yet.
     """
     with suppress(RankError):
         return find_group(group).size
@@ -65,7 +65,7 @@ def initialised_channel() -> Channel | None:
 
 
 def launch_here() -> tuple[Backend | None, Launch] | None:
-    """Return this process's place among several that a launcher started, and the backend whose launcher it is."""
+    """Return the launcher's backend and this process's ``Launch``, or None unless it is one of several ranks."""
     if (found := _innermost_launcher()) is None or (size := _number(found[1].size) or 1) == 1:
         return None
     name, launcher = found
@@ -79,7 +79,7 @@ def launch_here() -> tuple[Backend | None, Launch] | None:
 
 
 def own_device_number() -> int:
-    """Return the device that a launcher has given this process, or else its place among the ranks of its host."""
+    """Return the device number that a launcher assigned to this process, or else its local rank."""
     found = _innermost_launcher()
     if found is not None and (number := _number(found[1].device or "")) is not None:
         return number
@@ -87,7 +87,7 @@ def own_device_number() -> int:
 
 
 def _innermost_launcher() -> tuple[str | None, Launcher] | None:
-    """Return a launcher with its backend's name. torchrun may be started by mpiexec, and either by srun."""
+    """Return the innermost launcher and its backend's name. mpiexec may start torchrun, and srun either."""
     specs = sorted(registered_specs(), key=lambda spec: -spec.engine_priority)
     for name, launcher in (*((spec.name, launcher) for spec in specs for launcher in spec.launchers), (None, _SLURM)):
         size = _number(launcher.size) or 0
@@ -118,7 +118,7 @@ def join_launch(timeout: float, engine: Backend | None = None) -> Group:
 
 
 def choose_engine(preferred: Backend | None) -> Backend:
-    """Return the given backend if its collectives can be used, and with none given, the first whose can."""
+    """Return the given backend, or by default the first with usable collectives. Raise if there is none."""
     problems = {backend: backend.collectives.missing() for backend in ([preferred] if preferred else engines())}
     for backend, problem in problems.items():
         if problem is None:

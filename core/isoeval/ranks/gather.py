@@ -1,4 +1,4 @@
-"""``gather``: every rank's tree."""
+"""``gather``: collect a tree of tensors from every rank."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ def gather(tree: Any, *, group: Any = None, dst: int | None = None, timeout: flo
     """Return a list with each rank's tree, on every rank or on ``dst`` alone.
 
     The trees may differ in structure, dtypes and shapes. Each tensor comes back as a copy on the CPU, in the
-    framework that it went in, whichever framework the group is.
+    framework that it was given in, whichever framework the group belongs to.
 
     Args:
         tree: Tensors of any backend, numbers, strings, bytes and None, in any nesting of containers.
-        group: A process group. None finds the one that the program has initialised, and False means none.
+        group: A process group. None finds the one that the program has initialised, and False disables it.
         dst: The rank within the group that gets the list. The others get None.
         timeout: The seconds to wait for another rank.
 

@@ -1,4 +1,4 @@
-"""A group of ranks, and the steps that they take together. One process is a group too."""
+"""A process group and its collective operations ("steps"). A single process is a group too."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ _NOTHING = np.empty(0, np.uint8)
 
 
 def checked_timeout(timeout: object) -> float:
-    """Return a timeout in seconds, cut to about a month so that every engine can hold it."""
+    """Validate a timeout in seconds, and cap it at about a month so that every engine can represent it."""
     if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
         raise DataError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     return min(float(timeout), 2e6)
 
 
 class Group:
-    """Every rank must take the same steps in the same order. A step's name says where a rank is, in messages."""
+    """A process group. Every rank must make the same collective calls in order. ``step`` names one in errors."""
 
     def __init__(self, link: Link | None = None, timeout: float = TIMEOUT) -> None:
         self._link = link
@@ -38,17 +38,17 @@ class Group:
         self.size = 1 if link is None else link.channel.size
 
     def all_gather_bytes(self, step: str, message: Array, dst: int | None = None) -> list[Array]:
-        """Return each rank's bytes; off ``dst`` the others' only show whether they are empty."""
+        """All-gather bytes. On ranks other than ``dst``, the others' messages only show whether they are empty."""
         return [message] if self._link is None else self._link.all_gather(step, message, dst, self.timeout)
 
     def all_gather_json(self, step: str, values: Any = None) -> list[Any]:
-        """Return each rank's JSON values, on every rank."""
+        """All-gather JSON values."""
         if self._link is None:
             return [values]
         return [unpack(message)[0] for message in self.all_gather_bytes(step, pack(values))]
 
     def all_gather_array(self, step: str, array: Array) -> list[Array]:
-        """Return each rank's array, on every rank."""
+        """All-gather an array."""
         if self._link is None:
             return [array]
         return [unpack(message)[1][0] for message in self.all_gather_bytes(step, pack(None, [array]))]
@@ -56,7 +56,7 @@ class Group:
     def pass_blocks(
         self, step: str, blocks: Iterable[Block], dst: int | None = None, chunk_bytes: int = CHUNK_BYTES
     ) -> Iterator[tuple[int, Block]]:
-        """Send blocks to the other ranks, or to ``dst``, a few megabytes at a time, and yield theirs by rank."""
+        """Send blocks to the other ranks, or to ``dst``, in chunks. Yield each received block with its rank."""
         if self._link is None:
             return
         outgoing = iter(()) if dst == self.rank else _chunks(blocks, max(chunk_bytes // (self.size - 1), 256 * 1024))
@@ -69,19 +69,19 @@ class Group:
                     yield rank, decode_block(message)
 
     def checked_dst(self, dst: object) -> int | None:
-        """Return a destination that is None or one of the ranks."""
+        """Return ``dst``, or raise unless it is None or a valid rank."""
         if dst is None or (isinstance(dst, numbers.Integral) and 0 <= int(dst) < self.size):
             return None if dst is None else int(dst)
         raise DataError(f"dst must be None or a rank from 0 to {self.size - 1}, not {dst!r}.")
 
     def announce(self, error: BaseException) -> None:
-        """Make the other ranks raise at their next step, with this rank's number and the error."""
+        """Make the other ranks raise at their next collective call, naming this rank and the error."""
         if self._link is not None:
             self._link.announce(error, self.timeout)
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Announce an error in the block. The block, or what follows it, must have a step for the others to hear at."""
+        """Announce an error in the block to the other ranks. They need a collective call in or after it to see it."""
         try:
             yield
         except BaseException as error:
@@ -96,7 +96,7 @@ class Group:
 
 @contextmanager
 def alike_on_all_ranks() -> Iterator[None]:
-    """For checks that every rank makes on the same values, so that all raise and none needs telling."""
+    """Wrap a check that fails identically on all ranks, so that its error need not be announced."""
     try:
         yield
     except DataError as error:

@@ -1,4 +1,4 @@
-"""Keeping ranks in touch through a long loop, without making them wait for each other."""
+"""Exchanging progress and failures between ranks during a long loop, without blocking them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _INTERVAL = 0.2
 
 
 class Heartbeat:
-    """Shares each rank's progress from a thread, so that one rank's failure stops the others at their next batch."""
+    """All-gathers progress on a thread, so that one rank's failure stops the others at their next batch."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -29,7 +29,7 @@ class Heartbeat:
 
     @property
     def total(self) -> int:
-        """The samples that all ranks have done, as far as is known here."""
+        """The number of samples that all ranks have finished, as far as this rank knows."""
         return self._own + self._others
 
     def advance(self, samples: int) -> None:
@@ -41,7 +41,7 @@ class Heartbeat:
 
     @contextmanager
     def running(self, show: Callable[[int], None]) -> Iterator[None]:
-        """Watch during a block that takes no step of its own. It ends when it has ended on every rank.
+        """Run the heartbeat during a block that makes no collective calls. On exit, wait for every rank.
 
         ``show`` is given the total whenever it may have changed.
         """

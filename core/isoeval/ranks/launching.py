@@ -1,4 +1,4 @@
-"""Starting ranks on this machine, and leaving none behind."""
+"""Launching ranks on this machine, and cleaning up all their processes."""
 
 from __future__ import annotations
 

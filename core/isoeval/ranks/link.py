@@ -1,4 +1,4 @@
-"""One backend's channel, made safe to rely on: every exchange ends, and a failure reaches every rank."""
+"""A reliable wrapper for a backend's channel: no exchange hangs forever, and a failure reaches every rank."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _ANNOUNCED = "_isoeval_announced"
 
 
 class Link:
-    """Runs a channel's exchanges in order on a thread of their own, where even a stuck engine cannot hold us."""
+    """Runs a channel's exchanges in order on a dedicated thread, so that a stuck engine cannot block the caller."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
@@ -47,7 +47,7 @@ class Link:
         atexit.register(self._say_farewell)
 
     def all_gather(self, step: str, message: Array, dst: int | None, timeout: float) -> list[Array]:
-        """Return each rank's message; off ``dst``, the others' only show whether they are empty."""
+        """All-gather messages. On ranks other than ``dst``, the others' only show whether they are empty."""
         if self.broken is not None:
             raise RankError(f"The process group cannot be used any more. {self.broken}")
         seen = self._exchanges
@@ -60,7 +60,7 @@ class Link:
         return done.result()
 
     def announce(self, error: BaseException, timeout: float) -> None:
-        """Tell the other ranks of an error, in place of this rank's next step. They need not have reached it."""
+        """Send an error to the other ranks in place of this rank's next collective. They need not have reached it."""
         if self.broken is None and not getattr(error, _ANNOUNCED, False):
             mark_announced(error)
             text = f"{error}" if isinstance(error, IsoevalError) else summary_of(error)
@@ -128,14 +128,14 @@ class Link:
 
 
 def mark_announced(error: Any) -> Any:
-    """Return an error, marked as one that the other ranks need not be told of."""
+    """Mark an error as one that need not be sent to the other ranks, and return it."""
     with suppress(AttributeError):
         setattr(error, _ANNOUNCED, True)
     return error
 
 
 def fulfil(done: futures.Future[_T], job: Callable[[], _T]) -> None:
-    """Run a job, and give a future its result or its error."""
+    """Run a job, and set its result or exception on a future."""
     try:
         done.set_result(job())
     except BaseException as error:

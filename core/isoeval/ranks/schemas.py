@@ -1,4 +1,4 @@
-"""Agreeing on the fields, before any rows are sent."""
+"""Reconciling the fields of all ranks, before any rows are sent."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from isoeval.tensors.columns import Field, widened
 
 
 def agree_on_fields(group: Group, step: str, own: Mapping[str, Field]) -> dict[str, Field]:
-    """Return the fields that cover every rank's rows. A rank with no rows has no fields, and takes the others'."""
+    """All-gather and merge the ranks' field types. A rank with no rows has no fields, and adopts the others'."""
     shared = group.all_gather_json(step, [[name, field.dtype, field.shape] for name, field in own.items()])
     schemas = [(rank, {n: Field(dtype, tuple(shape)) for n, dtype, shape in s}) for rank, s in enumerate(shared) if s]
     if not schemas:

@@ -1,4 +1,4 @@
-"""Folders of ``<section>-<12 digits>.npz`` shards with no manifest, as other tools write them."""
+"""Reading folders of ``<section>-<12 digits>.npz`` shards with no manifest, as other tools write them."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def _field_of(key: str, member: npz.Member) -> Field | None:
 
 
 def _number_rows(numbered: list[tuple[int, BareShard]]) -> None:
-    """A shard's number is that of its first row, or its own among the shards. Else one is missing."""
+    """Set each shard's first index. File numbers must be row offsets or consecutive, or else a shard is missing."""
     first = numbered[0][0]
     counted = first <= 1 and all(number == first + place for place, (number, _) in enumerate(numbered))
     start = 0
@@ -115,7 +115,7 @@ def _number_rows(numbered: list[tuple[int, BareShard]]) -> None:
 
 
 def _unify(shards: list[BareShard]) -> None:
-    """Padding with NaN makes floats of integers, in those shards that needed it. All then get the wider dtype."""
+    """Promote each field to one dtype across shards, since NaN padding turns integers into floats in some shards."""
     for shard in shards:
         if shard.fields.keys() != shards[0].fields.keys():
             raise damaged(shard.path, f"it has {quoted(shard.fields)}, and the first shard {quoted(shards[0].fields)}")

@@ -1,4 +1,4 @@
-"""The JSON that a run folder holds: valid where there is NaN, and with a checksum of its own."""
+"""The JSON documents in a run folder: checksummed, and valid JSON even with NaN."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def seal(document: dict[str, Any], indent: int | None = None) -> bytes:
 
 
 def parse(data: bytes) -> dict[str, Any]:
-    """Return a JSON object as it stands, or raise ValueError."""
+    """Parse a JSON object without verifying its checksum, or raise ValueError."""
     try:
         document = json.loads(data)
     except RecursionError:
@@ -39,13 +39,13 @@ def unseal(document: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Optional:
-    """In a shape, the value of a key that may be missing."""
+    """Marks a key as optional in a shape for ``check_shape``."""
 
     shape: Any
 
 
 def check_shape(value: Any, shape: Any, path: str = "it") -> None:
-    """Raise ValueError unless a JSON value has a shape. A valid checksum does not show that it has.
+    """Raise ValueError unless a JSON value matches a schema ("shape"). A valid checksum does not guarantee that.
 
     A shape is a type or None; a set of strings; a tuple of shapes to choose from; ``[shape]`` for a list;
     ``{str: shape}`` for a mapping; or a dict with the shape of each known key.

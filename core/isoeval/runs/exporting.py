@@ -1,4 +1,4 @@
-"""A run as one table, with a row for each sample: CSV, TSV, JSON Lines or Parquet."""
+"""Exporting a run as one table with a row per sample: CSV, TSV, JSON Lines or Parquet."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def export_run(run: Run, path: PathLike, fields: Iterable[str] | None = None) -> list[str]:
-    """Write all or some fields to a new file, in the format that its ending names, and return the columns."""
+    """Write all or some fields to a new file, in the format given by its extension, and return the column names."""
     file = as_path(path, "The file to export to")
     write = _WRITERS.get(file.suffix.lower())
     if write is None:

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic file writes, and errors for files that cannot be read or written."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from isoeval.errors import RunError, is_system_failure
 
 @contextmanager
 def replacing(path: Path, sync: bool) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of ``path`` if the block ends well, and is removed if not."""
+    """Yield a temporary file that replaces ``path`` if the block succeeds, and is removed if it raises."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
@@ -30,7 +30,7 @@ def replacing(path: Path, sync: bool) -> Iterator[BinaryIO]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a failure of the disk into an error that names the file."""
+    """Convert an ``OSError`` into a ``RunError`` that names the file."""
     try:
         yield
     except OSError as cause:
@@ -41,14 +41,14 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def finish(file: BinaryIO, sync: bool) -> None:
-    """Hand a file's buffer to the system, and with ``sync`` wait until it is on the disk."""
+    """Flush a file, and with ``sync`` also fsync it."""
     file.flush()
     if sync:
         _sync(file.fileno())
 
 
 def sync_folder(folder: Path) -> None:
-    """Wait until a folder's entries are on the disk, where the system offers that."""
+    """Fsync a folder, where the system supports that."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -67,14 +67,14 @@ def _sync(descriptor: int) -> None:
 
 
 def damaged(path: Path, problem: object) -> RunError:
-    """Return the error for a file of a run that cannot be trusted, or that the system failed to read."""
+    """Return the error for a run's file that is corrupt, or that the system failed to read."""
     if is_system_failure(problem):
         return unreadable(path, problem)
     return RunError(f"{str(path)!r} is damaged: {problem}. Restore it from a copy, or evaluate again.")
 
 
 def unreadable(path: Path, failure: object) -> RunError:
-    """Return the error for a file that may well be intact."""
+    """Return the error for a file that could not be read but may be intact."""
     return RunError(
         f"Cannot read {str(path)!r}: {getattr(failure, 'strerror', None) or failure}. The file may be intact. "
         "Check the free memory, the permissions and the disk, and try again."

@@ -1,4 +1,4 @@
-"""``NpzWriter`` and ``ParquetWriter``."""
+"""``NpzWriter`` and ``ParquetWriter``, which write batches to a run folder."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _Self = TypeVar("_Self", bound="FolderWriter")
 
 
 class FolderWriter:
-    """A writer that claims a folder."""
+    """Base class of the writers that create a run folder."""
 
     _format: str
 
@@ -56,11 +56,11 @@ class FolderWriter:
         return self._writer.buffered_bytes
 
     def write(self, /, index: Any = None, **sections: Mapping[str, Any]) -> None:
-        """Take a copy of one batch. A batch that is refused changes nothing, and the writer goes on.
+        """Copy and queue one batch. A rejected batch changes nothing, and the writer stays usable.
 
         Args:
             index: The samples' indices. Without it, each section's rows are numbered as they come.
-            **sections: For each section, its fields by name, each with one row a sample.
+            **sections: For each section, its fields by name, each with one row per sample.
         """
         indices = None if index is None else to_index(index, self._size)
         rows = None if indices is None else len(indices)
@@ -79,7 +79,7 @@ class FolderWriter:
         self._writer.write(indices, batch, rows or 0)
 
     def flush(self) -> None:
-        """Return once every row so far is committed."""
+        """Block until every row so far is committed."""
         self._writer.flush()
 
     def close(self) -> None:
@@ -112,9 +112,9 @@ class NpzWriter(FolderWriter):
     Args:
         path: A new or empty folder.
         compress: Whether to compress the shards.
-        shard_bytes: The size at which shards are cut. The writer holds twice this at most.
-        sync: Whether each commit waits for the disk, so that it survives a loss of power.
-        group: A process group. None finds the one that the program has initialised, and False means none.
+        shard_bytes: The size at which a new shard is started. The writer buffers at most twice this.
+        sync: Whether each commit is fsynced, so that it survives a power loss.
+        group: A process group. None finds the one that the program has initialised, and False disables it.
             On several ranks, every rank opens and closes the writer, and writes its own shards.
         timeout: The seconds to wait for another rank.
         size: The number of samples. With it, closing fails unless exactly ``0..size-1`` were written.
@@ -132,7 +132,7 @@ class NpzWriter(FolderWriter):
 
 
 class ParquetWriter(FolderWriter):
-    """Writes batches to a run folder as Parquet tables, with a row for each sample. It takes what ``NpzWriter`` takes.
+    """Writes batches to a run folder as Parquet tables, one row per sample. The arguments are as for ``NpzWriter``.
 
     >>> import pathlib, tempfile, pandas
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""manifest.json, which claims a folder and says whether its run is complete."""
+"""Reading and writing manifest.json, which reserves a folder for a run and records whether the run is complete."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ _FROM_EVALUATE = {
 
 @dataclass(frozen=True)
 class Manifest:
-    """``commits`` says how many lines each record file has, once the run is complete."""
+    """The contents of manifest.json. ``commits`` has each record file's line count, once the run is complete."""
 
     shard_format: str
     complete: bool = False
@@ -85,7 +85,7 @@ def check_free(folder: Path) -> None:
 
 
 def claim(folder: Path, manifest: Manifest, sync: bool) -> None:
-    """Create the manifest, whole, in a free folder. Of several jobs that try at once, one succeeds."""
+    """Create the manifest atomically in an absent or empty folder. If several jobs race, exactly one succeeds."""
     check_free(folder)
     path, draft = folder / NAME, folder / f"{_DRAFT}{uuid.uuid4().hex}"
     with writing(path):
@@ -111,7 +111,7 @@ def claim(folder: Path, manifest: Manifest, sync: bool) -> None:
 
 
 def rewrite(folder: Path, manifest: Manifest, sync: bool) -> None:
-    """Replace the manifest in one step."""
+    """Replace the manifest atomically."""
     with replacing(folder / NAME, sync) as file:
         file.write(_encode(manifest))
     if sync:
@@ -119,7 +119,7 @@ def rewrite(folder: Path, manifest: Manifest, sync: bool) -> None:
 
 
 def is_foreign(folder: Path) -> bool:
-    """Say whether a folder's manifest.json is another tool's: sound JSON that does not mention this format."""
+    """Return whether a folder's manifest.json is another tool's: valid JSON that does not mention this format."""
     path = folder / NAME
     with suppress(OSError, ValueError, RecursionError):
         if path.is_file() and path.stat().st_size <= MAX_BYTES:

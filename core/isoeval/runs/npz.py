@@ -46,7 +46,7 @@ READ_ERRORS = (
 
 
 def key_for(name: str) -> str:
-    """Return the name that a field is stored under: its own, unless a zip file or NumPy would mangle it."""
+    """Return a field's key in the file: its name, or a hash if zip or NumPy would mangle the name."""
     plain = re.fullmatch(r"\w[\w .-]{0,127}", name) and not name.endswith(".npy")
     return name if plain else "@" + xxhash.xxh3_64_hexdigest(name.encode("utf-8", "surrogatepass"))
 
@@ -116,7 +116,7 @@ class Member(NamedTuple):
 
 
 def list_members(file: IO[bytes]) -> dict[str, Member]:
-    """Return the arrays of an .npz file, from their headers. A header that the file belies is a ValueError."""
+    """List the arrays of an .npz file from their headers. Raise ValueError if a header does not match the file."""
     members = {}
     size = file.seek(0, io.SEEK_END)
     with zipfile.ZipFile(file) as archive:
@@ -160,7 +160,7 @@ def read_member(file: IO[bytes], member: Member, mapped: Any = None) -> Array:
 
 
 def read_column(file: IO[bytes], mapped: Any, members: dict[str, Member], key: str, field: Field, rows: int) -> Column:
-    """Return a field's rows. Arrays that do not fit the field are a ValueError."""
+    """Return a field's rows. Raise ValueError if the arrays do not match the field."""
     values = read_member(file, members[_values_key(key, field)], mapped)
     if values.dtype != _stored_dtype(field.dtype):
         raise ValueError(f"the array {key!r} is {values.dtype}, not {field.dtype}")
@@ -180,7 +180,7 @@ def read_column(file: IO[bytes], mapped: Any, members: dict[str, Member], key: s
 
 
 def check_stored(file: IO[bytes]) -> None:
-    """Check every member's name, and the checksums of the uncompressed arrays, which mapping them would pass by."""
+    """Check every member's name, and the checksums of uncompressed arrays, which memory-mapping would skip."""
     with zipfile.ZipFile(file) as archive:
         for info in archive.infolist():
             with archive.open(info) as member:
@@ -189,7 +189,7 @@ def check_stored(file: IO[bytes]) -> None:
 
 
 def checked_indices(indices: Array, rows: int) -> Array:
-    """Return a shard's indices, or raise ValueError if they are not such."""
+    """Return a shard's indices, or raise ValueError if they are invalid."""
     if indices.dtype != np.int64 or indices.shape != (rows,) or indices.min(initial=0) < 0:
         raise ValueError(f"it does not have the indices of {rows:,} rows")
     return indices

@@ -1,4 +1,4 @@
-"""Noticing that a job on this machine is still writing to a folder, without a lock."""
+"""Detecting, without a lock, that a job on this machine is still writing to a folder."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Rows of differing shapes as one array, on request."""
+"""Padding ragged rows into one array."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from isoeval.tensors.columns import TEXT_DTYPES, Field, Rows
 
 
 def padded(name: str, field: Field, rows: Rows, fill: Any) -> Rows:
-    """Return rows as one array, each at the start of every axis. Text stays as it is."""
+    """Pad rows at the end of each axis into one array. Text is returned unchanged."""
     if isinstance(rows, np.ndarray) or field.dtype in TEXT_DTYPES:
         return rows
     shape = [max((row.shape[axis] for row in rows), default=length or 0) for axis, length in enumerate(field.shape)]

@@ -34,7 +34,7 @@ def arrow() -> Any:
 
 
 def keys_for(sections: Mapping[str, Sequence[str]]) -> dict[str, dict[str, str]]:
-    """Return the column of each section's fields: the field's name, with its section's if it is not the only one."""
+    """Return each field's column name, by section: the field's name, prefixed by its section if that is ambiguous."""
     counts = Counter([INDEX_KEY, *(name for names in sections.values() for name in names)])
 
     def key(section: str, name: str) -> str:
@@ -58,7 +58,7 @@ def write_parquet(file: Any, indices: Array, columns: Mapping[str, Column], comp
 
 
 def read_column(file: Any, key: str, field: Field, rows: int) -> Column:
-    """Return a field's rows. A column that does not fit the field is a ValueError."""
+    """Return a field's rows. Raise ValueError if the column does not match the field."""
     pa = arrow()
     try:
         reader = pa.parquet.ParquetFile(file)
@@ -133,7 +133,7 @@ def _from_arrow(array: Any, field: Field, empty: list[list[int]]) -> Column:
 
 
 def _empty_shapes(column: Column) -> list[list[int]]:
-    """Return the rows, with their shapes, whose nested lists end early: ``(0, 4)`` is just an empty list."""
+    """Return the position and shape of each row whose shape nested lists lose: ``(0, 4)`` is just an empty list."""
     if column.shapes is None or column.shapes.shape[1] < 2:
         return []
     return [
@@ -143,7 +143,7 @@ def _empty_shapes(column: Column) -> list[list[int]]:
 
 @lru_cache
 def _as_float32(dtype: str) -> Array:
-    """Return the bits of the float32 for each value of a narrow dtype. Each NaN has its own, so none is lost."""
+    """Return a lookup table from a narrow dtype's values to float32 bits. Distinct NaNs stay distinct."""
     narrow = host_dtype(dtype)
     codes = np.arange(256**narrow.itemsize, dtype=f"u{narrow.itemsize}")
     with np.errstate(invalid="ignore"):

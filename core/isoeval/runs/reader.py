@@ -46,7 +46,7 @@ def open_run(path: PathLike) -> Run:
 
 
 def pinned_manifest(folder: Path) -> Manifest:
-    """Return a folder's manifest, with the commits that there are now also if the run is incomplete."""
+    """Return a folder's manifest with the current commit counts filled in, even if the run is incomplete."""
     manifest = manifests.read(folder)
     if manifest.complete:
         return manifest

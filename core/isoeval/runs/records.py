@@ -1,4 +1,4 @@
-"""Record files. A shard belongs to a run once a whole line of one says so."""
+"""Record files: a run's commit log. A shard belongs to the run once a complete line lists it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class ShardEntry:
     """One shard file.
 
     Attributes:
-        start: The first index if the rows' indices count up by one; else None, and the shard has them.
+        start: The first index if the rows' indices count up by one; else None, and the shard stores the indices.
         nbytes: The size of its rows in memory.
         size: The size of the file.
         fields: The type of each field within this shard.
@@ -76,7 +76,7 @@ def record_files(folder: Path, manifest: Manifest) -> dict[str, tuple[int, int]]
 
 
 def read_commits(path: Path, expected: int | None) -> list[list[ShardEntry]]:
-    """Return the commits of a record file. A last line that was cut short is no commit."""
+    """Return the commits in a record file, ignoring a truncated last line."""
     commits: list[list[ShardEntry]] = []
     try:
         if not path.is_file():

@@ -29,7 +29,7 @@ class Run:
 
     Attributes:
         path: Its folder, or None for a run that is only in memory.
-        complete: Whether it was written to its end.
+        complete: Whether writing finished.
         index: The sample indices, ascending.
         fields: The type of each field, by its name ``section/field``.
         metrics: The metrics, by name.
@@ -79,7 +79,7 @@ class Run:
         return padded(field, section.fields[name], rows, fill) if pad or fill is not None else rows
 
     def to_pandas(self, fields: Iterable[str] | None = None) -> Any:
-        """Return a ``pandas.DataFrame`` by sample index, with a column ``section/field`` for each field or those named.
+        """Return a ``pandas.DataFrame`` indexed by sample, with a ``section/field`` column per field (default: all).
 
         A cell holds a number, a string, or a row as a NumPy array. All of it is read into memory.
         """
@@ -100,7 +100,7 @@ class Run:
 
         Args:
             metrics: Names, functions, metric objects or ``Metric`` objects, as ``evaluate`` takes them.
-            by: A kept column or a label. The result is then a dict of such dicts, by that column's value.
+            by: A kept column or a label. The result is then a dict from each of that column's values to its metrics.
 
         >>> import isoeval
         >>> data = {"x": [0, 1, 1, 0], "labels": [0, 1, 0, 0], "source": ["web", "web", "app", "app"]}
@@ -121,7 +121,7 @@ class Run:
     ) -> Iterator[dict[str, Any]]:
         """Yield ``{"index": ..., "section/field": ...}`` by ascending index, in bounded memory.
 
-        ``pad`` and ``fill`` are those of ``read``. Each batch is padded to its own longest row.
+        ``pad`` and ``fill`` are as in ``read``. Each batch is padded to its own longest row.
         """
         batch_size = whole_number(batch_size, "batch_size")
         names = self._names(fields)
@@ -152,7 +152,7 @@ class Run:
 
 
 def sections_of(run: Run) -> Sections:
-    """Return the rows behind a run."""
+    """Return the ``Sections`` that hold a run's rows."""
     return run._sections
 
 

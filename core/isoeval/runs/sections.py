@@ -24,12 +24,12 @@ _REPEATS_AT_ONCE = 4096
 
 
 def is_private(section: str) -> bool:
-    """Say whether a section is one that only isoeval reads."""
+    """Return whether a section is one that only isoeval reads."""
     return section in (OWN_SECTION, SHARES)
 
 
 class Section:
-    """The shards of one section. Where a sample is in several, the earliest shard's row counts."""
+    """The shards of one section. If a sample is in several shards, the earliest shard's row is used."""
 
     def __init__(self, name: str, shards: Sequence[Shard]) -> None:
         self.name = name
@@ -78,7 +78,7 @@ class Section:
                 check_repeats(f"{self.name}/{field}", *repeats)
 
     def repeats(self, field: str) -> Iterator[tuple[Array, Rows, Rows]]:
-        """Yield the indices that were written again, with their first rows and their later ones."""
+        """Yield the indices that were written more than once, with their first rows and their later rows."""
         for start in range(0, len(self._later), _REPEATS_AT_ONCE):
             part = slice(start, start + _REPEATS_AT_ONCE)
             index = self._repeated[part]
@@ -93,7 +93,7 @@ class Section:
 
 
 class Sections(dict[str, Section]):
-    """The rows behind a ``Run``: its sections, by name."""
+    """A ``Run``'s sections, by name."""
 
     def __init__(self, shards: Mapping[str, Sequence[Shard]]) -> None:
         super().__init__({name: Section(name, parts) for name, parts in shards.items()})
@@ -108,7 +108,7 @@ class Sections(dict[str, Section]):
         }
 
     def locate(self, field: str) -> tuple[Section, str]:
-        """Return a field's section and its name there, given its full name, or its short one if that is unique."""
+        """Return a field's section and short name, given its full name or an unambiguous short name."""
         if field in self.places:
             return self.places[field]
         matches = [name for name in self.fields if self.places[name][1] == field]
@@ -125,7 +125,7 @@ class Sections(dict[str, Section]):
     def windows(
         self, fields: Sequence[str], index: Array, rows: int | None = None
     ) -> Iterator[tuple[Array, dict[str, Column]]]:
-        """Yield some samples in bounded memory, perhaps as views: in parts of ``rows`` at most, or else by shard."""
+        """Yield samples in bounded memory, perhaps as views: in chunks of at most ``rows``, or else shard by shard."""
         places = {field: self.places[field] for field in fields}
         step = min(self.rows_per_window(fields), rows or len(index))
         starts = [] if rows else [section.shard_starts for section, _ in places.values()]

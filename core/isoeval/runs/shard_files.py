@@ -25,7 +25,7 @@ Sections = Mapping[str, Sequence[Block]]
 
 
 def checked_format(name: object) -> str:
-    """Return the name of a format that can be written here."""
+    """Return a shard format's name, or raise if it is unknown or pyarrow is missing for it."""
     if name == "parquet":
         parquet.arrow()
     elif name != "npz":
@@ -46,7 +46,7 @@ class ShardFiles:
         self._stems: dict[str, str] = {}
 
     def write(self, sections: Sections, together: bool) -> list[ShardEntry]:
-        """Write each section's rows. In Parquet, those that always come ``together`` make one table."""
+        """Write each section's rows. In Parquet, sections that are always written ``together`` share one table."""
         tabled = [name for name in sections if self._format == "parquet" and not is_private(name)]
         indices = [indices_of(sections[name]) for name in tabled]
         joined = together and tabled and all(np.array_equal(indices[0], other) for other in indices)
@@ -112,7 +112,7 @@ def _fields_of(blocks: Sequence[Block]) -> dict[str, Field]:
 
 
 class _HashedFile:
-    """Hashes what passes through. It cannot seek, so each byte is written once."""
+    """A file wrapper that hashes what is written. It cannot seek, so each byte is written once."""
 
     closed = False
 

@@ -1,4 +1,4 @@
-"""Shards for reading: in memory, or in a file that is checked before it is believed."""
+"""Reading shards, from memory or from a file whose checksum is verified first."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class FileShard:
             return read() if is_mapped else self._unpacked.get((self._path, wanted), read)
 
     def _check(self, file: BinaryIO) -> memoryview:
-        """Return the file, mapped, having checked it unless it is as it was when last checked."""
+        """Memory-map the file and verify its checksum, unless its size and mtime are unchanged since the last check."""
         mapped = map_file(file.fileno())
         status = os.fstat(file.fileno())
         if self._checked != (status.st_size, status.st_mtime_ns):
@@ -114,7 +114,7 @@ class FileShard:
 
 @contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
-    """Yield a shard's file. Whatever goes wrong in reading it is an error that names it."""
+    """Open a shard's file, and convert any read error into a ``RunError`` that names the file."""
     try:
         with path.open("rb") as file:
             yield file

@@ -32,7 +32,7 @@ _OWN_FILE = re.compile(
 
 
 class Sink(Protocol):
-    """Takes one rank's shards, a commit at a time. Making one, ``read_back`` and ``complete`` are collective."""
+    """Stores one rank's shards, a commit at a time. Construction, ``read_back`` and ``complete`` are collective."""
 
     group: Group
 
@@ -41,7 +41,7 @@ class Sink(Protocol):
         """Where the shards go, unless they stay in memory."""
 
     def commit(self, sections: Mapping[str, Sequence[Block]], together: bool) -> None:
-        """Store one shard for each section: all of them, or none. ``together`` says that every batch has had all."""
+        """Store one shard per section, atomically. ``together`` means that every batch so far had all the sections."""
 
     def read_back(self) -> Run:
         """Return what all ranks have committed."""
@@ -50,11 +50,11 @@ class Sink(Protocol):
         """Mark the run complete, with its metrics and provenance."""
 
     def discard_if_empty(self) -> None:
-        """Leave no trace, if no rank has committed anything."""
+        """Remove anything that was created, if no rank has committed anything."""
 
 
 class MemorySink:
-    """Keeps the shards of a run that has no folder. In the end every rank has them all."""
+    """Keeps the shards of a run that has no folder. At the end, every rank has all of them."""
 
     folder = None
 
@@ -77,14 +77,14 @@ class MemorySink:
         return Run(shards, complete=False)
 
     def complete(self, run: Run) -> None:
-        """The run object is all that there is."""
+        """Do nothing: the run exists only in memory."""
 
     def discard_if_empty(self) -> None:
-        """Memory leaves no trace."""
+        """Do nothing: there are no files to remove."""
 
 
 class SpillingSink(MemorySink):
-    """Keeps the shards of one process's temporary run in memory, and those past a limit in a folder."""
+    """Keeps the shards of one process's temporary run in memory up to a limit, and spills the rest to a folder."""
 
     def __init__(self, group: Group, scratch: Path, max_bytes: int) -> None:
         super().__init__(group)
@@ -109,7 +109,7 @@ class SpillingSink(MemorySink):
 
 
 class FolderSink:
-    """Claims a folder, or a further attempt at its run, and commits shard files to it. Each rank writes its own."""
+    """Starts or resumes a run in a folder, and commits shard files to it. Each rank writes its own files."""
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ class FolderSink:
         sync: bool = True,
         earlier: Manifest | None = None,
     ) -> None:
-        """``earlier`` is the manifest of the run to go on with, with the commits that count."""
+        """``earlier`` is the manifest of the run to resume, with the commits to keep."""
         self.group = group
         self.folder = folder
         self._sync = sync
@@ -210,7 +210,7 @@ class FolderSink:
         return attempt, None
 
     def _remove_leftovers(self) -> None:
-        """Remove what killed attempts wrote and never committed, which a script that lists the shards would read."""
+        """Remove uncommitted files left by killed attempts, which a script that lists the shards would read."""
         commits = (commit for name, n in self._all_commits.items() for commit in read_commits(self.folder / name, n))
         kept = {*self._all_commits, *(entry.file for commit in commits for entry in commit)}
         for name in set(os.listdir(self.folder)) - kept:

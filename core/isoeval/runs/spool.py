@@ -17,7 +17,7 @@ _MOST_ROWS = 128 * 1024
 
 
 class Spool:
-    """Cuts rows into shards by size and by time, and commits them in the background.
+    """Splits rows into shards by size and by time, and commits them in the background.
 
     One commit is under way at a time, so it holds two shards' worth of rows at most.
     """
@@ -42,7 +42,7 @@ class Spool:
         return self._waiting + (self._committing if self._commit and not self._commit.done() else 0)
 
     def add(self, sections: Mapping[str, Block], rows: int) -> None:
-        """Take a copy of one batch, which has ``rows`` rows in each section."""
+        """Buffer a copy of one batch, which has ``rows`` rows in each section."""
         size = sum(block.nbytes for block in sections.values())
         with self._lock:
             if self._commit is not None and self._commit.done():
@@ -68,14 +68,14 @@ class Spool:
                 self._timer.start()
 
     def flush(self) -> None:
-        """Return once every row is committed."""
+        """Block until every row is committed."""
         with self._lock:
             self._cut()
             if self._commit is not None:
                 self._commit.result()
 
     def stop(self) -> None:
-        """End the background threads, once the commit that is under way has ended."""
+        """Stop the background threads, after waiting for the commit in progress."""
         with self._lock:
             self._cancel_timer()
             self._sections, self._waiting, self._slabs = {}, 0, Slabs(0)

@@ -1,4 +1,4 @@
-"""Columns that cannot be mapped from their files, kept so that none is unpacked over and over."""
+"""A cache of decoded columns that cannot be memory-mapped, so that they are not decoded repeatedly."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ MEMORY_BYTES = 80 * 1024**2
 
 
 class Unpacked:
-    """The last few stay in memory. One that is needed again after that, as shuffled rows are, goes to a file."""
+    """An LRU cache of columns. One that keeps being reloaded, as with shuffled rows, spills to a temporary file."""
 
     def __init__(self) -> None:
         self._recent: cachetools.LRUCache[Hashable, Column] = cachetools.LRUCache(MEMORY_BYTES, lambda c: c.nbytes)

@@ -1,4 +1,4 @@
-"""Writing a run: checking batches, and finishing on all ranks together."""
+"""Writing a run: validating batches, and finishing collectively on all ranks."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ MAX_AXES = 32
 
 
 def base_provenance() -> dict[str, Any]:
-    """Return what every run records of where it came from."""
+    """Return the provenance that every run has: creation time and versions."""
     return {
         "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "versions": {"isoeval": __version__, "python": platform.python_version(), "numpy": np.__version__},
@@ -38,7 +38,7 @@ def base_provenance() -> dict[str, Any]:
 
 
 class RunWriter:
-    """Checks batches of columns, and passes them on to a sink. It stands behind ``evaluate`` and the public writers."""
+    """Validates batches of columns and passes them to a sink. Used by ``evaluate`` and the public writers."""
 
     def __init__(
         self, sink: Sink, shard_bytes: int = SHARD_BYTES, size: int | None = None, allow_gaps: bool = False
@@ -58,12 +58,12 @@ class RunWriter:
         return self._spool.nbytes
 
     def flush(self) -> None:
-        """Return once every row so far is committed."""
+        """Block until every row so far is committed."""
         if not self.closed:
             self._spool.flush()
 
     def write(self, indices: Array | None, batch: Mapping[str, dict[str, Column]], rows: int) -> None:
-        """Take a copy of one batch of ``rows`` samples."""
+        """Validate and buffer a copy of one batch of ``rows`` samples."""
         with self._lock:
             if self.closed:
                 raise RunError("write() was called after the writer was closed. Open a writer on a new folder.")
@@ -117,7 +117,7 @@ class RunWriter:
         run.complete = True
 
     def abandon(self) -> None:
-        """Keep the rows so far. A failure of the disk must not hide the error that is being raised."""
+        """Close after an error, keeping the rows so far. Disk errors are suppressed so as not to hide that error."""
         self.closed = True
         try:
             with suppress(RunError):
