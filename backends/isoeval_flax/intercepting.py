@@ -1,7 +1,7 @@
-"""Standing in front of one module's calls.
+"""Intercepting the calls of one module.
 
-Python looks ``__call__`` up on the class, so the module is an instance of a subclass meanwhile. It carries a number,
-which the copies that NNX's transforms make of it carry too, so that their calls are seen as well.
+Python looks up ``__call__`` on the class, so the module's class is temporarily swapped for a subclass. The module is
+tagged with a number, which the copies made by NNX's transforms inherit, so that their calls are intercepted too.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def intercept(module: Any, around: Around) -> Callable[[], None]:
 
 @contextmanager
 def seeing_tracers() -> Iterator[None]:
-    """Intercept calls within a transform too, for a function that needs no values."""
+    """Also intercept calls inside a transform, for a callback that needs no concrete values."""
     token = _sees_tracers.set(True)
     try:
         yield
@@ -55,7 +55,7 @@ def seeing_tracers() -> Iterator[None]:
 
 
 def own_class(module: Any) -> type:
-    """Return a module's class, whether or not it is intercepted."""
+    """Return a module's original class, whether or not it is intercepted."""
     return type(module).__mro__[1] if NUMBER in vars(module) else type(module)
 
 

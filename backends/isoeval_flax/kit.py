@@ -1,4 +1,4 @@
-"""What the conformance rules need from Flax. The arrays are JAX's, and so is that part of the kit."""
+"""The conformance kit for Flax. Its arrays are JAX's, so the tensor methods come from JAX's kit."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ _NO_WEIGHTS = (nnx.RngState, nnx.Cache, nnx.Intermediate)
 
 
 def describe(path: str, module: Any, around: tuple[int, ...] = ()) -> Iterator[Layer]:
-    """Yield a module and those within it. ``around`` has the ids of those that it is in, which it may refer to."""
+    """Yield a module and its submodules. ``around`` holds the ids of its ancestors, which it may refer back to."""
     kind = next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), "other")
     if getattr(module, "batch_axis", None) and isinstance(module, nnx.LinearGeneral):
         kind = "other"

@@ -1,1 +1,1 @@
-"""JAX's arrays and devices. The name isoeval_jax belongs to a separate distribution, which this one gives way to."""
+"""The backend for JAX's arrays and devices. The name isoeval_jax belongs to a separate distribution, which wins."""

@@ -1,4 +1,4 @@
-"""JAX's devices, in isoeval's spelling."""
+"""JAX's devices, under isoeval's device names."""
 
 from typing import Any
 

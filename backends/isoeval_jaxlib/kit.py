@@ -1,4 +1,4 @@
-"""What the conformance rules need from JAX."""
+"""The conformance kit for JAX."""
 
 from typing import Any
 

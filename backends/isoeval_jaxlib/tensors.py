@@ -1,4 +1,4 @@
-"""JAX arrays to and from the host."""
+"""Converting JAX arrays to and from host arrays."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""The import of Keras, for the rest of this backend. Keras chooses its engine once, as it is imported."""
+"""Imports Keras for the rest of this backend. Keras chooses its engine once, at import."""
 
 import json
 import os
@@ -15,7 +15,7 @@ ENGINES = ("jax", "torch")
 
 
 def _import() -> Any:
-    """Keras's default engine is TensorFlow. If that is not installed, and no other is named, take one that is."""
+    """Import Keras. If no engine is configured and the default, TensorFlow, is missing, choose an installed one."""
     configured, home = "tensorflow", Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser()
     with suppress(OSError, ValueError, KeyError):
         configured = json.loads((home / "keras.json").read_bytes())["backend"]

@@ -1,4 +1,4 @@
-"""Backward passes of Keras layers, by the engine that Keras runs on."""
+"""Backward passes of Keras layers, using the engine that Keras runs on."""
 
 from __future__ import annotations
 

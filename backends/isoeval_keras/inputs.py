@@ -15,7 +15,7 @@ _KIND = inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
 def named_inputs(model: Any) -> dict[str, Any]:
-    """Return a functional or sequential model's symbolic inputs by name, in Keras's order. Other layers state none."""
+    """Return a functional or sequential model's symbolic inputs by name, in Keras's order. Other layers have none."""
     inputs = getattr(model, "inputs", None) if isinstance(model, (keras.Function, keras.Sequential)) else None
     if not inputs:
         return {}

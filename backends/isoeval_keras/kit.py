@@ -1,4 +1,4 @@
-"""What the conformance rules need from Keras. The tensors are its engine's, and so is that part of the kit."""
+"""The conformance kit for Keras. Its tensors are its engine's, so the tensor methods come from that engine's kit."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ def describe(model: Any) -> list[Layer]:
 
 
 def has_fused_activation(layer: Any) -> bool:
-    """Say whether a dense layer or a convolution applies an activation to its result."""
+    """Return whether a dense layer or a convolution applies an activation to its result."""
     is_affine = _kind_of(layer) in ("linear", "conv", "conv_transpose")
     return is_affine and vars(layer).get("activation") not in (None, keras.activations.linear)
 
@@ -73,7 +73,7 @@ def _describe(path: str, alias: str, value: Any, around: tuple[int, ...], is_pro
 
 
 def _members(value: Any) -> list[tuple[str, str, Any]]:
-    """Return the layers and containers of layers within one, each with its name here and in other frameworks."""
+    """Return a value's sublayers and containers of layers, each with its name in Keras and in other frameworks."""
     if isinstance(value, (keras.Sequential, keras.Function)) and isinstance(value, nn.Layer):
         layers = [layer for layer in value.layers if not isinstance(layer, nn.InputLayer)]
         return [

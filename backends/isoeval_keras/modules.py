@@ -1,4 +1,4 @@
-"""Keras layers and models. They have no mode of their own: each call is told ``training=False``."""
+"""Keras layers and models. They have no training mode: each call is passed ``training=False``."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class KerasModules(Modules):
 
 
 def _with_masks(around: Around, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Keras hangs a mask on a tensor, and has no public way to it. Tensors that are put in its place get it too."""
+    """Copy masks to substituted tensors. Keras attaches a mask to a tensor, with no public API to access it."""
     masking = import_module("keras.src.backend.common.masking")
     masks = [masking.get_keras_mask(leaf) for leaf in keras.tree.flatten((args, kwargs))]
 

@@ -1,4 +1,4 @@
-"""``.keras`` files, in Keras's safe mode, which runs no code that a file holds."""
+"""Running ``.keras`` files, in Keras's safe mode, which executes no code from the file."""
 
 from __future__ import annotations
 

@@ -21,8 +21,8 @@ class MegEngineDevices:
         return "cpu"
 
     def move(self, tensor: Any, device: str) -> Any:
-        """A network takes host arrays, and moves them itself."""
+        """Move nothing: a network takes host arrays, and transfers them itself."""
         return tensor
 
     def synchronize(self, device: str) -> None:
-        """A run returns when it is done."""
+        """Do nothing: runs are synchronous."""

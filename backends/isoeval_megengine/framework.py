@@ -1,4 +1,4 @@
-"""The import of MegEngine Lite, for the rest of this backend."""
+"""Imports MegEngine Lite for the rest of this backend."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ __all__ = ["float_mode_kept", "lite", "plain_errors"]
 
 @contextmanager
 def float_mode_kept() -> Iterator[None]:
-    """Loading MegEngine's libraries makes the processor flush subnormal numbers to zero, for NumPy too."""
+    """Restore the CPU's float mode. Loading MegEngine makes it flush subnormals to zero, which affects NumPy too."""
     maths, saved = ctypes.CDLL(ctypes.util.find_library("m")), ctypes.create_string_buffer(256)
     maths.fegetenv(saved)
     try:
@@ -28,7 +28,7 @@ with float_mode_kept():
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Lite logs each error to the root logger, which would give that a handler, and adds its own stack to it."""
+    """Strip Lite's backtrace from errors, and keep its error logging from adding a handler to the root logger."""
     handler = logging.NullHandler()
     logging.root.addHandler(handler)
     try:

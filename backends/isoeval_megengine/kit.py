@@ -1,4 +1,4 @@
-"""What the conformance rules need from MegEngine."""
+"""The conformance kit for MegEngine."""
 
 from __future__ import annotations
 

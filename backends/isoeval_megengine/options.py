@@ -1,4 +1,4 @@
-"""From the options of ``load_model`` to a Lite network. Most have to be set before it loads, and some after."""
+"""Applying the options of ``load_model`` to a Lite network. Most must be set before it loads, and some after."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _TYPES: dict[str, Any] = {
 
 
 def checked(options: RunnerOptions) -> dict[str, Any]:
-    """Return Lite's own options, having checked that each can take effect."""
+    """Return the Lite-specific options, after checking that each can take effect."""
     own, on_cpu = checked_options(options.engine, _TYPES, "MegEngine Lite"), options.device == "cpu"
     for name, value in own.items():
         if not isinstance(value, _TYPES[name]):
@@ -53,7 +53,7 @@ def checked(options: RunnerOptions) -> dict[str, Any]:
 
 
 def new_network(options: RunnerOptions, own: dict[str, Any], on_device: list[str]) -> Any:
-    """Return a network that is ready to load. ``on_device`` are the outputs that are to stay there."""
+    """Return a network that is ready to load. ``on_device`` names the outputs to keep on the device."""
     flags = lite.LiteOptions()
     for name in own.keys() & set(_FLAGS):
         setattr(flags, name, int(own[name]))

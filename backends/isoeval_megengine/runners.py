@@ -1,4 +1,4 @@
-"""``.mge`` files in MegEngine Lite. Its own callbacks crash when both are set, so the core's serve."""
+"""Running ``.mge`` files in MegEngine Lite. Lite's callbacks crash when both are set, so isoeval's are used instead."""
 
 from __future__ import annotations
 

@@ -50,7 +50,7 @@ class MpiChannel:
         importlib.import_module("mpi4py.run").set_abort_status(code)
 
     def _say_goodbye(self) -> None:
-        """A rank that exits stays in MPI_Finalize until all do, so one that waits for it has to be told."""
+        """Notify the peers that this rank is exiting, since it then blocks in MPI_Finalize until all ranks exit."""
         if not self._mpi.Is_finalized() and self.communicator != self._mpi.COMM_NULL:
             peers = [peer for peer in range(self.size) if peer != self.rank]
             with suppress(self._mpi.Exception):

@@ -1,4 +1,4 @@
-"""MPI, through mpi4py, as NumPy's engine. Importing mpi4py.MPI initialises MPI, so that is left until it is needed."""
+"""NumPy's distributed engine: MPI, through mpi4py. Importing mpi4py.MPI initialises MPI, so the import is lazy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""NumPy's one device."""
+"""NumPy's only device, the CPU."""
 
 from __future__ import annotations
 
@@ -16,4 +16,4 @@ class NumpyDevices:
         return tensor
 
     def synchronize(self, device: str) -> None:
-        """NumPy queues no work."""
+        """Do nothing: NumPy is synchronous."""

@@ -1,4 +1,4 @@
-"""What the conformance rules need from NumPy."""
+"""The conformance kit for NumPy."""
 
 from __future__ import annotations
 

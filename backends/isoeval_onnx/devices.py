@@ -13,7 +13,7 @@ _ON_CUDA = ("cuda", "tensorrt")
 
 
 def providers() -> dict[str, str]:
-    """Return the providers that compute on this machine, by their kind of device."""
+    """Return the execution providers that compute on this machine, by device type."""
     names = [name for name in ort.get_available_providers() if name != "AzureExecutionProvider"]
     return {re.sub("[^a-z]", "", name.removesuffix("ExecutionProvider").lower()): name for name in names}
 
@@ -27,11 +27,11 @@ class OnnxDevices:
         return "cpu"
 
     def move(self, tensor: Any, device: str) -> Any:
-        """A session takes host arrays, and moves them itself."""
+        """Move nothing: a session takes host arrays, and transfers them itself."""
         return tensor
 
     def synchronize(self, device: str) -> None:
-        """A run returns when it is done."""
+        """Do nothing: runs are synchronous."""
 
 
 def _cuda_count() -> int:

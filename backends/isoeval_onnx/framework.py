@@ -1,4 +1,4 @@
-"""The import of ONNX Runtime, for the rest of this backend. If isoeval is the first to import it, it sends nothing."""
+"""Imports ONNX Runtime for the rest of this backend, with telemetry off if isoeval is the first to import it."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""What the conformance rules need from ONNX."""
+"""The conformance kit for ONNX."""
 
 from __future__ import annotations
 

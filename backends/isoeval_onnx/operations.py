@@ -1,4 +1,4 @@
-"""An ONNX file, run by ONNX Runtime one node at a time."""
+"""Running an ONNX file in ONNX Runtime one node at a time."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class OnnxOperations:
 
 
 class _Stepper:
-    """Weights go in as inputs, so that nodes which do the same share a session, and none holds a copy."""
+    """Runs node by node. Weights are passed as inputs, so identical nodes share a session and none holds a copy."""
 
     def __init__(self, source: Path | tuple[bytes, ...], device: str) -> None:
         is_path = isinstance(source, Path)
@@ -95,7 +95,7 @@ def _subgraphs(node: Any) -> Iterator[Any]:
 
 
 def _reads(node: Any) -> list[str]:
-    """Return the names of a node's inputs, and of what its subgraphs take from outside."""
+    """Return the names of a node's inputs, and of the outer values that its subgraphs use."""
     names = [name for name in node.input if name]
     for graph in _subgraphs(node):
         own = {value.name for value in (*graph.input, *graph.initializer)} | {o for n in graph.node for o in n.output}
@@ -105,7 +105,7 @@ def _reads(node: Any) -> list[str]:
 
 
 def _in_order(graph: Any) -> list[Any]:
-    """Return the nodes, each after those that it reads. Converters and quantisers add theirs at the end."""
+    """Return the nodes in topological order. Converters and quantisers append their nodes at the end."""
     nodes = list(graph.node)
     makers = {name: place for place, node in enumerate(nodes) for name in node.output}
     done: dict[int, Any] = {}
@@ -134,7 +134,7 @@ def _operation_of(node: Any) -> Operation:
 
 
 def _module_of(name: str, scopes: str) -> str:
-    """Return a node's module: from torch's notes, or from a name such as ``/layer1/layer1.0/conv1/Conv``."""
+    """Return a node's module path: from torch's metadata, or from a name such as ``/layer1/layer1.0/conv1/Conv``."""
     with suppress(ValueError, SyntaxError, IndexError, TypeError):
         return str(ast.literal_eval(scopes)[-2])
     parts = [part for part in name.split("/")[:-1] if part]

@@ -1,4 +1,4 @@
-"""ONNX files in ONNX Runtime."""
+"""Running ONNX files in ONNX Runtime."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Arrays as ONNX Runtime's own values. Its ``run`` refuses bfloat16, and gives float8 as integers."""
+"""Converting arrays to and from ``OrtValue``, since a session's ``run`` rejects bfloat16 and returns float8 as ints."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TYPE_NUMBERS = {
 
 
 def is_beyond_numpy(value: Any) -> bool:
-    """Say whether a value is an array of a dtype that NumPy itself lacks."""
+    """Return whether a value is an array of a dtype that NumPy itself lacks."""
     return isinstance(value, np.ndarray) and value.dtype.name in _TYPE_NUMBERS
 
 

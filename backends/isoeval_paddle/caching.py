@@ -1,4 +1,4 @@
-"""What a cache has to know of Paddle's layers and tensors."""
+"""Caching support for Paddle's layers and tensors."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class PaddleCaching(Caching):
         return settings
 
     def state_of(self, value: Any) -> Mapping[str, Any] | None:
-        """Return what resuming compares of a value, if that is not just its attributes."""
+        """Return the state of a value to compare when resuming a run, if that is not just its attributes."""
         if isinstance(value, paddle.nn.Layer):
             hooks = [*value._forward_pre_hooks.values(), *value._forward_post_hooks.values()]
             # Weight norm and spectral norm compute a weight anew before each call.

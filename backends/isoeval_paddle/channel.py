@@ -1,8 +1,8 @@
 """Exchanging bytes within a Paddle process group.
 
-Paddle's gloo gives up on a late rank after 30 s, whatever it is told. So two ranks first meet on the group's
-store, under our own deadline, and only then send. Its gloo also numbers every operation of a group, which
-messages between some of the members would put out of step. So each pair has a gloo group of its own.
+Paddle's gloo times out on a late rank after 30 s, whatever timeout is set. So two ranks first rendezvous on the group's
+store, with our own deadline, and only then send. Paddle's gloo also numbers every operation of a group, and messages
+between only some members would desynchronise that count. So each pair has a separate gloo group.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class PaddleChannel:
             raise RanksLostError(lost, timed_out=False)
 
     def abandon(self, code: int) -> None:
-        """Paddle waits for no rank at exit."""
+        """Do nothing: Paddle does not wait for other ranks at exit."""
 
     def _key(self, *parts: object) -> str:
         return "/".join(map(str, ("isoeval", self._group.id, *parts)))
@@ -104,7 +104,7 @@ class PaddleChannel:
             time.sleep(min(waited / 20, 0.02))
 
     def _has_ended(self, peer: int) -> bool:
-        """The store does not notice a rank's end. On this host we can; on another, its launcher does."""
+        """Return whether a peer on this host has exited, which the store misses. Elsewhere, its launcher detects it."""
         host, pid = divmod(self._store.add(self._key("process", peer), 0), 2**32)
         return bool(host == self._host and not is_running(pid))
 
@@ -125,7 +125,7 @@ class PaddleChannel:
 
 
 def _host_number() -> int:
-    """Return a positive number that processes share only if they can see each other's ids."""
+    """Return a positive number that processes share only if they can see each other's process ids."""
     identity = socket.gethostname()
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         identity += boot.read() + os.readlink("/proc/self/ns/pid")

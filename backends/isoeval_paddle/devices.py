@@ -1,4 +1,4 @@
-"""Paddle's devices. Its ``gpu:1`` is ``cuda:1`` to isoeval."""
+"""Paddle's devices. Paddle's ``gpu:1`` is ``cuda:1`` in isoeval."""
 
 from __future__ import annotations
 

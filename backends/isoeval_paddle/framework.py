@@ -1,4 +1,4 @@
-"""The import of Paddle, for the rest of this backend, with its side effects on the process undone."""
+"""Imports Paddle for the rest of this backend, and undoes the import's side effects on the process."""
 
 from __future__ import annotations
 

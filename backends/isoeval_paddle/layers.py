@@ -86,7 +86,7 @@ def describe_layer(path: str, module: Any, alias: str) -> list[Layer]:
 
 
 def _cells_weights(module: Any) -> Iterator[tuple[str, Any]]:
-    """Yield a recurrent layer's weights by torch's names. Its own such names are wrong with a projection."""
+    """Yield a recurrent layer's weights under torch's names. Paddle's torch-style names are wrong with a projection."""
     for number, layer in enumerate(module):
         for suffix, cell in zip(
             ("", "_reverse"), (c for c in layer.sublayers() if isinstance(c, nn.RNNCellBase)), strict=False
@@ -125,7 +125,7 @@ def _settings_of(module: Any, kind: str) -> dict[str, Any]:
 
 
 def _padding_of(padding: Any, name: str, data_format: str) -> Any:
-    """Paddle also takes a number for each side of each axis, in a row or in pairs, and pairs for all of the axes."""
+    """Normalise a padding. Paddle also takes two numbers per axis, flat or in pairs, and pairs for all tensor axes."""
     if not isinstance(padding, (list, tuple)) or (axes := re.search(r"(\d)D", name)) is None:
         return padding
     sides, count = np.ravel(padding), int(axes[1])

@@ -1,4 +1,4 @@
-"""Paddle's data loaders, taken apart and run on chosen batches."""
+"""Inspecting Paddle's data loaders, and running them on selected batches."""
 
 from __future__ import annotations
 
@@ -109,13 +109,13 @@ def _has_own_loop(loader: Any) -> bool:
 
 
 def _is_opaque(loader: Any) -> bool:
-    """Say whether a subclass's own ``__iter__`` gets its batches in another way than from that of its base."""
+    """Return whether a subclass's ``__iter__`` gets its batches other than from the base class's ``__iter__``."""
     names = getattr(getattr(type(loader).__iter__, "__code__", None), "co_names", ())
     return _has_own_loop(loader) and "__iter__" not in names
 
 
 def _replay(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-    """Run a subclass's ``__iter__`` on a copy of the loader in which the base class only hands out given batches."""
+    """Run a subclass's ``__iter__`` on a copy of the loader whose base class only yields the given batches."""
     members = {
         "__iter__": lambda self: batches,
         "__getattr__": lambda self, name: getattr(loader.dataset, name),

@@ -1,4 +1,4 @@
-"""The operations of a Paddle layer. Paddle has no function mode, so its functions are wrapped for a while."""
+"""Tracing a Paddle layer's operations. Paddle has no torch-style function mode, so its functions are patched."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class PaddleOperations:
 
 
 def _functions() -> list[tuple[Any, str, Callable[..., Any]]]:
-    """Return the kernels, and the functions and methods that stand for one operation. Attention has several."""
+    """Return the kernels, and the functions and methods that count as one operation. Attention counts as several."""
     functional, found = paddle.nn.functional, []
     for owner in (paddle, paddle._C_ops, paddle.linalg, functional):
         for name, value in vars(owner).items():
@@ -59,7 +59,7 @@ class _Watcher:
         self._is_within = False
 
     def stop(self) -> None:
-        """A module that was imported meanwhile may keep a wrapper."""
+        """Disable the wrappers, since a Python module imported while they were installed may still hold one."""
         self._thread = None
 
     def around(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:

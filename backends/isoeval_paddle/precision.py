@@ -1,4 +1,4 @@
-"""A Paddle layer computed in float32, by handing it other tensors when it asks for its own."""
+"""Running a Paddle layer in float32, by substituting its tensors when it reads them."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class PaddlePrecision:
 
 
 class _StandIns(OrderedDict[str, Any]):
-    """A layer's tensors. Reading one as an attribute gives its stand-in."""
+    """A layer's tensors. Reading one as an attribute returns its substitute."""
 
     def __init__(self, tensors: Any, stand_in: Callable[[Any], Any]) -> None:
         super().__init__(tensors)

@@ -1,6 +1,6 @@
 """Reading a Paddle inference model's two files, before the predictor does.
 
-The predictor tells no shapes, and takes a file of weights that is cut short without a word.
+The predictor reports no shapes, and silently accepts a truncated weights file.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class Program(NamedTuple):
 
 
 def read_program(path: Path) -> Program:
-    """Return what a ``.json`` or ``.pdmodel`` file states."""
+    """Parse a ``.json`` or ``.pdmodel`` file."""
     data = path.read_bytes()
     program = _read_json(path, data) if path.suffix == ".json" else _read_protobuf(data)
     if not program.outputs:
@@ -36,7 +36,7 @@ def read_program(path: Path) -> Program:
 
 
 def check_weights(path: Path, weights: list[TensorSpec]) -> None:
-    """Raise unless a file holds just these weights, whole. They are stored in the order of their names."""
+    """Raise unless a file holds exactly these weights, untruncated. They are stored sorted by name."""
     if not path.is_file():
         raise ModelError(f"The weights {str(path)!r} are missing. Keep both files of paddle.jit.save together.")
     with path.open("rb") as file:

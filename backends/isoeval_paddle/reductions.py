@@ -1,4 +1,4 @@
-"""Large Paddle tensors to a few numbers, on their own device."""
+"""Reducing large Paddle tensors to a few numbers, on their device."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Inference models in the Paddle Inference predictor."""
+"""Running inference models in the Paddle Inference predictor."""
 
 from __future__ import annotations
 
@@ -140,7 +140,7 @@ def _config(path: Path, weights: Path, options: RunnerOptions, scratch: str) -> 
 
 
 def _apply(config: Any, name: str, value: Any) -> None:
-    """Call a method with a tuple or dict as its arguments, another value as its only one, or with True with none."""
+    """Call a config method. A tuple or dict is unpacked, and True calls a method that takes no arguments."""
     method = getattr(config, name)
     args, kwargs = ((), value) if isinstance(value, dict) else (value if isinstance(value, tuple) else (value,), {})
     takes_none = re.match(r"\w+\(self: [\w.]+\)", method.__doc__ or "")

@@ -1,4 +1,4 @@
-"""Which samples a Paddle batch sampler picks, with its shuffling, sharding and ``drop_last`` set aside."""
+"""Which samples a Paddle batch sampler selects, ignoring its shuffling, sharding and ``drop_last``."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ io = paddle.io
 
 
 def only_batches(batches: Any) -> bool:
-    """Say whether a batch sampler does nothing but cut samples into batches of one size."""
+    """Return whether a batch sampler only splits the samples into batches of one size."""
     return type(batches).__iter__ in (io.BatchSampler.__iter__, io.DistributedBatchSampler.__iter__)
 
 
 def picks_of(batches: Any, length: int) -> Callable[[], Iterable[Iterable[int]]] | None:
-    """Return a function that draws one pass of a batch sampler, or None if it picks every sample in any batches."""
+    """Return a function that draws one epoch of a batch sampler, or None if the sampler selects every sample."""
     if type(batches).__iter__ is io.BatchSampler.__iter__:
         return None if _picks_all(batches.sampler, length) else lambda: [batches.sampler]
     if only_batches(batches) and len(batches.dataset) == length:
@@ -35,7 +35,7 @@ def picks_of(batches: Any, length: int) -> Callable[[], Iterable[Iterable[int]]]
 
 
 def is_in_order(batches: Any) -> bool:
-    """Say whether a batch sampler is known to keep the data set's order."""
+    """Return whether a batch sampler is known to keep the dataset's order."""
     if type(batches) is io.DistributedBatchSampler:
         return not batches.shuffle
     return type(batches) is io.BatchSampler and type(batches.sampler) is io.SequenceSampler

@@ -15,9 +15,9 @@ _CONNECT_SECONDS = 60
 
 
 def connect_to_job() -> tuple[Any, str]:
-    """Return a connection of our own to the job's store, and this host's address on the way to it.
+    """Return a new connection to the job's store, and the local address that this host uses to reach it.
 
-    The program's connection is left alone: Paddle's is not safe to share between threads.
+    The program's existing connection is not used, since Paddle's connections are not thread-safe.
     """
     addresses = [os.environ.get(name, "") for name in ("MASTER_PORT", "PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS")]
     ports = {address.split(",")[0].rpartition(":")[2] for address in addresses}
@@ -52,7 +52,7 @@ def serve(host: str, tries: int = 5) -> tuple[Any, int]:
 
 
 def _connections() -> Iterator[tuple[socket.socket, int]]:
-    """Lend each of this process's TCP connections in turn, with its peer's port."""
+    """Yield each of this process's TCP connections as a temporary socket object, with its peer's port."""
     for number in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
             blocking, connection = os.get_blocking(number), socket.socket(fileno=number)

@@ -1,4 +1,4 @@
-"""Paddle tensors to and from the host."""
+"""Converting Paddle tensors to and from host arrays."""
 
 from __future__ import annotations
 

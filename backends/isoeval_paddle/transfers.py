@@ -1,4 +1,4 @@
-"""Copies to and from Paddle's devices. They block, which the thread that loads ahead hides for uploads."""
+"""Copies to and from Paddle's devices. They are blocking, but the prefetch thread hides that for uploads."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a cache has to know of PyTorch's modules and tensors."""
+"""Caching support for PyTorch's modules and tensors."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class TorchCaching(Caching):
         return {name: value for name, value in attributes.items() if name not in left_out}
 
     def state_of(self, value: Any) -> Mapping[str, Any] | None:
-        """Return what resuming compares of a value, if that is not just its attributes."""
+        """Return the state of a value to compare when resuming a run, if that is not just its attributes."""
         if isinstance(value, torch.jit.ScriptModule):
             return script_state(value)
         if not isinstance(value, torch.nn.Module):

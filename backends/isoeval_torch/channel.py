@@ -51,10 +51,10 @@ class TorchChannel:
             raise RanksLostError(sorted(lost), timed_out=False)
 
     def abandon(self, code: int) -> None:
-        """torch waits for no rank at exit."""
+        """Do nothing: torch does not wait for other ranks at exit."""
 
     def meet(self, peers: set[int], timeout: float) -> None:
-        """Wait for some ranks in the group's store. NCCL ends the process if a message waits past its own timeout."""
+        """Rendezvous with some ranks on the group's store, since NCCL kills the process if a message times out."""
         store, deadline = self._group.get_group_store(), time.monotonic() + timeout
         self._meetings.update(peers)
         for peer in peers:

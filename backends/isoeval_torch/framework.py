@@ -1,4 +1,4 @@
-"""The import of torch, for the rest of this backend."""
+"""Imports torch for the rest of this backend."""
 
 import torch
 

@@ -44,12 +44,12 @@ _SETTINGS = {
 
 
 def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
-    """Return the module that torch.compile has wrapped in this one, if it has."""
+    """Return the original module if this one is a torch.compile wrapper."""
     return dict(module.named_children()).get("_orig_mod")
 
 
 def is_fabric_wrapper(module: torch.nn.Module) -> bool:
-    """Say whether this is what Lightning Fabric's ``setup`` returns. The user's module is its ``module``."""
+    """Return whether this is what Lightning Fabric's ``setup`` returns. The user's module is its ``module``."""
     checks = (getattr(sys.modules.get(name), "is_wrapped", None) for name in ("lightning.fabric", "lightning_fabric"))
     return any(check is not None and check(module) for check in checks)
 

@@ -1,4 +1,4 @@
-"""PyTorch's data loaders, taken apart and run on chosen batches."""
+"""Inspecting PyTorch's data loaders, and running them on selected batches."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def _has_own_loop(loader: Any) -> bool:
 
 
 def _is_opaque(loader: Any) -> bool:
-    """Say whether a subclass's own ``__iter__`` gets its batches in another way than from that of its base."""
+    """Return whether a subclass's ``__iter__`` gets its batches other than from the base class's ``__iter__``."""
     names = getattr(getattr(type(loader).__iter__, "__code__", None), "co_names", ())
     return _has_own_loop(loader) and "__iter__" not in names
 
@@ -112,7 +112,7 @@ def _first_item(convert: Callable[[Any], Any], items: list[Any]) -> Any:
 
 
 class _ReadyBatches(io.IterableDataset[Any]):
-    """Stands in for a data set, with its attributes."""
+    """A proxy for a dataset, which exposes the dataset's attributes."""
 
     def __init__(self, batches: Iterator[Any], dataset: Any) -> None:
         self._batches = batches
@@ -129,7 +129,7 @@ class _ReadyBatches(io.IterableDataset[Any]):
 
 
 def _replay(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-    """Run a subclass's ``__iter__`` on a copy of the loader in which the base class only hands out given batches."""
+    """Run a subclass's ``__iter__`` on a copy of the loader whose base class only yields the given batches."""
     ready = _ReadyBatches(batches, loader.dataset)
     plain = io.DataLoader(ready, batch_size=None, collate_fn=lambda batch: batch, generator=torch.Generator())
     twin = copy.copy(loader)

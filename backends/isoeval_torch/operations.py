@@ -1,4 +1,4 @@
-"""The operations of a PyTorch module, through a function mode, and those of an exported program."""
+"""Tracing the operations of a PyTorch module, with a torch function mode, and those of an exported program."""
 
 from __future__ import annotations
 
@@ -120,7 +120,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """Compute fused attention in steps, whose values a port that spells it out has too."""
+    """Compute fused attention step by step, so that its intermediate values can match those of an unfused port."""
     if dropout_p or query.dtype.itemsize < 4 or query.is_nested or torch.is_autocast_enabled(query.device.type):
         return None
 

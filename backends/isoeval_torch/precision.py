@@ -1,4 +1,4 @@
-"""A PyTorch module computed in float32, by widening the arguments of each operation."""
+"""Running a PyTorch module in float32, by upcasting the arguments of each operation."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class TorchPrecision:
 
 @contextmanager
 def as_stored() -> Iterator[None]:
-    """Leave tensors as they are, also within ``in_float32``."""
+    """Disable upcasting, even inside ``in_float32``."""
     token = _paused.set(True)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Large PyTorch tensors to a few numbers, on their own device."""
+"""Reducing large PyTorch tensors to a few numbers, on their device."""
 
 from __future__ import annotations
 

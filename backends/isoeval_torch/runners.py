@@ -1,4 +1,4 @@
-"""Exported programs and TorchScript files."""
+"""Running exported programs and TorchScript files."""
 
 from __future__ import annotations
 
@@ -172,7 +172,7 @@ def _spec_of(name: str, value: Any) -> TensorSpec:
 
 @contextmanager
 def _failures_kept() -> Iterator[list[BaseException]]:
-    """torch.export.load logs why it fails, and raises only that it has."""
+    """Capture the cause of a failure, which torch.export.load logs but leaves out of its exception."""
     failures: list[BaseException] = []
 
     def keep(record: Any) -> bool:

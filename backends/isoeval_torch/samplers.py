@@ -1,4 +1,4 @@
-"""Which samples a PyTorch sampler picks, with its shuffling, sharding and ``drop_last`` set aside."""
+"""Which samples a PyTorch sampler selects, ignoring its shuffling, sharding and ``drop_last``."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Picks = Callable[[], Iterable[Iterable[int]]]
 
 
 def library_of(value: object) -> str:
-    """Return the top-level package of a value's own class. accelerate's loaders give another as ``__class__``."""
+    """Return the top-level package of a value's real class. accelerate's loaders override ``__class__``."""
     return type(value).__module__.partition(".")[0]
 
 
@@ -26,14 +26,14 @@ def unwrapped(batches: Any) -> Any:
 
 
 def only_batches(batches: Any) -> bool:
-    """Say whether a batch sampler does nothing but cut its sampler's picks into batches."""
+    """Return whether a batch sampler only splits its sampler's indices into batches."""
     # Lightning's wrapper for predicting has the attributes of the batch sampler that it wraps.
     is_wrapper = "lightning" in library_of(batches) and vars(batches).keys() >= {"sampler", "batch_size", "drop_last"}
     return is_wrapper or type(batches).__iter__ is io.BatchSampler.__iter__
 
 
 def picks_of(batches: Any, length: int) -> Picks | None:
-    """Return a function that draws one pass of a batch sampler, or None if it picks every sample in any batches."""
+    """Return a function that draws one epoch of a batch sampler, or None if the sampler selects every sample."""
     if not only_batches(batches):
         twin = _unsharded(batches)
         if hasattr(twin, "sampler"):
@@ -52,7 +52,7 @@ def picks_of(batches: Any, length: int) -> Picks | None:
 
 
 def is_in_order(sampler: Any) -> bool:
-    """Say whether a sampler is known to keep the data set's order."""
+    """Return whether a sampler is known to keep the dataset's order."""
     return type(sampler) is io.SequentialSampler or (type(sampler) is io.DistributedSampler and not sampler.shuffle)
 
 
@@ -66,7 +66,7 @@ def _picks_all(sampler: Any, length: int) -> bool:
 
 
 def _unsharded(sampler: Any) -> Any:
-    """Return a copy of a sampler that is the only rank's, and drops nothing."""
+    """Return a copy of a sampler, configured for a single rank and to drop nothing."""
     if not hasattr(sampler, "__dict__"):
         return sampler
     twin = copy.copy(sampler)

@@ -36,7 +36,7 @@ _SPARSE_PARTS = {
 
 
 def state_of(value: Any) -> Mapping[str, Any] | None:
-    """Return the parts of a tensor or other object that is not a module, if it has to be taken apart."""
+    """Return the components of a tensor or other non-module object, if it has to be decomposed."""
     if isinstance(value, torch.Tensor):
         return _tensor_parts(value)
     if isinstance(value, torch._C.ScriptModule):
@@ -55,7 +55,7 @@ def state_of(value: Any) -> Mapping[str, Any] | None:
 
 
 def without_loading_notes(value: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the attributes without those in which transformers notes how it loaded and called a model."""
+    """Return the attributes, except those in which transformers records how it loaded and called a model."""
     left_out = _LOADING_NOTES
     if _is_from_transformers(value, "modeling_utils", "PreTrainedModel"):
         base = sys.modules["transformers.modeling_utils"].PreTrainedModel
@@ -64,7 +64,7 @@ def without_loading_notes(value: Any, attributes: Mapping[str, Any]) -> dict[str
 
 
 def script_state(module: Any) -> dict[str, Any]:
-    """Return a scripted or traced module's attributes, and the code that has its constants."""
+    """Return a scripted or traced module's attributes, and its code, which includes its constants."""
     # torch has no public list of a script module's attributes or methods.
     kind: Any = torch._C.ConcreteModuleType.from_jit_type(module._c._type())
     methods = {name: _code_of(module._c._get_method(name)) for name in module._c._method_names()}

@@ -1,4 +1,4 @@
-"""PyTorch tensors to and from the host."""
+"""Converting PyTorch tensors to and from host arrays."""
 
 from __future__ import annotations
 

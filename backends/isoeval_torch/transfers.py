@@ -1,4 +1,4 @@
-"""Copies to and from a CUDA device, through pinned memory and beside its work. Other devices get plain copies."""
+"""Copies to and from a CUDA device, through pinned memory and overlapped with compute. Others get plain copies."""
 
 from __future__ import annotations
 

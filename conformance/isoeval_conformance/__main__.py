@@ -1,4 +1,4 @@
-"""``python -m isoeval_conformance``."""
+"""The entry point for ``python -m isoeval_conformance``."""
 
 from isoeval_conformance.cli import main
 

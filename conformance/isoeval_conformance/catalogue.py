@@ -1,6 +1,6 @@
 """Single layers that a kit may build: their canonical kinds, settings and weights, and what they compute.
 
-Each entry's first text says how to build it, in torch's spelling.
+Each entry's first string shows how to build the layer, using torch's names.
 """
 
 from __future__ import annotations

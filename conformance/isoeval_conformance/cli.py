@@ -1,4 +1,4 @@
-"""``isoeval-conformance``."""
+"""The ``isoeval-conformance`` command."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""How a rule states what it expects."""
+"""The assertion helpers that rules use."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from isoeval.text import summary_of
 
 
 class Violation(Exception):
-    """A value is not what a rule expects."""
+    """Raised when a value is not what a rule expects."""
 
     def __init__(self, value: str, expected: str) -> None:
         super().__init__(value, expected)
@@ -21,11 +21,11 @@ class Violation(Exception):
 
 
 class NotApplicable(Exception):
-    """A rule has nothing to check here. It is shown as unsupported, never as passed."""
+    """Raised when a rule has nothing to check. The rule is reported as unsupported, never as passed."""
 
 
 def shown(value: Any) -> str:
-    """Return a value in one short line."""
+    """Format a value as one short line."""
     if isinstance(value, np.ndarray):
         flat = value.reshape(-1)[:12]
         plain = (
@@ -37,7 +37,7 @@ def shown(value: Any) -> str:
 
 
 def expect(holds: bool, value: str, expected: str) -> None:
-    """Fail with these words unless something holds."""
+    """Fail with the given description unless a condition holds."""
     if not holds:
         raise Violation(value, expected)
 
@@ -49,7 +49,7 @@ def expect_equal(value: Any, expected: Any) -> None:
 
 
 def expect_bits(value: Any, expected: Array) -> None:
-    """Fail unless a value is a NumPy array of the expected dtype, shape and bits."""
+    """Fail unless a value is a NumPy array that has the expected dtype and shape, and is bitwise identical."""
     if not isinstance(value, np.ndarray):
         raise Violation(f"a {type(value).__qualname__}: {shown(value)}", shown(expected))
     if (value.dtype, value.shape) != (expected.dtype, expected.shape):
@@ -67,7 +67,7 @@ def expect_bits(value: Any, expected: Array) -> None:
 
 
 def expect_close(value: Array, expected: Array, share: float = 2e-3) -> None:
-    """Fail unless two arrays agree within a share of the largest value. The default allows for TF32 on a GPU."""
+    """Fail unless two arrays agree within a fraction of the largest value. The default allows for TF32 on a GPU."""
     if value.shape != expected.shape or not np.allclose(value, expected, rtol=0, atol=share * np.abs(expected).max()):
         raise Violation(shown(value), f"close to {shown(expected)}")
 

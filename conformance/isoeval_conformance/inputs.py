@@ -1,4 +1,4 @@
-"""The arrays that the rules work on: fixed ones, and seeded random ones that start small."""
+"""The rules' test arrays: fixed ones, and seeded random ones that start small."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def array_of(dtype: str, shape: Sequence[int], seed: int = 0) -> Array:
 
 
 def special_values(dtype: str) -> Array:
-    """Return the bit patterns at the edges: both zeros, the smallest subnormals, and all bits set."""
+    """Return the edge-case bit patterns: both zeros, the smallest subnormals, and all bits set."""
     kind = host_dtype(dtype)
     width = kind.itemsize // (2 if "complex" in dtype else 1)
     sign = 1 << (8 * width - 1)
@@ -64,7 +64,7 @@ def random_batches(size: int, seed: int) -> list[Array]:
 
 
 def model_weights() -> dict[str, Array]:
-    """Return the weights of the kit's model. All are square, so that no shape gives a layout away."""
+    """Return the weights of the kit's model. All are square, so that a layout cannot be inferred from a shape."""
     random = np.random.default_rng(0)
     shapes = {"conv.weight": (2, 2, 2, 2), "conv.bias": (2,), "fc.weight": (8, 8), "fc.bias": (8,)}
     weights = {name: random.normal(size=shape) for name, shape in shapes.items()}
@@ -78,7 +78,7 @@ def model_inputs(count: int = 5) -> Array:
 
 
 def model_outputs(weights: dict[str, Array], x: Array) -> Array:
-    """Return what the kit's model gives in evaluation mode, computed in NumPy."""
+    """Return the expected outputs of the kit's model in evaluation mode, computed in NumPy."""
     windows = np.lib.stride_tricks.sliding_window_view(x, (2, 2), axis=(2, 3))
     y = np.einsum("ncyxij,ocij->nyxo", windows, weights["conv.weight"]) + weights["conv.bias"]
     y = (y - weights["norm.running_mean"]) / np.sqrt(weights["norm.running_var"] + 1e-5)

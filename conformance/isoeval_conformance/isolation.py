@@ -25,7 +25,7 @@ _START = (
 
 
 def command_for(module: str, *arguments: Any) -> list[str]:
-    """Return the command that calls a module's ``serve`` in a new interpreter, with this one's module path."""
+    """Return the command that calls a module's ``serve`` in a new interpreter, with the current module search path."""
     return [sys.executable, "-c", _START, json.dumps([list(map(str, sys.path)), module, *arguments])]
 
 

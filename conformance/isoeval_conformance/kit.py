@@ -1,9 +1,9 @@
-"""What the rules need from a framework.
+"""The kit protocols: the framework-specific fixtures that the rules need.
 
-A backend's author registers a class in the entry-point group ``isoeval.conformance``, under the backend's name.
-It has the methods of ``Kit``, and those of the protocol for each further capability. There is nothing to inherit.
-A kit calls the framework directly and never the backend, so that it is a second opinion. A member that is marked
-``@optional`` may be left out: the rules that need it are then unsupported.
+A backend's author registers a class in the entry-point group ``isoeval.conformance``, under the backend's name. The
+class has the methods of ``Kit``, and those of the protocol for each further capability. It needs no base class. A kit
+calls the framework directly and never the backend, so that it is an independent check. A member marked ``@optional``
+may be omitted: the rules that need it are then reported as unsupported.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ GROUP = "isoeval.conformance"
 
 
 class Kit(Protocol):
-    """For the capability ``tensors``. A backend with ``tensors_from`` gets these from that backend's kit."""
+    """Fixtures for the ``tensors`` capability. A backend with ``tensors_from`` uses that backend's kit for these."""
 
     mutable: bool
     """Whether tensors can change in place. If not, ``overwrite`` is never called."""
@@ -44,20 +44,20 @@ class Kit(Protocol):
         """Return the address of the first element."""
 
     def state(self, tensor: Any) -> Any:
-        """Return whatever else a caller could see change, such as strides and the need for a gradient."""
+        """Return any other state that a caller could see change, such as strides and whether it requires a gradient."""
 
     def overwrite(self, tensor: Any, array: Array) -> None:
         """Set a float32 tensor's values in place."""
 
     def oddities(self) -> Mapping[str, tuple[Any, Array]]:
-        """Return the framework's unusual tensors, such as one that needs a gradient, each with its values."""
+        """Return the framework's unusual tensors, such as one that requires a gradient, each with its values."""
 
     def unreadables(self) -> Mapping[str, Any]:
-        """Return tensors that have no plain values, such as sparse ones."""
+        """Return tensors whose values cannot be read as a plain array, such as sparse ones."""
 
 
 class ModulesKit(Protocol):
-    """For the capability ``modules``."""
+    """Fixtures for the ``modules`` capability."""
 
     def model(self, weights: Mapping[str, Array]) -> Any:
         """Return a model in training mode, with the given weights, which are in the canonical layout.
@@ -73,16 +73,16 @@ class ModulesKit(Protocol):
         """Put one layer in evaluation mode; with an empty path, the whole model."""
 
     def needs_gradient(self, tensor: Any) -> bool:
-        """Say whether gradients would flow back through a tensor."""
+        """Return whether gradients would flow back through a tensor."""
 
     def process_state(self) -> Any:
         """Return the framework's global switches for gradients and modes."""
 
     def weight_updates(self) -> Mapping[str, Callable[[Any], None]]:
-        """Return each way that the framework has to change a weight, as a function that doubles ``fc.weight``."""
+        """Return each of the framework's ways to update a weight, as a function that doubles ``fc.weight``."""
 
     def numeric_switches(self) -> Mapping[str, Callable[[], AbstractContextManager[Any]]]:
-        """Return the settings that can change a result, each as a block in which it is changed."""
+        """Return the settings that can affect a result, each as a context manager that changes the setting."""
 
     @optional
     def nested_model(self, weights: Mapping[str, Array]) -> Any:
@@ -97,20 +97,23 @@ class ModulesKit(Protocol):
 
     @optional
     def layer_samples(self) -> Mapping[str, Any]:
-        """Return those layers of ``isoeval_conformance.catalogue`` that the framework has, by their names there."""
+        """Return the layers of ``isoeval_conformance.catalogue`` that the framework has, by their catalogue names."""
 
     @property
     @optional
     def channels_last(self) -> bool:
-        """Whether those layers take images with their channels last. By default False."""
+        """Whether the layers of ``layer_samples`` take channels-last images. By default False."""
 
     @optional
     def adapter(self) -> tuple[Any, Callable[[], bool]]:
-        """Return a training module that overrides the method which sets its mode, and whether that last said train."""
+        """Return a module in training mode that overrides the method which sets its mode, and a function.
+
+        The function returns whether that method was last called to set training mode.
+        """
 
     @optional
     def can_train_with(self, tensor: Any) -> bool:
-        """Say whether a tensor can be used in a computation whose gradients are taken."""
+        """Return whether a tensor can be used in a computation whose gradients are taken."""
 
     @optional
     def shortcuts(self) -> Mapping[str, tuple[Any, str]]:
@@ -118,7 +121,7 @@ class ModulesKit(Protocol):
 
     @optional
     def narrowing_models(self) -> Mapping[str, Any]:
-        """For ``precision``: return modules that give back an input of shape (2, 4), but rounded to 16 bits."""
+        """For ``precision``: return modules that return their input of shape (2, 4), rounded to 16 bits."""
 
     @optional
     def sgd(self, parameters: Sequence[Any]) -> Any:
@@ -126,10 +129,10 @@ class ModulesKit(Protocol):
 
 
 class CachingKit(Protocol):
-    """For the capability ``caching``."""
+    """Fixtures for the ``caching`` capability."""
 
     def hook(self, model: Any, path: str, function: Callable[[], None]) -> None:
-        """Have a function called after each run of one layer."""
+        """Register a callback that runs after each call of one layer."""
 
     def draw(self) -> None:
         """Draw a random number from the framework's default generator."""
@@ -139,11 +142,11 @@ class CachingKit(Protocol):
 
     @optional
     def observers(self) -> Mapping[str, Callable[[Any, Callable[[], None]], AbstractContextManager[Any]]]:
-        """Return other ways to watch a model's calls, such as pre-hooks: blocks in which a function gets called."""
+        """Return other ways to observe a model's calls, such as pre-hooks, as context managers that run a callback."""
 
     @optional
     def with_gradient(self, model: Any, array: Array) -> Any:
-        """Stop the gradients of a model's weights, and return an input that needs a gradient."""
+        """Freeze a model's weights, and return an input that requires a gradient."""
 
     @optional
     def set_epsilon(self, model: Any, epsilon: float) -> None:
@@ -151,18 +154,18 @@ class CachingKit(Protocol):
 
     @optional
     def tensor_changes(self) -> Mapping[str, Callable[[Any], Any]]:
-        """Return changes to a square float32 tensor that the framework notes, however few values they touch."""
+        """Return mutations of a square float32 tensor that the framework tracks, however few values they touch."""
 
     @optional
     def odd_models(self) -> Mapping[str, Callable[[int], Any]]:
-        """Return models for inputs of shape (n, 4) with unusual state, as functions of a number that sets it."""
+        """Return models with unusual state, for inputs of shape (n, 4), as functions of a number that sets it."""
 
 
 class RunnersKit(Protocol):
-    """For the capability ``runners``. A backend without ``tensors`` needs no other method."""
+    """Fixtures for the ``runners`` capability. A backend without ``tensors`` needs no other method."""
 
     def model_files(self, weights: Mapping[str, Array], folder: Path) -> Mapping[str, Path]:
-        """Write the model of ``ModulesKit`` in each kind of file, for batches of 5 or any, and return them by kind."""
+        """Save the ``ModulesKit`` model in each file format, for batch size 5 or any. Return the files by format."""
 
     @optional
     def two_input_files(self, folder: Path) -> Mapping[str, Path]:
@@ -177,23 +180,23 @@ class RunnersKit(Protocol):
 
 
 class LoadersKit(Protocol):
-    """For the capability ``loaders``."""
+    """Fixtures for the ``loaders`` capability."""
 
     def loader(self, samples: Sequence[Any], batch_size: int, sampler: str | Sequence[int], workers: int) -> Any:
-        """Return a loader over a map-style data set of the samples, with the default collate function.
+        """Return a loader over a map-style dataset of the samples, with the default collate function.
 
         ``sampler`` is ``"shuffled"``, which also drops the last batch; ``"sharded"``, for rank 1 of 2; or the
         positions to pick.
         """
 
     def stream(self, samples: Sequence[Any], batch_size: int) -> Any:
-        """Return a loader over a data set that can only be iterated."""
+        """Return a loader over an iterable-style dataset."""
 
     @optional
     def odd_loaders(self, samples: Sequence[Any]) -> Mapping[str, tuple[Any, Sequence[Sequence[int]]]]:
-        """Return unusual loaders of 11 samples, each with the positions in the batches that an evaluation gets.
+        """Return unusual loaders of 11 samples, each with the sample positions of the batches an evaluation gets.
 
-        To show that a collate function or the like is used, store the samples changed and have it undo that.
+        To show that a collate function or similar is used, store modified samples and have the function restore them.
         """
 
     @optional
@@ -202,11 +205,11 @@ class LoadersKit(Protocol):
 
 
 class CollectivesKit(Protocol):
-    """For the capability ``collectives``. Each method is called on every rank."""
+    """Fixtures for the ``collectives`` capability. Each method is called on every rank."""
 
     @optional
     def subgroup(self, ranks: Sequence[int]) -> Any:
-        """Make a group of some ranks, and return what the framework gives this rank."""
+        """Create a process group of some ranks, and return what the framework returns on this rank."""
 
     @optional
     def data_parallel(self, model: Any) -> Any:
@@ -214,18 +217,18 @@ class CollectivesKit(Protocol):
 
 
 class MetricsKit(Protocol):
-    """For the capability ``metrics``."""
+    """Fixtures for the ``metrics`` capability."""
 
     def used_accuracy(self, classes: int) -> tuple[Any, Callable[[], float]]:
-        """Return an accuracy object that has seen one wrong sample, and a function that returns its present value."""
+        """Return an accuracy metric that has seen one wrong sample, and a function that returns its current value."""
 
     @optional
     def metric_samples(self) -> Mapping[str, tuple[Any, Mapping[str, Any], int, float]]:
-        """Return metric objects, each with one batch by the names of its parameters, its class axis and its value."""
+        """Return metric objects, each with one batch keyed by parameter name, its class axis and its value."""
 
 
 class CheckedKit:
-    """A backend's kit, which takes what it lacks of ``Kit`` from another, and says what a missing member means."""
+    """Wraps a backend's kit. Missing ``Kit`` members come from the tensor backend's kit; others skip or fail a rule."""
 
     def __init__(self, backend: str, tensor_owner: str) -> None:
         self._own = find_kit(backend).load()()
@@ -246,7 +249,7 @@ class CheckedKit:
 
 
 def find_kit(backend: str) -> EntryPoint:
-    """Return the entry point of a backend's kit, without loading it. A built-in one gives way, as its backend does."""
+    """Return the entry point of a backend's kit, without loading it. As with backends, a built-in one ranks last."""
     for entry in sorted(
         entry_points(group=GROUP, name=backend), key=lambda e: getattr(e.dist, "name", "") == "isoeval"
     ):

@@ -1,4 +1,4 @@
-"""The kit's nested model, in NumPy. No two of its sizes that could be confused are equal."""
+"""The kit's nested model, in NumPy. Any two of its sizes that could be confused are different."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def weights() -> dict[str, Array]:
-    """Return its weights, in the canonical layout."""
+    """Return the model's weights, in the canonical layout."""
     matrices = {"stem.conv": (4, 2, 3, 2), "block.norm": (4,), **dict.fromkeys(PROJECTIONS, (4, 4)), "head": (3, 4)}
     shapes = {"embed.weight": (11, 4), **{f"{path}.weight": shape for path, shape in matrices.items()}}
     shapes |= {f"{path}.bias": shape[:1] for path, shape in matrices.items()}
@@ -37,13 +37,13 @@ def weights() -> dict[str, Array]:
 
 
 def inputs() -> tuple[Array, Array]:
-    """Return its images and tokens."""
+    """Return the model's input images and tokens."""
     random = np.random.default_rng(1)
     return random.normal(size=(6, 2, 7, 8)).astype("float32"), random.integers(11, size=(6, 5))
 
 
 def outputs(w: dict[str, Array]) -> Array:
-    """Return what it gives for ``inputs()``."""
+    """Return the model's expected outputs for ``inputs()``."""
 
     def linear(path: str, x: Array) -> Array:
         return np.asarray(x @ w[f"{path}.weight"].T + w[f"{path}.bias"])

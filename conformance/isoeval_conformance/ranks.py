@@ -22,7 +22,7 @@ _JOIN_SECONDS = 120.0
 
 
 def run_on_ranks(subject: Subject, rule_id: str) -> None:
-    """Start the ranks, run a rule on each, and raise what the first to fail has found."""
+    """Start the ranks, run a rule on each, and raise the first failure."""
     if problem := subject.backend.collectives.missing():
         raise NotApplicable(problem)
     scratch = subject.folder()
@@ -43,7 +43,7 @@ def run_on_ranks(subject: Subject, rule_id: str) -> None:
 
 
 def serve(backend: str, device: str, rule_id: str) -> None:
-    """Be one of the ranks."""
+    """Run as one of the ranks."""
     end_with_parent()
     found, scratch = launch_here(), Path(os.environ[SCRATCH])
     if found is None:

@@ -1,4 +1,4 @@
-"""What running the rules found."""
+"""The results of running the rules."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ class Result:
         statement: What the rule says.
         status: ``"passed"``, ``"failed"``, ``"unsupported"``, ``"known failure"`` or ``"known failure passes"``.
         reason: Why it is unsupported, or the reason that was given for a known failure.
-        input: For a failure, what the rule was working on.
-        value: What it got.
-        expected: What it should have got.
-        call: The call that gave the value.
+        input: For a failure, the input that the rule was checking.
+        value: The actual value.
+        expected: The expected value.
+        call: The call that returned the value.
     """
 
     id: str
@@ -54,7 +54,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Report:
-    """The results for one backend or implementation. It is true if they are all acceptable."""
+    """The results for one backend or implementation. It is truthy if they are all acceptable."""
 
     subject: str
     results: tuple[Result, ...]
@@ -78,7 +78,7 @@ class Report:
 
 
 class ConformanceError(IsoevalError, AssertionError):
-    """A rule failed. ``report`` has every result."""
+    """Raised when a rule fails. ``report`` holds every result."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)

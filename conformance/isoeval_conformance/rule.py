@@ -1,4 +1,4 @@
-"""What a rule is, and running one in this process."""
+"""Defining a rule, and running one in this process."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ _Function = TypeVar("_Function", bound=Callable[..., None])
 
 @dataclass(frozen=True)
 class Rule:
-    """A plain function of a subject, whose docstring is its statement.
+    """A conformance rule: a plain function of a ``Subject``, whose docstring is the rule's statement.
 
     Attributes:
-        call: The call that it checks, as a failure shows it.
-        needs: The capabilities without which it is unsupported.
-        each: Given the backend's name, the values to run it for, one at a time, as its second argument.
+        call: The call that the rule checks, as shown in a failure.
+        needs: The capabilities that the rule requires. Without them it is unsupported.
+        each: A function from the backend's name to the values that parametrise the rule, as its second argument.
         fresh: Whether it needs a process in which nothing has run yet.
         on_ranks: Whether it runs on each of several ranks.
-        by_name: Whether it is so slow that it runs only when it is asked for by its id.
+        by_name: Whether it is so slow that it runs only when selected by its id.
     """
 
     id: str
@@ -61,7 +61,7 @@ def rule(
     on_ranks: bool = False,
     by_name: bool = False,
 ) -> Callable[[_Function], _Function]:
-    """Register a function as a rule. An id is never given to another rule."""
+    """Register a function as a rule. An id is never reused for another rule."""
 
     def register(function: _Function) -> _Function:
         if id in REGISTERED:
@@ -73,7 +73,7 @@ def rule(
 
 
 def run_rule(rule: Rule, parameter: str | None, subject: Subject) -> Result:
-    """Run one rule here and now."""
+    """Run one rule in this process."""
     id, statement = rule.id_for(parameter), rule.statement
     subject.given("the backend itself")
     try:

@@ -1,4 +1,4 @@
-"""What a rule is run on."""
+"""The subject under test, which each rule receives."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 @dataclass
 class Subject:
-    """A backend on a device, and the implementations of the protocols that get its tensors."""
+    """A backend on a device, and the protocol implementations that are tested with its tensors."""
 
     name: str
     device: str = "cpu"
@@ -55,7 +55,7 @@ class Subject:
 
     @cached_property
     def model_files(self) -> Mapping[str, Path]:
-        """The kit's model in each kind of file. They are written once, since exporting is slow."""
+        """The kit's model in each file format. The files are written once, since exporting is slow."""
         self._kept = tempfile.TemporaryDirectory(prefix="isoeval-conformance-")
         return dict(self.kit.model_files(inputs.model_weights(), Path(self._kept.name)))
 
@@ -69,7 +69,7 @@ class Subject:
         return [dtype for dtype in inputs.host_dtypes() if dtype in self.tensors.dtypes]
 
     def given(self, text: str) -> None:
-        """Say what the rule works on from here, for the report of a failure, a crash or a hang."""
+        """Record the rule's current input, for the report of a failure, a crash or a hang."""
         self.input = text
         self.on_input(text)
 
@@ -83,7 +83,7 @@ class Subject:
         return tensor if self.device == "cpu" else self.backend.devices.move(tensor, self.backend.device(self.device))
 
     def expect_tensor(self, tensor: Any, expected: Array) -> None:
-        """Fail unless a value is one of the backend's tensors, and the kit reads these bits in it."""
+        """Fail unless a value is one of the backend's tensors, and the kit reads exactly the expected bits from it."""
         self.expect_own(tensor)
         expect_bits(self.kit.values(tensor), expected)
 
@@ -91,7 +91,7 @@ class Subject:
         expect_equal({"backend": isoeval.backend_of(tensor).name}, {"backend": self.backend.tensor_owner.name})
 
     def run(self, model: Any, *arrays: Array) -> Any:
-        """Return a module's result in inference."""
+        """Return a module's output in inference mode."""
         with self.backend.modules.inference(model):
             return self.backend.modules.as_function(model)(*map(self.tensor, arrays))
 
@@ -136,7 +136,7 @@ class Subject:
             yield tensor, array
 
     def all_tensors(self) -> Iterator[tuple[Any, Array]]:
-        """Yield the plain tensors, the views and the oddities."""
+        """Yield the plain tensors, the views and the unusual tensors."""
         yield from self.plain_tensors()
         yield from self.views()
         yield from self.oddities()

@@ -1,4 +1,4 @@
-"""The ways in: a function for a backend and for each protocol, and a pytest parametrisation."""
+"""The public entry points: a check function for a backend and for each protocol, and a pytest parametrisation."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class _Check(NamedTuple):
 
     @property
     def names(self) -> tuple[str, str, str]:
-        """What selects it: ``TENSOR-001[bool]``, ``TENSOR-001`` and ``TENSOR``."""
+        """The names that select this case: ``TENSOR-001[bool]``, ``TENSOR-001`` and ``TENSOR``."""
         return self.rule.id_for(self.parameter), self.rule.id, self.rule.id.partition("-")[0]
 
 
@@ -53,15 +53,15 @@ def check_backend(
     timeout: float = TIMEOUT,
     raise_on_failure: bool = True,
 ) -> Report:
-    """Run the rules on an installed backend, in a process of their own.
+    """Run the rules on an installed backend, in a separate process.
 
     Args:
-        backend: Its name.
+        backend: The backend's name.
         device: The device that the tensors and models are on.
-        nproc: The number of processes for the ``RANK`` rules. With 1 they are left out.
+        nproc: The number of processes for the ``RANK`` rules. With 1 they are skipped.
         rules: The only rules to run, as ids such as ``"HASH-003"`` or groups such as ``"HASH"``.
-        known_failures: Reasons by rule id. One of these that passes is reported, as a failure is.
-        timeout: The seconds after which a rule has hung.
+        known_failures: The rules expected to fail, as reasons by rule id. One that passes is reported like a failure.
+        timeout: The number of seconds after which a rule counts as hung.
         raise_on_failure: Whether to raise ``ConformanceError``, or only return the report.
 
     >>> check_backend("numpy", rules=["HASH"]).passed
@@ -84,9 +84,9 @@ def parametrize_with_rules(
     known_failures: KnownFailures = None,
     timeout: float = TIMEOUT,
 ) -> Any:
-    """Return a pytest decorator that gives a test the argument ``rule``, once for each rule. The test calls it.
+    """Return a pytest decorator that parametrises a test with a ``rule`` argument, which the test must call.
 
-    The arguments are those of ``check_backend``. An unsupported rule skips, and a known failure is an xfail.
+    The arguments are those of ``check_backend``. An unsupported rule is skipped, and a known failure is an xfail.
     """
     import pytest
 
@@ -113,7 +113,7 @@ def check_accumulator(
     known_failures: KnownFailures = None,
     raise_on_failure: bool = True,
 ) -> Report:
-    """Run the ``ACC`` rules, in this process, on the accumulators of rows that ``make(size)`` returns.
+    """Run the ``ACC`` rules, in this process, on the row accumulators that ``make(size)`` returns.
 
     >>> check_accumulator(isoeval.ResultsAccumulator).passed
     True

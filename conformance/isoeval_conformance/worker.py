@@ -1,6 +1,6 @@
-"""The process in which a backend's rules run, so that a crash or a hang costs one rule and not the suite.
+"""The worker process that runs a backend's rules, so that a crash or a hang fails one rule and not the suite.
 
-It reads one JSON request a line from standard input, and answers on what was its standard output.
+It reads one JSON request per line from standard input, and replies on its original standard output.
 """
 
 from __future__ import annotations

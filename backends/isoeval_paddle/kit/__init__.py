@@ -1,4 +1,4 @@
-"""What the conformance rules need from Paddle."""
+"""The conformance kit for Paddle."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The kit's ways of watching a model, and of hiding state in one."""
+"""The kit's fixtures for caching: ways to observe a model's calls, and models with hidden state."""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ class LoadersKit:
 
 
 class _Shifted(io.Dataset):
-    """Samples whose inputs are too large by ``offset``."""
+    """Samples with ``offset`` added to their inputs."""
 
     def __init__(self, samples: Sequence[Any], offset: int) -> None:
         self.samples, self.offset = samples, offset

@@ -1,4 +1,4 @@
-"""What the conformance rules need from PyTorch."""
+"""The conformance kit for PyTorch."""
 
 from __future__ import annotations
 

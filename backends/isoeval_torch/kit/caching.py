@@ -1,4 +1,4 @@
-"""The kit's ways of watching a model, and of hiding state in one."""
+"""The kit's fixtures for caching: ways to observe a model's calls, and models with hidden state."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class CachingKit:
 
 
 def on_each_operation(function: Callable[[str], Any]) -> Any:
-    """Return a block in which a function gets the name of each of torch's operations."""
+    """Return a context manager in which a callback receives the name of each torch operation."""
 
     def dispatch(mode: Any, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         function(str(operation))

@@ -1,4 +1,4 @@
-"""The kit's nested model, and its layers of the catalogue."""
+"""The kit's nested model, and its versions of the catalogue's layers."""
 
 from __future__ import annotations
 

@@ -59,7 +59,7 @@ class LoadersKit:
 
 
 class _Shifted(torch.utils.data.Dataset[Any]):
-    """Samples whose inputs are too large by ``offset``."""
+    """Samples with ``offset`` added to their inputs."""
 
     def __init__(self, samples: Sequence[Any]) -> None:
         self.samples, self.offset = samples, 100

@@ -1,4 +1,4 @@
-"""The kit's first model, its modes, and the ways to change it."""
+"""The kit's basic model, its training modes, and the ways to modify it."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Caches of trees, and of what functions and modules compute. docs/caching.md says what they notice."""
+"""Caches for trees, and for the results of functions and modules. docs/caching.md says which changes they detect."""

@@ -28,7 +28,7 @@ def copy_tree(tree: Any, depth: int = 0) -> Any:
 
 
 def size_of(tree: Any) -> int:
-    """Return the bytes that a copy of a tree holds."""
+    """Return the size in bytes of a copy of a tree."""
     leaves, structure = flatten(tree)
     return max(sum(map(_size_of_leaf, leaves)) + _size_of_state(structure), LEAST_BYTES)
 

@@ -1,4 +1,4 @@
-"""Hashing a tensor on its device, so that only digests cross to the host. docs/caching.md argues the method."""
+"""Hashing a tensor on its device, so that only digests are copied to the host. docs/caching.md explains the method."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ BLOCK_WORDS, KEY_BITS, LANES = 2**14, 22, 8
 
 
 def row_digests(backend: Backend, tensor: Any, rows: int) -> Array:
-    """Return a row of numbers for each of a tensor's equal parts. They hold in this process only."""
+    """Return a row of digest values for each equal part of a tensor. They are valid only in this process."""
     key = _key_on(backend, backend.device_of(tensor))
     return np.ascontiguousarray(backend.tensors.to_host(backend.reductions.hash_rows(tensor, rows, key)))
 

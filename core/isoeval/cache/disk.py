@@ -1,4 +1,4 @@
-"""``DiskCache``."""
+"""``DiskCache``: an LRU cache in a folder, shared between processes."""
 
 from __future__ import annotations
 
@@ -24,14 +24,15 @@ _ABSENT = object()
 
 
 class DiskCache:
-    """Keeps trees in a folder, for other processes and later runs too, and forgets the least recently used.
+    """An LRU cache that stores trees in a folder, shared with other processes and later runs.
 
-    A damaged entry is a miss. If the disk is full or read-only, it warns once and keeps nothing.
+    A corrupt entry counts as a miss. If the disk is full or read-only, the cache warns once and stores nothing.
 
     Args:
-        path: A folder, which is made when it is first written to. Other files in it are left alone.
-        max_bytes: The most that its files ever take. A larger value is not kept, and 0 turns it off.
-        memory: The size of a ``MemoryCache`` that stands in front of the disk.
+        path: The cache folder, created on the first write. Other files in it are left alone.
+        max_bytes: The limit on the total size of the cache's files. A larger value is not stored, and 0 disables the
+            cache.
+        memory: The size of a ``MemoryCache`` that is checked before the disk.
 
     >>> import tempfile, numpy as np
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -61,14 +62,14 @@ class DiskCache:
 
     @property
     def stats(self) -> CacheStats:
-        """This object's counts, and the bytes that all processes' entries take on the disk."""
+        """This object's counters, and the size on disk of the entries of all processes."""
         size = 0
         with suppress(OSError):
             size = self._folder.size()
         return CacheStats(self._hits, self._misses, 0, self._folder.evictions, size)
 
     def get(self, key: str, default: Any = None) -> Any:
-        """Return the tree under ``key``, with each tensor on the device that it was on, else ``default``."""
+        """Return the tree stored under ``key``, with each tensor on its original device, or ``default`` on a miss."""
         value = self._front.get(key, _ABSENT)
         if value is _ABSENT:
             value = self._read(key)
@@ -80,7 +81,7 @@ class DiskCache:
         return default if value is _ABSENT else value
 
     def put(self, key: str, value: Any) -> None:
-        """Store a tree under ``key``, in place of any earlier entry."""
+        """Store a tree under ``key``, replacing any existing entry."""
         name = _file_name(checked_key(key))
         if self._max_bytes:
             header, body = encode_entry(name.encode(), value)
@@ -89,7 +90,7 @@ class DiskCache:
         self._front.put(key, value)
 
     def clear(self) -> None:
-        """Remove every entry, also those of other processes."""
+        """Remove every entry, including those written by other processes."""
         self._front.clear()
         with self._writing():
             self._folder.remove(lambda name: True)

@@ -1,4 +1,4 @@
-"""What ``memoize`` and ``cache_module`` share: looking results up, computing them once, and counting."""
+"""The logic shared by ``memoize`` and ``cache_module``: lookup, computing each result once, and statistics."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Compute = Callable[[list[int]], tuple[Sequence[Any], str | None]]
 
 
 class Key(NamedTuple):
-    """The identity of a function or module as a call found it, and the digests of that call or of its distinct rows."""
+    """A function's or module's identity at the time of a call, and the digests of the call or of its distinct rows."""
 
     snapshot: Snapshot
     identity: str
@@ -37,12 +37,12 @@ class Key(NamedTuple):
 
 
 def lacking(error: AttributeError) -> str:
-    """Return the reason for a bypass when a framework lacks a name that its backend reads."""
+    """Return the reason for bypassing the cache when a framework lacks an attribute that its backend reads."""
     return f"its backend cannot read this version of the framework ({error}). Upgrade isoeval"
 
 
 def checked_store(cache: object) -> Cache:
-    """Return the store that a ``cache=`` argument means."""
+    """Validate a ``cache=`` argument and return the store. None gives a new ``MemoryCache``."""
     if cache is None:
         return MemoryCache()
     if isinstance(cache, type) or not isinstance(cache, Cache):
@@ -51,13 +51,13 @@ def checked_store(cache: object) -> Cache:
 
 
 def gradient_flows(leaves: Iterable[Any]) -> bool:
-    """Say whether gradients are on, and one of the leaves needs one."""
+    """Return whether gradients are enabled and any of the leaves requires one."""
     found = ((tensor_backend(leaf), leaf) for leaf in leaves)
     return any(b and "caching" in b.capabilities and b.caching.needs_gradient([leaf]) for b, leaf in found)
 
 
 def obstacle_to(snapshot: Snapshot, leaves: Sequence[Any]) -> str | None:
-    """Return why a call with these arguments has to be computed, if it has to."""
+    """Return why a call with these arguments cannot be cached, or None if it can."""
     if snapshot.obstacle:
         return snapshot.obstacle
     if gradient_flows(leaves):
@@ -68,7 +68,7 @@ def obstacle_to(snapshot: Snapshot, leaves: Sequence[Any]) -> str | None:
 
 
 class Engine:
-    """The cached calls of one function or module. A key is its identity, a slash, and a digest of the call."""
+    """Caches the calls of one function or module. Keys have the form ``<identity>/<digest of the call>``."""
 
     def __init__(self, name: str, store: Cache, guard: Guard, algorithm: str, salt: str = "") -> None:
         new_hasher(algorithm)
@@ -92,7 +92,7 @@ class Engine:
         return CacheStats(self._hits, self._misses, self._bypasses, held.evictions, held.bytes)
 
     def clear(self) -> None:
-        """Forget this one's entries, or all of them in a store that cannot tell them apart."""
+        """Remove this function's or module's entries, or all entries if the store cannot tell them apart."""
         forget = getattr(self.store, "__isoeval_forget__", None)
         if forget is None:
             self.store.clear()
@@ -102,7 +102,7 @@ class Engine:
         forget({*self._owners, self._salt + snapshot.identity()} if is_known else self._owners)
 
     def hasher(self, backends: Iterable[Backend]) -> Any:
-        """Return a hash object that holds some frameworks' versions and numeric settings."""
+        """Return a hash object already updated with the backends' versions and numeric settings."""
         states = [(backend, backend.modules.numeric_state()) for backend in backends]
         known = self._settings
         if known is None or known[0] != states:
@@ -112,7 +112,7 @@ class Engine:
         return known[1].copy()
 
     def bypass(self, reason: str, quietly: bool = False) -> None:
-        """Count a call that the cache had no part in."""
+        """Count a call that bypassed the cache."""
         with LOCK:
             self._bypasses += 1
         _log.debug("%s: bypass, because %s", self.name, reason)
@@ -122,9 +122,9 @@ class Engine:
             self.warn_once("bypass", f"No call of {self.name} has been cached, because {reason.rstrip('.')}.")
 
     def fetch(self, key: Key, compute: Compute, lend: bool = False) -> list[Any]:
-        """Return the value of each of some distinct calls: from the store, from another thread, or computed.
+        """Return the value of each distinct call: from the store, from another thread, or by computing it.
 
-        With ``lend`` the values may be the store's own, and the caller has to copy them.
+        With ``lend``, the values may be the stored objects themselves, so the caller must copy them.
         """
         owner, calls = self._salt + key.identity, key.calls
         if lend and type(self.store) is MemoryCache and (lent := self.store.__isoeval_lend__(owner, calls)):
@@ -157,7 +157,7 @@ class Engine:
         return values
 
     def count(self, hits: int, misses: int = 0) -> None:
-        """Count calls, or rows."""
+        """Add hits and misses, of calls or of rows, to the statistics."""
         with LOCK:
             self._hits += hits
             self._misses += misses
@@ -197,7 +197,7 @@ class Engine:
         return None
 
     def warn_once(self, kind: str, message: str) -> None:
-        """Warn, unless this one has warned of that kind of thing before."""
+        """Warn, unless this engine has already given a warning of this kind."""
         with LOCK:
             first = kind not in self._warned
             self._warned.add(kind)

@@ -1,4 +1,4 @@
-"""The bytes of an entry on disk. docs/caching.md specifies them."""
+"""The binary format of a disk cache entry, specified in docs/caching.md."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def encode_entry(key: bytes, tree: Any) -> tuple[bytes, Array]:
 
 
 def decode_entry(key: bytes, data: Array) -> Any:
-    """Return the tree in an entry. One that is damaged, of another version or of another key is an error."""
+    """Return the tree in an entry. Raise if the entry is corrupt, or has a different version or key."""
     body = data[_HEADER.size :]
     if data[: _HEADER.size].tobytes() != _header(key, body):
         raise DataError("its checksum or version does not match")

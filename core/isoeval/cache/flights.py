@@ -1,4 +1,4 @@
-"""Computations that are under way, so that callers with one key compute it once."""
+"""Tracking of in-flight computations, so that concurrent callers with the same key compute it only once."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ ABSENT: Any = object()
 
 
 class Flight:
-    """One thread's claim on a key."""
+    """An in-flight computation of a key. One thread (the leader) computes it, and others (followers) wait."""
 
     __slots__ = ("_key", "_landed", "leader", "value")
 
@@ -24,18 +24,18 @@ class Flight:
         self.value = ABSENT
 
     def follow(self) -> None:
-        """Note that another thread will wait for it. Call it with the lock held."""
+        """Register that another thread will wait for the result. The caller must hold the lock."""
         self._landed = self._landed or threading.Event()
 
     def close(self) -> bool:
-        """Take no more followers, and say whether there are any."""
+        """Stop accepting followers, and return whether there are any."""
         with LOCK:
             if _flights.get(self._key) is self:
                 del _flights[self._key]
         return self._landed is not None
 
     def land(self) -> None:
-        """Let the followers go on, with ``value`` if it has been set."""
+        """Wake the followers, which receive ``value`` if it has been set."""
         if self.close() and self._landed is not None:
             self._landed.set()
 
@@ -59,7 +59,7 @@ _waiting: dict[int, Flight] = {}
 
 
 def claim(key: Hashable) -> tuple[Flight, bool]:
-    """Return a key's flight, and whether this thread leads it and so has to land it."""
+    """Return a key's flight, and whether this thread is the leader and so must call ``land``."""
     with LOCK:
         flight = _flights.get(key)
         if flight is None:

@@ -1,7 +1,7 @@
-"""A folder of entries that several processes keep within a bound.
+"""A size-limited folder of cache entries, shared by several processes.
 
-Readers take no lock, since an entry appears by a rename. Writers take turns. A ledger has the total size, and is
-raised before a file is written, so whenever a writer is killed it errs on the high side.
+Readers take no lock, since an entry appears by a rename. Writers hold a lock. A ledger records the total size and is
+increased before a file is written, so a killed writer can only leave it too high.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class _File(NamedTuple):
 
 
 class Folder:
-    """Files by name. Any method may raise ``OSError``."""
+    """Stores files by name. Any method may raise ``OSError``."""
 
     def __init__(self, path: Path, max_bytes: int) -> None:
         self.path = path
@@ -45,7 +45,7 @@ class Folder:
         self._incoming = path / "isoeval-cache.incoming"
 
     def size(self) -> int:
-        """Return the bytes of all entries."""
+        """Return the total size of all entries, in bytes."""
         total = self._read_ledger()
         return sum(file.size for file in self._files()) if total is None else total
 
@@ -59,12 +59,12 @@ class Folder:
         return data
 
     def touch(self, name: str) -> None:
-        """Mark a file as used. The clock that the kernel stamps files with is too coarse to order them by."""
+        """Mark a file as used. The kernel's own timestamps are too coarse to order files by."""
         with suppress(OSError):
             os.utime(self._path_of(name), ns=(time.time_ns(),) * 2)
 
     def write(self, name: str, parts: Sequence[Any]) -> None:
-        """Replace a file in one step, after making room for it. One that can never fit is only removed."""
+        """Replace a file atomically, after making room. If the data can never fit, only remove the old file."""
         size, path = sum(map(len, parts)), Path(self._path_of(name))
         if size > self._room and not path.exists():
             return
@@ -91,13 +91,13 @@ class Folder:
             self._write_ledger(max(total - old, 0) + size)
 
     def trim(self) -> None:
-        """Evict until the entries are within the bound."""
+        """Evict entries until the total size is within the limit."""
         if self.size() > max(self._room, 0):
             with self._locked():
                 self._write_ledger(self._evict(0))
 
     def remove(self, unwanted: Callable[[str], bool]) -> None:
-        """Remove the files with some names."""
+        """Remove the files with the selected names."""
         if self.path.is_dir():
             with self._locked():
                 files = self._files()
@@ -108,7 +108,7 @@ class Folder:
 
     @contextmanager
     def _locked(self) -> Iterator[int]:
-        """Be the only writer, and yield the total size."""
+        """Hold the writers' lock, and yield the total size."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / "isoeval-cache.lock").acquire(_LOCK_SECONDS, poll_interval=0.002)

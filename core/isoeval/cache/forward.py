@@ -1,4 +1,4 @@
-"""What runs in place of a cached module's ``forward``."""
+"""The wrapper that replaces a cached module's ``forward``."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class CachedForward:
         return self._engine.fetch(key, compute)[0]
 
     def _plan(self, call: _Call) -> tuple[Key, Rows | None] | str:
-        """Return a call's key, with its rows if it goes row by row, or else why it has to be computed."""
+        """Return a call's key and, if it is cached per sample, its rows; or the reason why it cannot be cached."""
         # These two first: in training or tracing a module may change at each call, and looking it over is slow.
         if reason := self._backend.caching.obstacle():
             return reason
@@ -117,7 +117,7 @@ class CachedForward:
         return batch.whole()
 
     def _compute(self, call: _Call, digest: str) -> tuple[Any, str | None]:
-        """Return the result, and what shows that a hit could not stand in for this call, if anything does."""
+        """Run the call. Return its result, and the reason why it cannot be cached, if there is one."""
         before = self._backend.caching.random_state(), _python_random_state()
         result = call.run()
         if (self._backend.caching.random_state(), _python_random_state()) != before:
@@ -136,7 +136,7 @@ class CachedForward:
 
 
 class _Batch:
-    """Computes some of one call's distinct rows, whose numbers it has.
+    """Computes a subset of one call's distinct rows, given their row numbers.
 
     Attributes:
         failure: Why the module cannot be cached row by row, once that is known.
@@ -160,13 +160,13 @@ class _Batch:
         return self._whole if self.is_computed else self._call.run()
 
     def compute_whole(self) -> str | None:
-        """Compute the whole call, and return why its result must not be kept, if it must not."""
+        """Compute the whole call. Return why its result must not be cached, or None."""
         self._whole, problem = self._compute(self._call)
         self.is_computed = True
         return problem
 
     def check_independence(self) -> None:
-        """Compute the first and the last row alone. Between them they show a sum, a maximum or a scan over rows."""
+        """Run the first and the last row alone, which exposes any sum, maximum or scan across rows."""
         try:
             parts = split_result(self._backend, self._whole, self._rows.count)
             for number in (0, self._rows.count - 1):
@@ -177,7 +177,7 @@ class _Batch:
             self._fail(error)
 
     def compute(self, places: list[int]) -> tuple[Sequence[Any], str | None]:
-        """Return the results of some distinct rows, and why they must not be kept, if they must not."""
+        """Return the results of the given distinct rows, and why they must not be cached, or None."""
         numbers, count = [self._numbers[place] for place in places], self._rows.count
         problem = self.compute_whole() if len(numbers) == count and not self.is_computed else None
         try:

@@ -1,4 +1,4 @@
-"""The identity of a function or module: a digest of all that it is made of, kept up to date."""
+"""The identity of a function or module: a digest of its code, settings and tensors, updated when they change."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Digests(NamedTuple):
 
 
 class Snapshot:
-    """The dependencies, with the tensors as they were when the identity was last taken."""
+    """The dependencies, with the state of their tensors when the identity was last computed."""
 
     def __init__(self, dependencies: DependencySnapshot, algorithm: str) -> None:
         self.dependencies = dependencies
@@ -40,7 +40,7 @@ class Snapshot:
 
     @cached_property
     def obstacle(self) -> str | None:
-        """Why no result can be cached while these dependencies hold, if none can."""
+        """Why no result can be cached with these dependencies, or None."""
         if self.dependencies.training is not None:
             return f"{_called(self.dependencies.training)} is in training mode. Call eval() on it"
         for path, backend, module in self.dependencies.modules:
@@ -51,7 +51,7 @@ class Snapshot:
 
     @cached_property
     def unknown(self) -> str | None:
-        """Which object's state the key cannot hold, and what to do about it."""
+        """A message that names an object whose state cannot be hashed into the key, and the fix; or None."""
         if not self.dependencies.unknown:
             return None
         path, value = self.dependencies.unknown[0]
@@ -62,7 +62,7 @@ class Snapshot:
         )
 
     def as_user_knows(self, path: str, value: Any) -> tuple[str, Any]:
-        """Return the library's object that a value lies within, such as a data frame, or else the value."""
+        """Return the path and the library object that contains a value, such as a data frame, or else the value."""
         parts, modules = path.split("."), {id(module) for _, _, module in self.dependencies.modules}
         for outer in (".".join(parts[:depth]) for depth in range(1, len(parts))):
             holder = self.dependencies.settings.get(outer)
@@ -73,16 +73,16 @@ class Snapshot:
 
     @cached_property
     def buffer_bytes(self) -> int:
-        """The size of the tensors that are no parameters."""
+        """The total size of the tensors that are not parameters."""
         return sum(backend.tensors.nbytes(tensor) for backend, tensor in self._buffers)
 
     def needs_gradient(self) -> bool:
-        """Say whether gradients are on, and one of the tensors needs one."""
+        """Return whether gradients are enabled and any of the tensors requires one."""
         found = self.dependencies.tensors.items()
         return any("caching" in b.capabilities and b.caching.needs_gradient(tensors) for b, tensors in found)
 
     def identity(self, afresh: bool = False) -> str:
-        """Return the digest. The tensors are read in full only if asked for, or if one looks changed."""
+        """Return the digest. The tensors are rehashed in full only with ``afresh``, or if one appears changed."""
         digests = self._digests
         if afresh or digests is None or not all(check() for check in digests.checks):
             # The checks first: a change in between then shows at the next call.
@@ -91,7 +91,7 @@ class Snapshot:
         return digests.identity
 
     def buffers_have_changed(self) -> bool:
-        """Read the tensors that are no parameters in full, and say whether they differ from the identity's."""
+        """Rehash the non-parameter tensors, and return whether they changed since the identity was computed."""
         return self._digests is not None and self._digest(self._buffers) != self._digests.of_buffers
 
     def _digest(self, tensors: _Tensors) -> str:
@@ -109,7 +109,7 @@ class Snapshot:
 
 
 class Guard:
-    """Keeps a snapshot of a module, or of a function and its ``key``. With ``full``, it takes a new one each time."""
+    """Keeps an up-to-date snapshot of a module, or of a function and its ``key``. ``full`` retakes it on each call."""
 
     def __init__(self, roots: Sequence[Any], ignore: Any, algorithm: str, full: bool = False) -> None:
         self._roots = roots
@@ -120,7 +120,7 @@ class Guard:
         self._has_computed = self._writes_buffers = False
 
     def snapshot(self) -> Snapshot:
-        """Return a snapshot whose dependencies hold now."""
+        """Return a snapshot of the current dependencies."""
         snapshot = self._snapshot
         if snapshot is None or self._full or not snapshot.dependencies.watchlist.holds():
             dependencies = snapshot_of(self._roots, self._ignore)
@@ -131,12 +131,12 @@ class Guard:
 
     @property
     def unknown(self) -> str | None:
-        """What the last snapshot says of an object whose state the key cannot hold."""
+        """The last snapshot's message about an object whose state cannot be hashed into the key, or None."""
         snapshot = self._snapshot
         return None if snapshot is None else snapshot.unknown
 
     def change_since(self, before: Snapshot, identity: str) -> str | None:
-        """After a computed call, say what has changed since its identity was taken, if anything has."""
+        """After a computed call, describe what changed since ``identity`` was computed, or return None."""
         after, is_first, self._has_computed = self.snapshot(), not self._has_computed, True
         if not after.obstacle:
             # A call may write a few values into a large buffer, such as a preallocated KV cache.
@@ -154,7 +154,7 @@ class Guard:
         )
 
     def release(self) -> None:
-        """Let go of the tensors."""
+        """Drop the references to the tensors."""
         self._snapshot = None
 
 

@@ -1,4 +1,4 @@
-"""A tensor's values, as part of a key."""
+"""Hashing a tensor's values into a cache key."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _WORTH_IT = 4 * _PIECE_BYTES
 
 
 def hash_tensor(backend: Backend, tensor: Any, hasher: Any, on_device: bool = False) -> None:
-    """Pass a tensor's values to a hash object. With ``on_device``, the result may hold in this process only."""
+    """Update a hash object with a tensor's values. With ``on_device``, the hash may be valid only in this process."""
     if on_device and reducing_backend(tensor):
         hasher.update(row_digests(backend, tensor, 1).tobytes())
     else:

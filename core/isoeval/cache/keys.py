@@ -1,4 +1,4 @@
-"""The arguments of a call, as part of a key. A key holds more than a fingerprint: whatever can change a bit."""
+"""Hashing a call's arguments into a cache key. Unlike a fingerprint, a key covers all that can affect the result."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 class Binder:
-    """Gives a call's arguments one form, whether they came by position, by keyword or by default."""
+    """Normalises a call's arguments, whether they were passed by position, by keyword or by default."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         try:
@@ -33,7 +33,7 @@ class Binder:
         self._lone = first and first.kind is first.POSITIONAL_OR_KEYWORD and first.default is first.empty and first.name
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
-        """Return the arguments by name or else position, without those that are their defaults."""
+        """Return the arguments by name, or else by position, omitting those that equal their defaults."""
         if len(args) == 1 and not kwargs and self._lone:
             return {self._lone: args[0]}
         named = dict(zip(self._positional, args[self._skipped :], strict=False))
@@ -50,7 +50,7 @@ class Binder:
 
 
 def feed_arguments(arguments: dict[Any, Any], hasher: Any, on_device: bool = False) -> None:
-    """Pass arguments to a hash object, with their order, their types, and each tensor's device and layout."""
+    """Update a hash object with arguments, including their order, types, and each tensor's device and layout."""
     for name, value in arguments.items():
         leaves, structure = flatten(value)
         hasher.update(ascii((name, structure is None)).encode())
@@ -61,7 +61,7 @@ def feed_arguments(arguments: dict[Any, Any], hasher: Any, on_device: bool = Fal
 
 
 def feed_structure(node: Structure, hasher: Any) -> None:
-    """Pass a tree's containers to a hash object."""
+    """Update a hash object with a tree's containers."""
     if node is None:
         hasher.update(b".")
         return
@@ -74,7 +74,7 @@ def feed_structure(node: Structure, hasher: Any) -> None:
 
 
 def feed_argument(leaf: Any, hasher: Any, on_device: bool) -> None:
-    """Pass one leaf to a hash object. One that has no fingerprint raises."""
+    """Update a hash object with one leaf. Raise if the leaf has no fingerprint."""
     if backend := tensor_backend(leaf):
         hasher.update(placement(backend, leaf))
         hash_tensor(backend, leaf, hasher, on_device)
@@ -94,7 +94,7 @@ def leaves_of(arguments: dict[Any, Any]) -> list[Any]:
 
 
 def placement(backend: Backend, tensor: Any, first_axis: int = 0) -> bytes:
-    """Return all about a tensor but its values."""
+    """Return a tensor's metadata as bytes: its backend, type, device, dtype, shape and strides."""
     dtype, shape = backend.tensors.describe(tensor)
     shape, strides = shape[first_axis:], backend.tensors.strides(tensor)[first_axis:]
     if 1 in shape or 0 in shape:  # The stride of such an axis is arbitrary.

@@ -1,4 +1,4 @@
-"""The one lock of all caches. It is held only for moments, and never by another thread across a fork."""
+"""The single lock shared by all caches. It is held only briefly, and never by another thread across a fork."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-"""``memoize``."""
+"""``memoize``: a decorator that caches a function's results."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Memoized(StandIn, Generic[_P, _R]):
         return self._engine.stats
 
     def clear(self) -> None:
-        """Forget this function's entries."""
+        """Remove this function's entries from the cache."""
         self._engine.clear()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -100,7 +100,11 @@ class Memoized(StandIn, Generic[_P, _R]):
 
 
 def _backends_that_count(snapshot: Snapshot, leaves: Sequence[Any]) -> list[Backend]:
-    """Return the frameworks that a call names or has tensors of, and others that a library may use in unusual ways."""
+    """Return the backends whose settings go into a call's key.
+
+    These are the frameworks that the call names or has tensors of, and any with autocast on or a default dtype other
+    than float32, since a library may use them.
+    """
     dependencies = snapshot.dependencies
     used = {*dependencies.tensors, *map(tensor_backend, leaves)}
 
@@ -122,11 +126,12 @@ def memoize(
 def memoize(
     cache: Any = None, *, key: Callable[..., Any] | None = None, algorithm: str = "xxh3", ignore: Any = ()
 ) -> Any:
-    """Return a decorator that caches a function of trees. The function gains ``.stats`` and ``.clear()``.
+    """Return a decorator that caches a function of trees, and adds ``.stats`` and ``.clear()`` to it.
 
     Args:
-        cache: A store, which functions may share. By default a ``MemoryCache`` of its own.
-        key: Given a call's arguments, it returns a tree that stands for them, or None to bypass the cache.
+        cache: The store, which several functions may share. By default a new ``MemoryCache``.
+        key: A function of the call's arguments that returns a tree to hash instead of them, or None to bypass the
+            cache.
         algorithm: ``"xxh3"``, or ``"sha256"`` for arguments that an adversary may choose.
         ignore: State that no result depends on: the name or dotted path of a variable or attribute, an object, or a
             list of those.

@@ -1,4 +1,4 @@
-"""``MemoryCache``."""
+"""``MemoryCache``: an in-memory LRU cache."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from isoeval.sizes import Size, parse_size
 
 
 def checked_key(key: object) -> str:
-    """Return a key, which has to be text."""
+    """Return the key, or raise if it is not a string."""
     if not isinstance(key, str):
         raise DataError(f"A cache's key is a string, not a {type(key).__qualname__}. Use isoeval.fingerprint(key).")
     return key
@@ -29,12 +29,12 @@ def owner_of_key(key: str) -> str:
 
 
 class MemoryCache:
-    """Keeps copies of trees in memory, each on its own device, and forgets the least recently used.
+    """An in-memory LRU cache of copies of trees. Each tensor stays on its device.
 
     Args:
-        max_bytes: The most that it holds. A larger value is not kept, and 0 turns it off.
-        weak: Whether to hand out the very object, uncopied, for as long as someone else holds it. Such a cache
-            holds no bytes itself, and is for ``memoize`` alone.
+        max_bytes: The size limit. A larger value is not stored, and 0 disables the cache.
+        weak: Whether to hold weak references, and return the original object, uncopied, for as long as it is referenced
+            elsewhere. Such a cache holds no bytes itself, and is only for ``memoize``.
 
     >>> import numpy as np
     >>> cache = MemoryCache("1MiB")
@@ -55,11 +55,11 @@ class MemoryCache:
 
     @property
     def stats(self) -> CacheStats:
-        """The counts so far, and the bytes held now."""
+        """The counters so far, and the current size in bytes."""
         return CacheStats(self._hits, self._misses, 0, self._evictions, int(self._held.currsize))
 
     def get(self, key: str, default: Any = None) -> Any:
-        """Return a copy of the tree under ``key``, else ``default``."""
+        """Return a copy of the tree stored under ``key``, or ``default`` on a miss."""
         with LOCK:
             found = self._entries.get(checked_key(key))
             if found is None:
@@ -69,7 +69,7 @@ class MemoryCache:
         return found if self._weak else copy_tree(found[0])
 
     def put(self, key: str, value: Any) -> None:
-        """Keep a copy of a tree under ``key``, in place of any earlier entry."""
+        """Store a copy of a tree under ``key``, replacing any existing entry."""
         checked_key(key)
         if self._weak:
             self._lend(key, value)
@@ -84,7 +84,7 @@ class MemoryCache:
                 self._evictions += before + 1 - len(self._held)
 
     def clear(self) -> None:
-        """Forget every entry."""
+        """Remove every entry."""
         with LOCK:
             self._entries.clear()
 
@@ -96,7 +96,7 @@ class MemoryCache:
         return key in self._entries
 
     def __isoeval_lend__(self, owner: str, calls: Sequence[str]) -> list[Any]:
-        """Return the very values of some calls if it holds them all, and else none."""
+        """Return the calls' stored values without copying them, or an empty list if any is missing."""
         with LOCK:
             try:
                 values = [self._held[f"{owner}/{call}"][0] for call in calls]

@@ -1,4 +1,4 @@
-"""``cache_module``."""
+"""``cache_module``: caching a module's ``forward`` in place."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _cached: weakref.WeakValueDictionary[int, CachedForward] = weakref.WeakValueDict
 
 
 class CacheHandle:
-    """What ``cache_module`` returns. As a context manager, it removes the cache when the block ends."""
+    """The handle that ``cache_module`` returns. As a context manager, it removes the cache on exit."""
 
     def __init__(self, engine: Engine, undo: Callable[[], None]) -> None:
         self._engine = engine
@@ -33,12 +33,12 @@ class CacheHandle:
         return self._engine.stats
 
     def clear(self) -> None:
-        """Forget the module's entries, and read its weights afresh."""
+        """Remove the module's entries from the cache, and rehash its weights."""
         self._engine.guard.release()
         self._engine.clear()
 
     def remove(self) -> None:
-        """Make the module as it was. The store keeps its entries."""
+        """Restore the module to its uncached state. The store keeps its entries."""
         self._undo()
         self._engine.guard.release()
 
@@ -58,12 +58,12 @@ def cache_module(
     algorithm: str = "xxh3",
     ignore: Any = (),
 ) -> CacheHandle:
-    """Cache a module's results, in place. Caching it again replaces the earlier cache.
+    """Cache a module's results, in place. A second call on the same module replaces the first cache.
 
     Args:
-        module: A live module, which may be part of a larger one.
-        cache: A store, which modules may share. By default a ``MemoryCache`` of its own.
-        per_sample: Whether to cache row by row, for a module whose rows are independent of each other.
+        module: A framework module, which may be a submodule of a larger one.
+        cache: The store, which several modules may share. By default a new ``MemoryCache``.
+        per_sample: Whether to cache each row of a batch separately. The rows must be independent of each other.
         verify: How each call checks the weights: ``"sampled"``, or ``"full"``, which reads every element.
         algorithm: ``"xxh3"``, or ``"sha256"`` for inputs that an adversary may choose.
         ignore: State that no result depends on: the name or dotted path of a variable or attribute, an object, or a

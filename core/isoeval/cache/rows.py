@@ -1,4 +1,4 @@
-"""``per_sample=True``: a call's arguments and results, row by row."""
+"""``per_sample=True``: splitting a call's arguments and results into rows, and joining them again."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ _TF32_NOISE = 2e-3
 
 
 class Rows:
-    """The arguments of one call. The first tensor among them says how many rows there are.
+    """The arguments of one call. The first tensor among them determines the number of rows.
 
     Attributes:
-        count: The number of rows, or 0 if it is not plain which arguments have them.
+        count: The number of rows, or 0 if it is unclear which arguments are batched.
     """
 
     def __init__(self, backend: Backend, arguments: dict[Any, Any], shared: set[str]) -> None:
-        """``shared`` has the arguments that earlier calls have shown to be for the whole batch. It is added to."""
+        """``shared`` names the arguments that earlier calls showed to be unbatched. It is updated in place."""
         self._backend = backend
         self._leaves, self._structure = flatten(arguments)
         lengths = [_length_of(leaf) for leaf in self._leaves]
@@ -42,7 +42,7 @@ class Rows:
             self.count = 0
 
     def digests(self, hasher: Any, on_device: bool) -> list[str]:
-        """Return each row's digest, given a hash object with what all share."""
+        """Return each row's digest, given a hash object that holds what all rows share."""
         feed_structure(self._structure, hasher)
         for place, leaf in enumerate(self._leaves):
             if place in self._batched:
@@ -79,7 +79,7 @@ def split_result(backend: Backend, result: Any, count: int) -> list[Any]:
 
 
 def join_results(backend: Backend, rows: Sequence[Any]) -> Any:
-    """Return the rows' trees as one."""
+    """Concatenate the per-row trees into one."""
     if tensor_backend(rows[0]) and len({(type(row), tuple(getattr(row, "shape", ()))) for row in rows}) == 1:
         return backend.caching.join_rows(rows)
     flat = [flatten(row) for row in rows]
@@ -90,7 +90,7 @@ def join_results(backend: Backend, rows: Sequence[Any]) -> Any:
 
 
 def are_close(backend: Backend, one: Any, other: Any) -> bool:
-    """Say whether two results of a row differ by no more than another batch size may make them."""
+    """Return whether two results for a row differ by no more than a change of batch size could explain."""
     leaves = [[backend.tensors.to_host(leaf) for leaf in flatten(tree)[0] if leaf is not None] for tree in (one, other)]
     if [leaf.shape for leaf in leaves[0]] != [leaf.shape for leaf in leaves[1]]:
         return False
@@ -110,7 +110,7 @@ def _length_of(leaf: Any) -> int | None:
 
 
 def _has_list(tree: Any, count: int) -> bool:
-    """Say whether a list is as long as the batch and is not of tensors that have its rows, so that it may be rows."""
+    """Return whether a tree has a list that may hold one item per row: batch-length, and not of batched tensors."""
     kind = kind_of(tree)
     if kind is None:
         return False

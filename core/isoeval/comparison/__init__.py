@@ -1,1 +1,1 @@
-"""Whether two implementations agree."""
+"""Checking whether two implementations agree."""

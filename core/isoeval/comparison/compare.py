@@ -1,4 +1,4 @@
-"""``compare``."""
+"""``compare``: checking that two runs, sets of arrays or models give the same outputs."""
 
 from __future__ import annotations
 
@@ -65,27 +65,27 @@ def compare(
     check_float32: bool = True,
     **options: Any,
 ) -> Comparison:
-    """Say whether two implementations agree, by sample index and element by element.
+    """Check whether two implementations agree, element by element, matching samples by index.
 
     Args:
         reference: A run, a run folder, an array or dict of arrays, an .npz or .npy file, or a model source.
-        candidate: Likewise.
-        data: What to evaluate a model source on.
-        tolerance: The largest scaled error, a dtype's name, a ``Tolerance``, or a dict of these by field.
-            By default it follows the precision of the two sides.
-        fields: The only fields to compare; or a dict from the reference's fields to the candidate's, with
-            None to leave one out, while the rest pair as usual.
-        equal_nan: Whether NaN in the same place on both sides passes.
-        check_inputs: Whether runs over different inputs fail.
-        max_drop: A gate on quality: how far each of some metrics may drop, or for a loss rise. The verdict then rests
-            on those, and on the same samples and labels, and not on equal outputs.
-        mask: The input that has 1 at real positions and 0 at padding, which is then left out. By default
-            ``attention_mask`` where it fits, and with False none.
-        check_float32: Whether two modules, of which one computes in less than float32, are also compared in float32
-            on a few samples. That finds the faults that rounding hides.
-        **options: For evaluating a model source: ``metrics``, ``batch_size``, ``inputs``, ``labels``,
-            ``keep``, ``outputs``, ``postprocess``, ``device``, ``allow_gaps``, ``progress``, ``preprocess``,
-            ``classes``, ``limit``, ``batch_axis`` and ``overlap``. ``limit`` also cuts a side that is stored.
+        candidate: The side to check, in any of the same forms.
+        data: The data to evaluate a model source on.
+        tolerance: The maximum scaled error, a dtype name, a ``Tolerance``, or a dict of these by field. The default
+            depends on the precision of the two sides.
+        fields: The fields to compare; or a dict that maps reference fields to candidate fields, or to None to skip
+            them, while the remaining fields are paired as usual.
+        equal_nan: Whether NaNs at the same position on both sides count as equal.
+        check_inputs: Whether to fail if the two runs had different inputs.
+        max_drop: A quality gate: for each named metric, the maximum drop (for a loss, the maximum rise). The comparison
+            then requires these limits and the same samples and labels, instead of equal outputs.
+        mask: The name of the input that is 1 at real positions and 0 at padding. Padding is not compared. By default
+            ``attention_mask``, where its shape fits; False disables masking.
+        check_float32: Whether to also compare two modules in float32 on a few samples, if either computes in lower
+            precision. This finds faults that rounding hides.
+        **options: For evaluating a model source: ``metrics``, ``batch_size``, ``inputs``, ``labels``, ``keep``,
+            ``outputs``, ``postprocess``, ``device``, ``allow_gaps``, ``progress``, ``preprocess``, ``classes``,
+            ``limit``, ``batch_axis`` and ``overlap``. ``limit`` also truncates a stored side.
 
     >>> print(compare({"score": [1.0, 2.0, 3.0]}, {"score": [3.0, 2.0, 1.0]}))
     DIFFERENT  reference vs candidate, 3 samples, inputs not checked
@@ -146,7 +146,7 @@ def compare(
 
 
 def _readings(data: Iterator[Any]) -> Iterator[Iterator[Any]]:
-    """Yield an iterator from its start, again and again. Its batches are copied, since it may refill a buffer."""
+    """Yield any number of replays of an iterator. Its batches are copied, since it may reuse a buffer."""
     rest: Iterator[Any] = map(copy_tensors, data)
     while True:
         rest, own = itertools.tee(rest)

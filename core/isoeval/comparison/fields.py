@@ -1,4 +1,4 @@
-"""The verdict on one pair of fields."""
+"""Comparing one reference field with one candidate field."""
 
 from __future__ import annotations
 
@@ -36,9 +36,9 @@ _TOKEN_DTYPES = ("int16", "int32", "int64", "uint16", "uint32", "uint64")
 
 @dataclass(frozen=True)
 class FieldReader:
-    """One side's field. With ``flat``, rows of one value lose their axis, as labels may.
+    """Reads one side's field. With ``flat``, rows of shape ``(1,)`` become scalars, since labels may be either.
 
-    ``mask`` has the side's mask, with the axis of the rows that it fits.
+    ``mask`` holds the side's mask, and the row axis that it applies to.
     """
 
     side: Side
@@ -68,7 +68,7 @@ class FieldReader:
         return rows[:, 0] if self.flat and isinstance(rows, np.ndarray) and rows.shape[1:] == (1,) else rows
 
     def spread(self, index: Array) -> Iterator[Any]:
-        """Yield the rows of a few stretches from all over the samples."""
+        """Yield the rows of a few consecutive ranges, spread across the samples."""
         length = max(min(self.rows_at_once, _PROFILED_ROWS) // _STRETCHES, 1)
         for start in range(0, len(index), max(-(-len(index) // _STRETCHES), length)):
             yield from self.read(index[start : start + length])
@@ -82,7 +82,7 @@ def compare_field(
     precision: str,
     equal_nan: bool,
 ) -> FieldComparison:
-    """Compare two fields on the samples that both sides have. ``precision`` is the coarsest that went into them."""
+    """Compare two fields on the samples that both sides have. ``precision`` is the lowest used to compute them."""
     kinds = reference.field, candidate.field
     result = FieldComparison(reference.name, candidate.name, *kinds, tolerance, failing=0)
     is_text = any(kind.dtype in TEXT_DTYPES for kind in kinds)
@@ -158,14 +158,14 @@ def _problems(found: Differences, reference: FieldReader, candidate: FieldReader
 
 
 def _in_one_dtype(rows: list[Rows], kinds: tuple[Field, Field]) -> list[Rows]:
-    """The same labels may have been read as float64 on one side and as float32 on the other."""
+    """Cast to float32 if the same labels were read as float64 on one side and as float32 on the other."""
     if {kind.dtype for kind in kinds} != {"float32", "float64"}:
         return rows
     return [r.astype(np.float32) if isinstance(r, np.ndarray) else [row.astype(np.float32) for row in r] for r in rows]
 
 
 def _first_steps(index: Array, reference: Rows, candidate: Rows) -> Iterator[tuple[int, int]]:
-    """Yield each sample whose sequences differ, with the first place at which they do or one of them ends."""
+    """Yield each sample whose sequences differ, with the first position where they diverge or one of them ends."""
     if isinstance(reference, np.ndarray) and isinstance(candidate, np.ndarray) and reference.shape == candidate.shape:
         if (rows := (differ := reference != candidate).any(axis=1)).any():
             yield from zip(index[rows].tolist(), differ[rows].argmax(axis=1).tolist(), strict=True)
@@ -178,7 +178,7 @@ def _first_steps(index: Array, reference: Rows, candidate: Rows) -> Iterator[tup
 
 
 def _passing(tolerance: float | Tolerance, errors: Array, found: Differences) -> float | Tolerance | None:
-    """Return the least tolerance of two digits that would pass, if any would."""
+    """Return the smallest tolerance that would pass, rounded up to two significant digits, or None."""
     worst, largest = float(errors.max()), found.max_abs
     if not isinstance(tolerance, Tolerance):
         return _rounded_up(worst) if math.isfinite(worst) else None
@@ -194,7 +194,7 @@ def _rounded_up(value: float) -> float:
 
 
 def _histogram(errors: Array, limit: float) -> tuple[tuple[float, int], ...]:
-    """Count the samples in ranges of a power of ten, one of which ends at the limit."""
+    """Count the samples by error, in bins one power of ten wide. One bin ends at the limit."""
     some = errors[(errors > 0) & np.isfinite(errors)]
     base = limit or 1.0
     with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""A gate on quality: whether the candidate's metrics have dropped by more than is allowed."""
+"""The ``max_drop`` quality gate: whether the candidate's metrics dropped by more than is allowed."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _FIELD_OPTIONS = ("output=", "label=", "axis=")
 
 
 def checked_limits(max_drop: Any) -> dict[str, float]:
-    """Return ``max_drop=`` as the largest drop of each metric."""
+    """Validate ``max_drop=``, and return the maximum drop of each metric."""
     limits = max_drop.values() if isinstance(max_drop, Mapping) else [None]
     if not limits or not all(isinstance(limit, numbers.Real) and math.isfinite(limit) for limit in limits):
         raise DataError(
@@ -47,7 +47,7 @@ def checked_limits(max_drop: Any) -> dict[str, float]:
 
 
 def labels_read(names: Iterable[str], given: Mapping[str, Metric], side: Side, other: Side) -> list[str]:
-    """Return the fields of one side that must be the same on the other: its labels, and what metrics take as such."""
+    """Return the fields that must be equal on both sides: a side's labels, and fields that metrics use as labels."""
     labels = labels_among(side.run.fields)
     for name in names:
         if (metric := _metric_of(name, given, side, other)) is not None and isinstance(metric.label, (str, tuple)):
@@ -60,7 +60,7 @@ def labels_read(names: Iterable[str], given: Mapping[str, Metric], side: Side, o
 def gate(
     name: str, limit: float, given: Mapping[str, Metric], sides: tuple[Side, Side], index: Array
 ) -> MetricComparison:
-    """Compare one metric on the samples that both sides have. ``given`` has the metrics that ``compare`` was given."""
+    """Compare one metric on the samples that both sides have. ``given`` holds the metrics passed to ``compare``."""
     metrics = [_metric_of(name, given, side, other) for side, other in (sides, sides[::-1])]
     shares: list[Any] = []
     values = []
@@ -91,7 +91,7 @@ def gate(
 
 
 def _metric_of(name: str, given: Mapping[str, Metric], side: Side, other: Side) -> Metric | None:
-    """Return what a name means for one side, or None if only its stored value is known."""
+    """Return the metric that a name refers to on one side, or None if only its stored value is known."""
     if name in given:
         return given[name]
     texts = [recorded_texts(one.run.provenance).get(name) for one in (side, other)]
@@ -116,7 +116,7 @@ def _metric_of(name: str, given: Mapping[str, Metric], side: Side, other: Side) 
 
 
 def _stored(side: Side) -> dict[str, Any]:
-    """Return a run's stored values, with those of a collection's members."""
+    """Return a run's stored metric values, including the members of metric collections."""
     members = [value for value in side.run.metrics.values() if isinstance(value, dict)]
     return dict(ChainMap(dict(side.run.metrics), *members))
 
@@ -128,7 +128,7 @@ def _stored_value(name: str, side: Side, samples: int) -> Any:
 
 
 def _direction(name: str, metric: Metric | None, side: Side) -> tuple[bool, bool]:
-    """Say whether lower is better, and whether that is known and not assumed."""
+    """Return whether lower is better, and whether that is known rather than assumed."""
     if metric is not None and is_built_in(metric):
         return metric.fn in LOSSES, True
     text = recorded_texts(side.run.provenance).get(name, "") if metric is None else describe(metric)

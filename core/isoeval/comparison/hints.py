@@ -1,4 +1,4 @@
-"""Simple causes that fit a difference, judged on a few of the samples that fail."""
+"""Hints at simple causes of a difference, inferred from a few failing samples."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _CLOSE = 1e-3
 
 
 def hints_for(reference: Sequence[Any], candidate: Sequence[Any], error: float, ragged: bool) -> list[str]:
-    """Return what could explain why these rows of numbers differ. It looks at a bounded part of them."""
+    """Return possible explanations of why these numeric rows differ. Only a bounded part of them is examined."""
     pairs = [(np.asarray(one), np.asarray(other)) for one, other in zip(reference, candidate, strict=True)]
     pairs = [(one, other) for one, other in pairs if one.size or other.size]
     if not pairs:
@@ -41,7 +41,7 @@ def hints_for(reference: Sequence[Any], candidate: Sequence[Any], error: float, 
 
 
 def _start_of(row: Array) -> Array:
-    """Return enough of a large row to show a pattern, with its last axes whole if they are not too long."""
+    """Truncate a large row to enough to show a pattern, keeping its last axes whole unless they are too long."""
     for axis in range(row.ndim):
         if row.size > _MOST_ELEMENTS:
             row = row[(*[slice(None)] * axis, slice(max(_MOST_ELEMENTS * row.shape[axis] // row.size, 1)))]
@@ -49,7 +49,7 @@ def _start_of(row: Array) -> Array:
 
 
 def is_close(one: Array, other: Array, limit: float = _CLOSE) -> bool:
-    """Say whether two arrays have a scaled error within a limit."""
+    """Return whether two arrays have a scaled error within a limit."""
     first = (slice(2),) * one.ndim
     if one.shape != other.shape or np.array_equal(one, other):
         return one.shape == other.shape
@@ -62,7 +62,7 @@ def is_close(one: Array, other: Array, limit: float = _CLOSE) -> bool:
 
 
 def constant_factor(one: Array, other: Array, limit: float = _CLOSE) -> float | None:
-    """Return what one array of real numbers has to be multiplied by to give the other, if any number does."""
+    """Return the factor that turns one real array into the other, or None if there is none."""
     if "c" in (one.dtype.kind, other.dtype.kind) or np.count_nonzero(one) < 2:
         return None
     a, b = one.astype(np.float64), other.astype(np.float64)

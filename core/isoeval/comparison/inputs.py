@@ -1,4 +1,4 @@
-"""Whether two runs saw the same inputs."""
+"""Checking whether two runs had the same inputs."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _STEP = 65536
 
 
 class InputCheck(NamedTuple):
-    """``state`` is ``"same"``, ``"different"`` or ``"not checked"``.
+    """The result of the input check. ``state`` is ``"same"``, ``"different"`` or ``"not checked"``.
 
-    ``in_size_alone`` says that all samples that differ have another size, as they would with other padding.
+    ``in_size_alone`` means that every differing sample has a different size, as it would with different padding.
     """
 
     state: str
@@ -27,9 +27,9 @@ class InputCheck(NamedTuple):
 
 
 def check_inputs_of(reference: Run, candidate: Run, index: Array, any_preprocess: bool) -> InputCheck:
-    """Compare the digests of some samples' inputs.
+    """Compare the input digests of the given samples.
 
-    With ``any_preprocess``, the two may have preprocessed their samples otherwise, and only the text before counts.
+    With ``any_preprocess``, the runs may have preprocessed samples differently, and only the raw text is compared.
     """
     runs, fields = (reference, candidate), [digests.FULL_NAME, f"{OWN_SECTION}/{PLAIN_FIELD}"]
     stages = {run.provenance.get("input_stage") for run in runs}

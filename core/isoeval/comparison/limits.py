@@ -1,4 +1,4 @@
-"""The tolerance of each pair of fields."""
+"""Choosing the tolerance for each pair of fields."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Stated = float | str | Tolerance
 
 
 class Limit(NamedTuple):
-    """``precision`` is the coarsest that went into a pair. ``by_precision`` says that the tolerance is that one's."""
+    """A pair's tolerance and lowest precision. ``by_precision`` means the tolerance is that precision's default."""
 
     tolerance: float | Tolerance
     precision: str
@@ -33,7 +33,7 @@ def limits_of(
     computed_in: str,
     measured: Mapping[str, float],
 ) -> dict[str, Limit]:
-    """Return the user's tolerance for each pair, else the one that was measured, else that of its precision."""
+    """Return each pair's tolerance: the user's, else the measured one, else the default for its precision."""
     reference, candidate = sides
     kinds = {one: (reference.kind(one), candidate.kind(other)) for one, other in pairs.items()}
     results = [

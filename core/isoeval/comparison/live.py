@@ -1,4 +1,4 @@
-"""What more can be learnt when a side is a model, by running it again on a few samples."""
+"""Extra checks for a side that is a model, which rerun it on a few samples: in float32, and for randomness."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ SIMULATED_FACTOR = 2
 
 @dataclass(frozen=True)
 class LiveSide:
-    """A side with the evaluation that made it. ``data`` gives the data from its start."""
+    """A side, with the evaluation that produced it. ``data()`` returns the data from its start."""
 
     side: Side
     job: Evaluation
@@ -48,7 +48,7 @@ class LiveSide:
         return self.job.model.callee
 
     def rerun(self, samples: int | Collection[int]) -> Rerun:
-        """Return its first so many samples, or those of some indices."""
+        """Return a ``Rerun`` of the first ``samples`` samples, or of those with the given indices."""
         data, options = self.data(), self.job.options
         picked = first_steps(data, options, samples) if isinstance(samples, int) else steps_with(data, options, samples)
         return Rerun(self.job, picked, sections_of(self.side.run)["outputs"].fields)
@@ -60,7 +60,7 @@ class LiveSide:
 
 
 def judge_modules(sides: Sequence[LiveSide], criteria: Criteria) -> Comparison:
-    """Judge two models. If they are modules, and one computes below float32, tell their logic from their rounding."""
+    """Compare two models. For modules of which one computes below float32, separate logic errors from rounding."""
     reference, candidate = sides[0].side, sides[1].side
     callees = [live.callee for live in sides if isinstance(live.callee, LiveCallee) and live.callee.module is not None]
     if len(callees) < 2 or not all("outputs" in sections_of(live.side.run) for live in sides):
@@ -91,7 +91,7 @@ def judge_modules(sides: Sequence[LiveSide], criteria: Criteria) -> Comparison:
 
 
 class _Float32Check:
-    """Runs two modules in float32, and measures what the reference's rounding does to each of its outputs."""
+    """Runs two modules in float32, and measures the rounding error of each of the reference's outputs."""
 
     def __init__(
         self, sides: Sequence[LiveSide], callees: list[LiveCallee], precisions: list[str], criteria: Criteria
@@ -104,7 +104,7 @@ class _Float32Check:
         self._costs: dict[str, float] = {}
 
     def add(self, samples: int | Collection[int]) -> None:
-        """Look at the first so many samples, or at those of some indices."""
+        """Check the first ``samples`` samples, or those with the given indices."""
         reruns = [live.rerun(samples) for live in self._sides]
         exact = list(map(LiveSide.as_side, self._sides, reruns, self._widened))
         own = dataclasses.replace(self._criteria, only=None, check_inputs=False, precision=FULL)
@@ -123,7 +123,7 @@ class _Float32Check:
         self._note_noise({name: factor * error for name, error in errors.items()})
 
     def worst_samples(self) -> set[int]:
-        """Return the samples that differ most as run, whether or not they fail."""
+        """Return the samples that differ most at the original precision, whether or not they fail."""
         strict = dict.fromkeys(self._noise, PRECISIONS["float64"].rounding)
         criteria = dataclasses.replace(self._criteria, tolerance=None, precision=self._precision, measured=strict)
         fields = judge(self._sides[0].side, self._sides[1].side, criteria).fields.values()
@@ -131,7 +131,7 @@ class _Float32Check:
         return set(list(dict.fromkeys(sample for sample in in_turn if sample is not None))[:_WORST_SAMPLES])
 
     def verdict(self) -> Comparison:
-        """Return the comparison as run, within the limits that were measured."""
+        """Return the comparison at the original precision, using the measured tolerances."""
         least = PRECISIONS[self._precision].rounding
         measured = {name: max(NOISE_FACTOR * noise, least) for name, noise in self._noise.items()}
         criteria = dataclasses.replace(self._criteria, precision=self._precision, measured=measured)
@@ -146,7 +146,7 @@ class _Float32Check:
         return dataclasses.replace(result, precisions=precisions, float32=self.float32, rounding_errors=self._costs)
 
     def _errors(self, one: Side, other: Side) -> dict[str, float]:
-        """Return the error of each output of floats between two runs of one model."""
+        """Return the error of each floating-point output between two runs of one model."""
         criteria = Criteria(None, None, True, False, self._criteria.mask, precision=self._precision)
         fields = judge(one, other, criteria).fields.items()
         return {name: max([f.scaled_error, *f.worst_errors]) for name, f in fields if f.tolerance}
@@ -158,7 +158,7 @@ class _Float32Check:
 
 
 def with_randomness_noted(result: Comparison, sides: Mapping[str, LiveSide], criteria: Criteria) -> Comparison:
-    """Say so in a failing result if a model gives other outputs each time."""
+    """Add a note to a failing result if a model is nondeterministic."""
     if result.problems or result.gates or all(found.passed for found in result.fields.values()):
         return result
     notes = []
@@ -185,7 +185,7 @@ def _few(side: Side) -> int:
 
 
 def _accepted(tolerance: Stated | Mapping[str, Stated] | None) -> Stated | Mapping[str, Stated] | None:
-    """A number or a rule says what the user accepts. The name of a precision only says how a side was run."""
+    """Drop the tolerances that are precision names: they say how a side was run, not what the user accepts."""
     if isinstance(tolerance, Mapping):
         return {name: limit for name, limit in tolerance.items() if not isinstance(limit, str)}
     return None if isinstance(tolerance, str) else tolerance
@@ -193,7 +193,7 @@ def _accepted(tolerance: Stated | Mapping[str, Stated] | None) -> Stated | Mappi
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The evaluation has given its warnings already."""
+    """Suppress isoeval's warnings, which the evaluation has already given."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", IsoevalWarning)
         yield

@@ -1,4 +1,4 @@
-"""Which positions of a field are real, and which are padding."""
+"""Padding masks: which positions of a field are real, and which are padding."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PROBED = 4
 
 @dataclass(frozen=True)
 class Mask:
-    """A side's mask: the user's name for it, the run's, and whether the user has stated it."""
+    """A side's mask: the user's name for it, its field in the run, and whether the user named it explicitly."""
 
     side: Side
     name: str
@@ -62,7 +62,7 @@ def masks_of(sides: Sequence[Side], mask: str | bool | None, index: Array) -> li
 
 
 def _has_padding(mask: Mask, index: Array) -> bool | None:
-    """Return None if it is no mask."""
+    """Return whether a mask marks any padding, or None if the field is not a valid mask."""
     kind, found = sections_of(mask.side.run).all_fields[mask.field], False
     if kind.dtype in TEXT_DTYPES or not kind.shape:
         return None
@@ -76,7 +76,7 @@ def _has_padding(mask: Mask, index: Array) -> bool | None:
 
 
 def mask_axis(mask: Mask, side: Side, name: str, index: Array) -> int | None:
-    """Return the first axis of a field's rows that the mask fits, if there is one."""
+    """Return the first axis of a field's rows whose shape matches the mask, or None."""
     kind: Field = side.kind(name)
     own = sections_of(mask.side.run).all_fields[mask.field]
     if kind.dtype in TEXT_DTYPES:
@@ -92,7 +92,7 @@ def mask_axis(mask: Mask, side: Side, name: str, index: Array) -> int | None:
 
 
 def may_be_features(mask: Mask, kind: Field, index: Array) -> bool:
-    """Say whether a mask that nobody has stated would leave out a whole column of what may be pooled features."""
+    """Return whether the default mask would hide a whole column of a field that may be pooled features."""
     if mask.is_stated or None in kind.shape or kind.shape != sections_of(mask.side.run).all_fields[mask.field].shape:
         return False
     parts = (np.asarray(mask.read(index[start : start + _STEP])) for start in range(0, len(index), _STEP))
@@ -100,7 +100,7 @@ def may_be_features(mask: Mask, kind: Field, index: Array) -> bool:
 
 
 def real_part(row: Array, mask: Array, axis: int) -> Array:
-    """Return a row's real positions, or all of it if the mask is not of its width."""
+    """Return a row without its padding, or the whole row if the mask's shape does not match."""
     if row.shape[axis : axis + mask.ndim] != mask.shape:
         return row
     index: tuple[Any, ...] = (*[slice(None)] * axis, mask.astype(bool, copy=False))

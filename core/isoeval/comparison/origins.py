@@ -1,4 +1,4 @@
-"""What differs in where two runs came from."""
+"""Differences in the provenance of two runs, and the ``locate`` command to suggest."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _KEYS = ("backend", "device", "mode", "optimization", "weights", "file", "batch_
 
 
 def origins_of(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Return both values of all that both provenances state, where they differ."""
+    """Return both values of each setting that both provenances record, where they differ."""
     flat = [
         {
             **{key: p.get(key) for key in _KEYS},
@@ -31,7 +31,7 @@ def origins_of(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, tu
 
 
 def next_command(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str] | None:
-    """Return the arguments of ``locate`` for two runs, if both are of modules that a command line can name."""
+    """Return the ``locate`` command for two runs, if both came from modules that a command line can name."""
     models, data = [p.get("model") for p in (one, other)], one.get("data")
     named = (
         all(isinstance(model, str) and ":" in model for model in models) and one.get("weights") and other.get("weights")
@@ -42,7 +42,7 @@ def next_command(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str] 
 
 
 def _data_flags(provenance: Mapping[str, Any]) -> list[str]:
-    """Return the flags without which ``locate`` would read the data otherwise than the run did."""
+    """Return the flags that ``locate`` needs to read the data the same way as the run did."""
     flags = _part(provenance, "schema").get("flags")
     return [str(flag) for flag in flags] if isinstance(flags, list) else []
 

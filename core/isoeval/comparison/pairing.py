@@ -1,4 +1,4 @@
-"""Which field of the candidate belongs with which of the reference."""
+"""Pairing the candidate's fields with the reference's."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ FieldChoice = str | Iterable[str] | Mapping[str, str | None]
 
 
 class Pairing(NamedTuple):
-    """The pairs, and the fields that only the reference or only the candidate has, or that the user has left out.
+    """The paired fields, the fields that only one side has, and the fields that the user excluded.
 
-    ``by_shape`` has those of the reference's fields that were paired by their shapes and order alone.
+    ``by_shape`` lists the reference fields that were paired only by shape and order.
     """
 
     pairs: dict[str, str]
@@ -30,7 +30,7 @@ class Pairing(NamedTuple):
 
 
 def pair_fields(reference: Side, candidate: Side, choice: FieldChoice | None) -> Pairing:
-    """Pair fields by the user's choice, then by name; lone or unnamed ones by position, and others by shape."""
+    """Pair fields by the user's choice, then by name, then by position (single or unnamed fields), then by shape."""
     left, right = dict.fromkeys(reference.fields), dict.fromkeys(candidate.fields)
     pairs: dict[str, str] = {}
     left_out = []
@@ -85,7 +85,7 @@ def pair_fields(reference: Side, candidate: Side, choice: FieldChoice | None) ->
 
 
 def find(side: Side, fields: Collection[str], name: str) -> list[str]:
-    """Return the fields that a user's name means: the one of that full name, else all of that short name."""
+    """Return the field with this full name, or else all fields with this short name."""
     return [name] if name in fields else [field for field in fields if side.short_name(field) == name]
 
 
@@ -99,7 +99,7 @@ def _require(side: Side, fields: Collection[str], name: str, role: str) -> str:
 def _by_short_name(
     reference: Side, left: Collection[str], candidate: Side, right: Collection[str]
 ) -> list[tuple[str, str]]:
-    """Pair the names of plain arrays with the fields of a run, which have a section too."""
+    """Pair plain arrays with a run's fields by name, ignoring the fields' section prefix."""
     if reference.plain == candidate.plain:
         return []
     names, run, fields = (left, candidate, right) if reference.plain else (right, reference, left)
@@ -113,7 +113,7 @@ def _by_short_name(
 
 
 def _by_shape(reference: Side, left: Collection[str], candidate: Side, right: Collection[str]) -> dict[str, str]:
-    """Pair the outputs that are left if each has a shape of its own, or if their several shapes are in one order."""
+    """Pair the remaining outputs whose shape is unique, or all if both sides have the same sequence of mixed shapes."""
 
     def shapes(side: Side, fields: Iterable[str]) -> dict[str, Hashable]:
         kinds = {name: side.kind(name) for name in fields if not side.holds_data(name)}

@@ -1,4 +1,4 @@
-"""What a comparison found."""
+"""The result classes of ``compare``."""
 
 from __future__ import annotations
 
@@ -12,26 +12,26 @@ from isoeval.tensors.columns import Field
 
 @dataclass(frozen=True)
 class FieldComparison:
-    """One field of the reference against its partner in the candidate.
+    """The comparison of one reference field with the corresponding candidate field.
 
     Attributes:
-        tolerance: The largest scaled error allowed, or the rule for each element.
+        tolerance: The maximum scaled error, or a ``Tolerance``.
         failing: The number of samples that fail.
-        worst: The indices of the worst ten of them, worst first.
+        worst: The indices of the ten worst failing samples, worst first.
         worst_errors: Their errors; infinite where shapes, text, NaN or infinities differ.
-        passing_tolerance: The least tolerance that would pass, if any would.
-        cosine: The cosine similarity of all finite values, without masks; under ``Tolerance(cosine=)``, the lowest
-            of a sample. None for integers.
-        flips: For a row of scores, the number of samples whose best class differs.
-        near_ties: How many of those an error within the tolerance could flip.
-        histogram: For ranges of the error, each one's upper end and its number of samples.
+        passing_tolerance: The smallest tolerance that would pass, or None.
+        cosine: The cosine similarity of all finite values, excluding mask values; with ``Tolerance(cosine=)``, the
+            lowest of any sample. None for integers.
+        flips: For rows of class scores, the number of samples whose top-1 class differs.
+        near_ties: How many of those flips an error within the tolerance could cause.
+        histogram: The upper bound and the number of samples of each error bin.
         max_abs_error: The largest difference between finite numbers.
-        scaled_error: The largest difference over its scale; under a ``Tolerance``, its share of what is allowed.
-        nan: The NaN in the reference, in the candidate, and in the same place in both.
-        inf: Likewise for infinities.
-        problems: Differences that are not a matter of degree, such as another shape.
-        hints: Simple causes that fit.
-        first_steps: For sequences of integers, such as generated tokens, the first place that differs, by sample.
+        scaled_error: The largest difference divided by its scale; with a ``Tolerance``, by the allowed difference.
+        nan: The number of NaNs in the reference, in the candidate, and at the same position in both.
+        inf: The same counts for infinities.
+        problems: Differences that no tolerance covers, such as a different shape.
+        hints: Simple causes that would explain the difference.
+        first_steps: For integer sequences, such as generated tokens, the first position that differs, by sample.
         values: The number of values that were compared.
     """
 
@@ -65,15 +65,15 @@ class FieldComparison:
 
 @dataclass(frozen=True)
 class MetricComparison:
-    """One metric of ``max_drop``, on the samples that both sides have.
+    """The comparison of one ``max_drop`` metric, on the samples that both sides have.
 
     Attributes:
         max_drop: The largest drop allowed; for a loss, the largest rise.
-        lower_is_better: Whether it is a loss.
-        direction_known: Whether that is known, and not assumed.
-        interval: The 95% interval of the difference. None for a metric that is not built in.
+        lower_is_better: Whether the metric is a loss.
+        direction_known: Whether ``lower_is_better`` is known rather than assumed.
+        interval: The 95% confidence interval of the difference. None for a metric that is not built in.
         became_wrong: How many samples the reference gets right and the candidate wrong. None for a loss.
-        became_right: The other way round.
+        became_right: How many samples the reference gets wrong and the candidate right.
     """
 
     name: str
@@ -88,17 +88,17 @@ class MetricComparison:
 
     @property
     def difference(self) -> float:
-        """The candidate's value less the reference's."""
+        """The candidate's value minus the reference's."""
         return self.candidate - self.reference
 
     @property
     def beyond_chance(self) -> bool | None:
-        """Whether the interval leaves out 0."""
+        """Whether the confidence interval excludes 0."""
         return None if self.interval is None else not self.interval[0] <= 0 <= self.interval[1]
 
     @property
     def passed(self) -> bool:
-        """Whether the drop is within the limit, apart from the rounding of the two values. NaN never is."""
+        """Whether the drop is within the limit, allowing for rounding of the two values. NaN never passes."""
         rounding = 4 * math.ulp(max(abs(self.reference), abs(self.candidate)))
         drop = self.difference if self.lower_is_better else -self.difference
         return drop <= self.max_drop + rounding and math.isfinite(self.candidate)
@@ -106,24 +106,25 @@ class MetricComparison:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The result of ``compare``. It is true if it passed, and ``str()`` gives the report.
+    """The result of ``compare``. It is truthy if the comparison passed, and ``str()`` gives the report.
 
     Attributes:
-        reference: What the reference is called.
-        candidate: What the candidate is called.
-        samples: The number of samples that both have.
+        reference: The reference's display name.
+        candidate: The candidate's display name.
+        samples: The number of samples that both sides have.
         inputs: ``"same"``, ``"different"`` or ``"not checked"``.
-        problems: What fails the comparison apart from the fields' values, such as a missing sample.
-        fields: Each pair of fields, by the reference's name.
+        problems: Reasons for failure other than the fields' values, such as a missing sample.
+        fields: The result for each pair of fields, by the reference's field name.
         metrics: Each metric's value on both sides, with None where one lacks it.
-        notes: What was left out, and does not fail the comparison.
-        origins: What differs in where the runs came from, with both values.
-        next_step: The command that would find the layer at fault, if the runs say enough for one.
-        gates: Each metric of ``max_drop``. The verdict then rests on these, and ``fields`` has only the data.
-        speed: The speed that the ``"reference"`` and the ``"candidate"`` have recorded, if they have.
+        notes: Remarks that do not fail the comparison, such as what was skipped.
+        origins: The provenance entries that differ between the runs, with both values.
+        next_step: The command that would find the faulty layer, if the runs record enough to build it.
+        gates: The result for each ``max_drop`` metric. These then decide the verdict, and ``fields`` holds only data
+            fields, such as labels.
+        speed: The recorded speed of the ``"reference"`` and of the ``"candidate"``, where available.
         precisions: The precision of the ``"reference"`` and of the ``"candidate"``, if either is below float32.
-        float32: The comparison of a few samples in float32, which says whether two such modules are the same function.
-        rounding_errors: How far each of them is, on those samples, from itself in float32.
+        float32: The comparison of a few samples in float32, which shows whether two modules compute the same function.
+        rounding_errors: Each side's error on those samples, against the same module run in float32.
     """
 
     reference: str
@@ -149,7 +150,7 @@ class Comparison:
         return bool(verdicts) and not self.problems and all(verdicts) and (self.float32 is None or self.float32.passed)
 
     def to_html(self) -> str:
-        """Return the report as one self-contained page. It needs the extra ``report``."""
+        """Return the report as a self-contained HTML page. Requires the ``report`` extra."""
         from isoeval.reports.pages import comparison_page
 
         return comparison_page(self)

@@ -1,4 +1,4 @@
-"""The two sides of a comparison, each as a run."""
+"""Opening the two sides of a comparison (the reference and the candidate) as runs."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _PLAIN = "arrays"
 
 @dataclass(frozen=True)
 class Side:
-    """A run, and what to call it. The fields of plain arrays belong to no section."""
+    """A run and its display name. The fields of plain arrays belong to no section."""
 
     title: str
     run: Run
@@ -44,7 +44,7 @@ class Side:
 
     @cached_property
     def fields(self) -> dict[str, str]:
-        """The run's name of each field, by the name that the user knows."""
+        """A map from each field's user-facing name to its name in the run."""
         return {name.removeprefix(f"{_PLAIN}/") if self.plain else name: name for name in self.run.fields}
 
     def short_name(self, field: str) -> str:
@@ -55,7 +55,7 @@ class Side:
         return None if self.plain else sections_of(self.run).locate(field)[0].name
 
     def holds_data(self, field: str) -> bool:
-        """Say whether a field is part of the data. In a run with nothing else, none is, unless evaluate made it."""
+        """Return whether a field is data, not a result. In a data-only run not made by ``evaluate``, none is."""
         return self.section(field) in DATA_SECTIONS and self._has_results
 
     @cached_property
@@ -68,7 +68,7 @@ class Side:
 
 
 def is_model_source(side: Any) -> bool:
-    """Say whether a side has to be evaluated first."""
+    """Return whether a side is a model, which has to be evaluated first."""
     if isinstance(side, (str, os.PathLike)):
         text = os.fsdecode(side)
         return (not os.path.isdir(text) and (is_reference(text) or text.endswith(".py"))) or is_model_path(text)
@@ -112,7 +112,7 @@ def open_side(side: Any, role: str) -> Side:
 
 
 def _differ(kind: Field, first: Rows, later: Rows) -> Array:
-    """A sampler's padding repeats a sample in another batch, where its outputs may be rounded otherwise."""
+    """Return which repeated rows differ beyond rounding, which may vary when a sampler pads another batch with them."""
     found = Differences(len(first), None, equal_nan=True)
     found.update(first, later)
     return found.errors()[0] > default_tolerance(kind.dtype)

@@ -1,4 +1,4 @@
-"""The verdict on two sides: their samples, inputs and fields."""
+"""Comparing the samples, inputs and fields of two sides, to build a ``Comparison``."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ ROLES = ("reference", "candidate")
 
 @dataclass(frozen=True)
 class Criteria:
-    """What ``compare`` was asked. The first ones are its arguments.
+    """The options of a comparison. The first attributes are the arguments of ``compare``.
 
     Attributes:
-        metrics: Those that ``max_drop`` may name.
+        metrics: The metrics that ``max_drop`` may name.
         only: The samples to compare, if not all.
-        one_loader: Whether both sides are known to have had the very same data.
-        precision: The precision that the sides computed in, if it is known better than from their records.
+        one_loader: Whether both sides are known to have had exactly the same data.
+        precision: The precision that the sides computed in, if it is known more accurately than from their provenance.
         measured: The tolerances that were measured, by field.
     """
 
@@ -138,7 +138,7 @@ def judge(reference: Side, candidate: Side, criteria: Criteria) -> Comparison:
 
 
 def blind_spot(precision: str) -> str:
-    """Return the note for a verdict whose tolerance is that of a low precision."""
+    """Return the note that warns how large a fault the tolerance of a low precision can hide."""
     size = f"{100 * PRECISIONS[precision].tolerance:g}%"
     return (
         f"without a check in float32, {precision} hides a fault that moves the outputs by under {size} of their scale"
@@ -154,7 +154,7 @@ def _compare_fields(
     limits: Mapping[str, Limit],
     criteria: Criteria,
 ) -> tuple[dict[str, FieldComparison], list[str]]:
-    """Return the verdict on each pair of fields, and notes on what was left out of them."""
+    """Return the result for each pair of fields, and notes on what was not compared."""
     masks = masks_of((reference, candidate), criteria.mask, index)
     fields, masked, notes = {}, [], []
     for one, other in pairs.items():

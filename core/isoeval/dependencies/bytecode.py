@@ -1,4 +1,4 @@
-"""What a function's code says: its digest, and the globals and modules that it uses."""
+"""Bytecode analysis: a function's digest, and the globals and modules that it uses."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 @lru_cache(maxsize=4096)
 def code_digest(code: CodeType) -> str:
-    """Return a digest of what code does. Its file, line numbers and comments do not count."""
+    """Return a digest of a code object, ignoring its file, line numbers and comments."""
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     parts = code.co_code, getattr(code, "co_exceptiontable", b""), counts, names, _constant(code.co_consts)
@@ -25,7 +25,7 @@ def code_digest(code: CodeType) -> str:
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the globals that code and the functions within it read, and all their names and strings."""
+    """Return the globals that a code object and its nested functions read, and all their names and strings."""
     steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
     read = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     names = (name for inner in nested_code(code) for name in (*inner.co_names, *inner.co_consts) if type(name) is str)
@@ -49,12 +49,12 @@ def instructions_of(code: CodeType) -> list[dis.Instruction]:
 
 
 def copies(step: dis.Instruction, count: int) -> bool:
-    """Say whether an instruction copies the top of the stack, or with a count of 2 the item below it."""
+    """Return whether an instruction copies the top of the stack, or with a count of 2 the item below it."""
     return (step.opname, step.arg) == ("COPY", count) or step.opname == ("DUP_TOP", "DUP_TOP_TWO")[count - 1]
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """Yield code, and that of the functions within it."""
+    """Yield a code object, and those of its nested functions."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -19,7 +19,7 @@ _NUMBERS = (int, float)
 
 
 def uses_of_counters(writers: Iterable[CodeType], readers: Iterable[CodeType]) -> dict[str, set[Use]]:
-    """Return the variables, and with a dot the attributes, that ``writers`` add to and that no code reads."""
+    """Return the uses of the variables and attributes (``.name``) that ``writers`` add to and that no code reads."""
     found: dict[str, set[Use]] = {}
     for code in writers:
         for name, uses in uses_in(code).items():
@@ -34,7 +34,7 @@ def uses_of_counters(writers: Iterable[CodeType], readers: Iterable[CodeType]) -
 
 
 def is_counter(value: Any, uses: Collection[Use]) -> bool:
-    """Say whether these uses only write to a value. Another type's ``append`` or ``+=`` may compute anything."""
+    """Return whether these uses only write to a value. On other types, ``append`` or ``+=`` may compute anything."""
     cls = type(value)
     if "add to item" in uses:
         items = value.values() if cls in (dict, defaultdict, Counter) else value if cls is list else [None]
@@ -44,7 +44,7 @@ def is_counter(value: Any, uses: Collection[Use]) -> bool:
 
 @lru_cache(maxsize=1024)
 def uses_in(code: CodeType) -> dict[str, set[Use]]:
-    """Return how code uses each variable, and with a dot each attribute."""
+    """Return how a code object uses each variable and each attribute (``.name``)."""
     found: dict[str, set[Use]] = {}
     for inner in nested_code(code):
         for text in _texts(inner):  # As in getattr(self, "calls").

@@ -1,4 +1,4 @@
-"""The tensors of a function as release 59f0302 found them, in its order. Its unfinished runs have their fingerprint."""
+"""Finding a function's tensors as release 59f0302 did, in the same order, to match its unfinished runs' fingerprint."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Telling installed libraries, which count by their versions, from the user's own code."""
+"""Distinguishing installed libraries, which are identified by their versions, from the user's own code."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def package_of(thing: Any) -> str:
 
 
 def is_library(name: str | None) -> bool:
-    """Say whether a module is part of Python, of a framework, or of an installed distribution."""
+    """Return whether a module is part of Python, of a framework, or of an installed distribution."""
     return _installed_version(str(name)) is not None
 
 
@@ -76,7 +76,7 @@ def _file_of(name: str) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _version_in_metadata(file: Path, depth: int) -> str | None:
-    """Return the version of the distribution that put a file where it is. An editable install does not list it."""
+    """Return the version of the distribution that installed a file. An editable install does not list the file."""
     from importlib import metadata  # Slow to import.
 
     folder = file.parents[depth if file.name.startswith("__init__.") else depth - 1]

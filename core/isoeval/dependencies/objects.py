@@ -1,4 +1,4 @@
-"""Looking into one Python object: what it wraps, and what its state is."""
+"""Inspecting one Python object: what it wraps, and what its state is."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ _NATIVE_CALLABLES = (BuiltinFunctionType, MethodDescriptorType, WrapperDescripto
 
 
 def code_of(function: Any) -> CodeType | None:
-    """Return the code within a function's decorators."""
+    """Return a function's code object, after unwrapping its decorators."""
     code = None
     for _ in range(20):
         if not isinstance(function, (FunctionType, MethodType)):
@@ -61,7 +61,7 @@ def code_of(function: Any) -> CodeType | None:
 
 
 def parts_of(value: Any) -> list[Any] | None:
-    """Return what one of Python's own wrappers and constants stands for, and None for any other value."""
+    """Return the components of a built-in wrapper or constant, such as a partial or an enum; None for other values."""
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, (staticmethod, classmethod)):
@@ -84,18 +84,18 @@ def parts_of(value: Any) -> list[Any] | None:
 
 
 def is_python_object(value: Any) -> bool:
-    """Say whether an object's attributes are all its state, because none of its classes is compiled."""
+    """Return whether an object's attributes are all its state, because none of its classes is compiled."""
     return all(base is SimpleNamespace or _is_python_class(base) for base in type(value).__mro__[:-1])
 
 
 def is_plain_object(value: Any) -> bool:
-    """Likewise, but not for most objects of the standard library, which often cache things in their attributes."""
+    """Like ``is_python_object``, but false for most standard-library objects, which often cache in their attributes."""
     package = package_of(type(value))
     return is_python_object(value) and (package in ("types", "argparse") or package not in sys.stdlib_module_names)
 
 
 def is_constant(value: Any) -> bool:
-    """Say whether a library's object cannot change: a path, a date, a pattern, a dtype, a marker or the like."""
+    """Return whether a library object is immutable: a path, date, regex, dtype, sentinel or similar."""
     cls: Any = type(value)
     if cls in _CONSTANTS or cls.__name__ == "_tuplegetter" or package_of(cls) in ("typing", "dataclasses"):
         return True
@@ -105,7 +105,7 @@ def is_constant(value: Any) -> bool:
 
 
 def _is_binding_record(value: Any) -> bool:
-    """Say whether an object is what pybind11 binds a plain function to."""
+    """Return whether an object is what pybind11 binds a plain function to."""
     return type(value).__name__ == "PyCapsule" or type(value).__name__.startswith("pybind11_detail")
 
 
@@ -115,7 +115,7 @@ def _is_python_class(cls: type) -> bool:
 
 
 def reduced(value: Any) -> Any:
-    """Return the state that an object gives for copying it, or None if it gives none."""
+    """Return an object's state from the pickle protocol (``__reduce_ex__``), or None if it provides none."""
     try:
         reducer = copyreg.dispatch_table.get(type(value))
         state = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -133,7 +133,7 @@ def slots_of(cls: type) -> list[str]:
 
 
 def is_stateless(value: Any) -> bool:
-    """Say whether no result depends on an object's state: a lock, logger, pool or cache, or a stream to write to."""
+    """Return whether no result depends on an object's state: a lock, logger, pool or cache, or a stream to write to."""
     names = {f"{module_name(base)}.{base.__name__}" for base in type(value).__mro__}
     if not _STATELESS.isdisjoint(names) or module_name(type(value)).startswith("isoeval.cache."):
         return True
@@ -141,7 +141,7 @@ def is_stateless(value: Any) -> bool:
 
 
 def is_machinery(value: Any) -> bool:
-    """Say whether an object is stateless, or is for threads and processes, as a queue is. Resuming leaves these out."""
+    """Return whether an object is stateless or a concurrency tool, such as a queue. Resuming ignores these."""
     return is_stateless(value) or package_of(type(value)) in _MACHINERY
 
 

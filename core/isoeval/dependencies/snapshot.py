@@ -1,7 +1,7 @@
-"""All that a function or module is made of, apart from the values of its tensors.
+"""A snapshot of everything that a function or module depends on, except the values of its tensors.
 
-docs/caching.md lists the types that are understood. An object of any other type is noted as unknown, never left out.
-A change to the words that a type gives makes the entries of earlier releases miss.
+docs/caching.md lists the supported types. An object of any other type is recorded as unknown, never skipped. Changing
+the ``words`` that a type produces invalidates the cache entries of earlier releases.
 """
 
 from __future__ import annotations
@@ -49,22 +49,22 @@ _CONTAINERS = (dict, MappingProxyType, list, tuple, deque, set, frozenset)
 
 
 class DependencySnapshot:
-    """One walk from some roots, through attributes, containers, classes, closures and the globals of users' code.
+    """One traversal from the roots, through attributes, containers, classes, closures and the globals of user code.
 
     Args:
         ignore: The names or paths of variables and attributes to leave out, and objects to leave out.
         counters: How the code uses the names that may be counters or logs.
 
     Attributes:
-        words: What was found, in an order that is the same in every process.
+        words: Strings that describe what was found, for hashing, in an order that is the same in every process.
         tensors: The tensors that were found, by backend.
-        parameters: The ids of those that are modules' parameters.
+        parameters: The ids of the tensors that are module parameters.
         modules: The frameworks' modules, each with its path and backend.
         packages: The libraries that were reached.
         settings: The value at each path.
-        watchlist: What has to stay as it is for this snapshot to hold.
-        unknown: The objects whose state cannot be held, each with its path.
-        unreadable: Why its tensors cannot all be seen, if they cannot.
+        watchlist: What must stay unchanged for this snapshot to be valid.
+        unknown: The objects whose state cannot be captured, each with its path.
+        unreadable: Why some tensors cannot be read, or None.
         training: The path of a module that is in training mode, if there is one.
         entries: The code of the roots, and of each module's ``forward``.
         helpers: The code of the user's functions that were found.
@@ -161,7 +161,7 @@ class DependencySnapshot:
         self.packages.add(module.partition(".")[0])
 
     def _counts(self, path: str, name: str, getter: Callable[[], Any], mark: str = ".") -> bool:
-        """Say whether an attribute is part of the key, or without the mark a variable."""
+        """Return whether an attribute (or, with an empty ``mark``, a variable) is part of the cache key."""
         if self._ignored_names and not self._ignored_names.isdisjoint((name, _joined(path, name))):
             return False
         if (uses := self._counters.get(f"{mark}{name}")) and is_counter(getter(), uses):
@@ -170,12 +170,12 @@ class DependencySnapshot:
         return True
 
     def _bound(self, path: str, getters: Mapping[str, Callable[[], Any]], mark: str = ".") -> dict[str, Any]:
-        """Watch and return the values that count."""
+        """Watch and return the values that are part of the cache key."""
         counted = (name for name, getter in getters.items() if self._counts(path, name, getter, mark))
         return {name: self.watchlist.binding(getters[name]) for name in counted}
 
     def _attributes(self, path: str, attributes: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
-        """Watch and return those of an object's chosen attributes that count."""
+        """Watch and return those of an object's chosen attributes that are part of the cache key."""
         items = {name: chosen[name] for name in chosen if self._counts(path, name, partial(attributes.get, name))}
         self.watchlist.attributes(attributes, tuple(name for name in items if name in attributes))
         return items
@@ -276,7 +276,7 @@ class DependencySnapshot:
         self._named(f"{qualified(function)} {code_digest(code)}", path, self._bound(path, getters, ""), more)
 
     def _imports(self, function: FunctionType) -> list[Any]:
-        """Return what a function imports as it runs: a library as its version, and the user's module once loaded."""
+        """Return what a function imports at run time: a library as its version, and a user module once it is loaded."""
         found = []
         for stated in imports_in(function.__code__):
             name = importlib.util.resolve_name(stated, function.__globals__.get("__package__") or "__main__")
@@ -289,7 +289,7 @@ class DependencySnapshot:
         return found
 
     def _open_namespaces(self) -> None:
-        """Add those members of the user's own Python modules that any of the code found so far names."""
+        """Add the members of the user's Python modules that are named by any code found so far."""
         for path, namespace, done in self._namespaces:
             members = vars(namespace)
             if not done:
@@ -300,7 +300,7 @@ class DependencySnapshot:
                 self._named("members", path, items)
 
     def _read_on_request(self) -> None:
-        """Add the state that counts only if the user's code asks for it: events, and environment variables."""
+        """Add the state that matters only if user code reads it: threading events and environment variables."""
         if "is_set" in self._names:
             self.words += [str(self.watchlist.binding(event.is_set)) for event in self._events]
         if not self._names.isdisjoint(("environ", "getenv")):

@@ -1,7 +1,7 @@
-"""A model's tensors and settings, without what it changes as it runs. Resuming compares these.
+"""A model's tensors and settings, excluding what it mutates as it runs. Resuming a run compares these.
 
-A cache must see every difference, and can afford a false one. Resuming cannot, and has to be quick on any object. So
-this walk reads only the code that the call can reach, leaves out all that this code writes, and has a budget.
+A cache must detect every change, and can afford a false positive. Resuming cannot, and must be fast on any object. So
+this traversal reads only the code that the call can reach, skips all that this code writes, and has a budget.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class ModelState:
     """What a model's results depend on, apart from its code.
 
     Attributes:
-        tensors: All that it reaches, in an order that is the same in every process.
+        tensors: All tensors that the model reaches, in an order that is the same in every process.
         settings: For each name of a module's attribute, a digest of its values in all modules.
         unchecked: What could not be read, and why.
     """
@@ -78,7 +78,7 @@ def state_of(function: Callable[..., Any], module: Any | None) -> ModelState:
 
 @dataclass
 class _KnownCode:
-    """What the code that has been read names and writes. Writes are kept by the id of a class, cell or namespace."""
+    """The names that the code read so far uses and writes. Writes are keyed by the id of a class, cell or namespace."""
 
     names: set[str] = field(default_factory=lambda: {"__call__", "__getitem__", "__getattr__", "forward"})
     writes: defaultdict[int | None, dict[str, bool]] = field(default_factory=lambda: defaultdict(dict))
@@ -103,7 +103,7 @@ class _Place(NamedTuple):
 
     Attributes:
         name: The attribute or variable that it is in.
-        layer: The module whose setting it is. None if it is no setting, and only the tensors within it count.
+        layer: The module that the value is a setting of. None if it is not a setting, and only its tensors matter.
         breadth: The product of the sizes of the containers around it.
         cls: The class whose method it is.
     """
@@ -204,7 +204,7 @@ class _Walk:
             self._object(place._replace(cls=None), value)
 
     def _unpacked(self, value: Any) -> Mapping[str, Any] | None:
-        """Return what a backend says that a value consists of. Its libraries' objects have no owner, so ask all."""
+        """Return a value's parts according to a backend. Ask all, since objects of their libraries have no owner."""
         backend = owner_of(value)
         if backend and backend not in self._unpackers and "caching" in backend.capabilities:
             self._unpackers[backend] = backend.caching.state_of
@@ -373,7 +373,7 @@ class _Walk:
         self._namespaces += [(one, set()) for one in found if self._is_new(_Place(""), one, "namespace")]
 
     def _open_namespaces(self) -> None:
-        """Add those members of classes, and of the user's Python modules, that the code found so far names."""
+        """Add the members of classes, and of the user's Python modules, that are named by the code found so far."""
         for namespace, done in self._namespaces:
             members, cls = vars(namespace), namespace if isinstance(namespace, type) else None
             for name in sorted(self._named_in(namespace) - done):
@@ -388,7 +388,7 @@ def _is_descriptor(value: Any) -> bool:
 
 
 def _label(value: Any) -> str:
-    """Return what kind of thing a value is, without its module: a script's has another name when it is imported."""
+    """Return a label for a value's type, without its module, since a script's module name changes when imported."""
     if isinstance(value, (type, FunctionType, ModuleType)) or (callable(value) and parts_of(value)):
         return str(getattr(value, "__name__", ""))
     return type(value).__name__

@@ -1,4 +1,4 @@
-"""Telling quickly whether any of many Python objects has been changed."""
+"""Fast detection of changes to any of many Python objects."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Watchlist:
-    """Objects are compared by identity, since 1, 1.0 and True are equal. Each check is one loop in C."""
+    """Watches objects by identity, since 1, 1.0 and True are equal. Each check is one loop in C."""
 
     def __init__(self) -> None:
         self._sized: list[Sized] = []
@@ -38,7 +38,7 @@ class Watchlist:
                 self._members.extend(view)
 
     def attributes(self, attributes: Mapping[str, Any], names: tuple[str, ...]) -> None:
-        """Watch some of an object's attributes, and the number of all."""
+        """Watch some of an object's attributes, and the total number of attributes."""
         self.length(attributes)
         if names:  # With one name more, the getter always gives a tuple.
             getter, dicts, values = self._dicts_by_names.setdefault(names, (itemgetter(*names, names[0]), [], []))
@@ -57,13 +57,13 @@ class Watchlist:
         return self._bound[-1]
 
     def value(self, reader: Callable[[], Any]) -> Any:
-        """Watch a value that a function makes anew each time, by equality, and return it."""
+        """Watch by equality a value that a function creates on each call, and return it."""
         self._readers.append(reader)
         self._values.append(reader())
         return self._values[-1]
 
     def holds(self) -> bool:
-        """Say whether all is as it was."""
+        """Return whether everything watched is unchanged."""
         try:
             return (
                 list(map(len, self._sized)) == self._lengths

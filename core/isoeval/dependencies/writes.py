@@ -29,7 +29,7 @@ class Write(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def writes_in(code: CodeType) -> frozenset[Write]:
-    """Return what code and the functions within it assign to, or change in place."""
+    """Return what a code object and its nested functions assign to, or mutate in place."""
     first = code.co_varnames[0] if code.co_argcount else None
     return frozenset(write for inner in nested_code(code) for write in _writes(inner, first))
 
@@ -62,7 +62,7 @@ def _scope(load: dis.Instruction, first: str | None) -> Literal["self", "other"]
 
 
 def _change_in_place(steps: Sequence[dis.Instruction]) -> Literal["method", "store"] | None:
-    """Follow the value on top of the stack, and say how the steps change it or an item of it, if they do."""
+    """Track the value on top of the stack, and return how the instructions mutate it or one of its items, or None."""
     above, is_item = 0, False
     for step in steps:
         if above == 0 and step.opname in ATTRIBUTE_LOADS:

@@ -1,1 +1,1 @@
-"""``locate``: the layers at which two implementations part."""
+"""``locate``: finding the layers at which two implementations diverge."""

@@ -1,4 +1,4 @@
-"""``assert_same``: a comparison that fails a test, and says at which layer."""
+"""``assert_same``: a comparison for tests, which raises on a mismatch and names the faulty layer."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ _DATA_OPTIONS = ("inputs", "labels", "keep", "preprocess", "classes", "limit", "
 
 
 def assert_same(reference: Any, candidate: Any, **arguments: Any) -> Comparison:
-    """Like ``compare``, but raise ``MismatchError``, an ``AssertionError``, with the report if they differ.
+    """Like ``compare``, but raise ``MismatchError``, an ``AssertionError``, with the report if the sides differ.
 
-    If both sides are modules, the message also has what ``locate`` finds, as does the candidate's own exception.
+    If both sides are modules, the report of ``locate`` is added to the message, or to an exception that the candidate
+    raises.
 
     >>> import numpy as np
     >>> assert_same(np.float32([1000]), np.float32([1000.01])).passed
@@ -45,7 +46,7 @@ def assert_same(reference: Any, candidate: Any, **arguments: Any) -> Comparison:
 
 
 def _faults(reference: Any, candidate: Any, choices: list[Any], arguments: dict[str, Any]) -> list[str]:
-    """Return the report of ``locate``, on the first choice of samples for which it finds something, if it applies."""
+    """Return the report of ``locate`` for the first choice of samples that shows a fault, if ``locate`` applies."""
     data, tolerance = arguments.get("data"), arguments.get("tolerance")
     if isinstance(data, Iterator) or not (is_model_source(reference) and is_model_source(candidate)):
         return []

@@ -1,4 +1,4 @@
-"""The layers at which two models' gradients part."""
+"""Finding the layers at which two models' gradients diverge."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Fault(NamedTuple):
 
 
 class Backward:
-    """Two live models whose forward passes agree."""
+    """Compares the backward passes of two modules whose forward passes agree."""
 
     def __init__(self, callees: Sequence[LiveCallee], own: Names, least: float) -> None:
         for callee in callees:
@@ -68,7 +68,7 @@ class Backward:
         self._mask: Array | None = None
 
     def results(self, step: Step) -> list[Any]:
-        """Return what both give when they are left alone."""
+        """Return both models' outputs, with no values replaced."""
         return [
             run_around(callee, tree.layers.values(), Recorder(()), *arguments_for(callee, self._callees[0], step))
             for callee, tree in zip(self._callees, self.trees, strict=True)
@@ -97,7 +97,7 @@ class Backward:
         self.tolerance = max(self.tolerance, min(_HEADROOM * default_tolerance(*dtypes), 0.1))
 
     def run(self, seeds: Mapping[int, Array] | None = None) -> dict[str, Fault]:
-        """Send gradients back, given by the leaves of the reference's result or else random, and return the faults."""
+        """Backpropagate ``seeds`` (by leaf of the reference's output) or random gradients, and return the faults."""
         given: list[dict[int, Array]] = [{}, {}]
         for one, other in self._twins(_OUTPUT):
             random = np.random.default_rng(one.source).standard_normal(one.shift.shape)
@@ -117,7 +117,7 @@ class Backward:
         return faults
 
     def settings(self) -> dict[str, list[str]]:
-        """Return how the settings for training differ."""
+        """Return the differences in training settings, by layer."""
         found = {}
         for path, partner in (self.pairs or {}).items():
             one, other = self.trees[0].layers[path], self.trees[1].layers[partner]
@@ -146,7 +146,7 @@ class Backward:
         ]
 
     def not_compared(self) -> list[str]:
-        """Return the weights and the dropout layers that have no partner."""
+        """Return the unpaired weights and dropout layers."""
         if self.pairs is None:
             return []
         layers = (tree.layers[path] for side, tree in enumerate(self.trees) for path in self.pairs.unpaired(side))
@@ -175,7 +175,7 @@ class Backward:
         return array if self._mask is None or array.ndim < 3 else without_padding(array, self._mask)
 
     def _flow(self) -> tuple[dict[str, Fault], dict[str, bool]]:
-        """Return where the gradient first goes wrong on its way back, and if it reaches each layer's output right."""
+        """Return where the backward pass first diverges, and whether the gradient of each layer's output is correct."""
         faults: dict[str, Fault] = {}
         is_reached: dict[str, bool] = defaultdict(lambda: True)
         for place in reversed(self._sides[0].taps):
@@ -191,7 +191,7 @@ class Backward:
         return faults, is_reached
 
     def _weight_faults(self, is_reached: Mapping[str, bool] | None) -> Iterator[tuple[str, Fault]]:
-        """With a fault in the flow, only the layers that the gradient reaches right are judged."""
+        """Yield the differing weight gradients. After a divergence, check only layers with a right output gradient."""
         found = [(pair, [self.gradient(side, own) for side, own in enumerate(pair.weights)]) for pair in self.weights]
         scales: dict[str, float] = defaultdict(float)
         for pair, (ours, _) in found:
@@ -217,7 +217,7 @@ class Backward:
 
 
 def how_it_differs(ours: Array, theirs: Array) -> str:
-    """Describe the candidate's gradient or update."""
+    """Describe how the candidate's gradient or update differs from the reference's."""
     if not theirs.any() or not ours.any():
         return f"is 0 in the {'reference' if theirs.any() else 'candidate'}"
     factor = constant_factor(ours, theirs)
@@ -232,7 +232,7 @@ def _flow_fault(place: Place, tap: Tap, error: float, how: str) -> dict[str, Fau
 
 
 def _total(taps: Sequence[Tap], tap: Tap) -> Array:
-    """Layers share out the gradient among equal tensors, such as a query and a key, in their own ways."""
+    """Sum the gradients of equal tensors, such as a query and a key, since layers split them differently."""
     equal = [as_numbers(np.asarray(own.gradient)) for own in taps if np.array_equal(own.values, tap.values)]
     return np.asarray(np.sum(equal, axis=0))
 

@@ -1,8 +1,8 @@
-"""Where two graphs part.
+"""Finding the operations at which two graphs diverge.
 
-A node is sound if it has the other side's values, or leads to one that has. A fault lies among the unsound nodes
-before a wrong one, and the first of them is named. A side that can be run again goes on from each pair with the other's
-values, so that errors do not add up.
+A node is *sound* if its values match the other side's, or if it leads to a node whose values do. A fault lies among the
+unsound nodes before a mismatch, and the first of them is reported. A side that can be rerun continues from each paired
+node with the other side's values, so that errors do not accumulate.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ Rerun = Callable[[Mapping[Key, Array]], Graph]
 
 
 class Fault(NamedTuple):
-    """The first operation that differs on each side, and the one at which an error was measured, if any was."""
+    """The first differing operation on each side, and the operations at which an error was measured, if any."""
 
     reference: Operation
     candidate: Operation
@@ -47,7 +47,7 @@ class Fault(NamedTuple):
 
     @property
     def causes(self) -> list[str]:
-        """What is known of it, in words."""
+        """Descriptions of what is known about the fault."""
         firsts = self.reference, self.candidate
         later = [
             f"the {role}'s {last.name} at {last.node or os.path.basename(last.source) or repr(last.module)}"
@@ -59,7 +59,7 @@ class Fault(NamedTuple):
 
 @dataclass
 class Verdict:
-    """``pairs`` has the operations whose results pair, with their errors. Lossy graphs are ranked, not blamed."""
+    """``pairs`` holds the paired operations and their errors. In lossy graphs they are ranked instead of blamed."""
 
     tolerance: float
     precision: str
@@ -102,7 +102,7 @@ def judge(
 
 
 class _State:
-    """Two graphs and their pairs. At ``forced``, one side went on with the other's values."""
+    """Two graphs and their paired nodes. At the ``forced`` pairs, one side continued with the other's values."""
 
     def __init__(self, sides: list[Values], forced: list[Pair], verdict: Verdict) -> None:
         self._sides, self._verdict = sides, verdict
@@ -118,7 +118,7 @@ class _State:
         return mutual(self._pairs)
 
     def is_wrong_layer(self, pair: Pair) -> bool:
-        """Say whether a pair is wrong at the result of an innermost layer, which counts even if later ones mend it."""
+        """Return whether a pair mismatches at a leaf layer's output, which counts even if later layers correct it."""
         return pair.error > self._verdict.tolerance and pair.reference in self._layer_results
 
     @cached_property
@@ -154,14 +154,14 @@ class _State:
         return _State(sides, again, self._verdict)
 
     def ends(self, beyond: float = 0.0) -> list[Pair]:
-        """Return the wrong pairs on which the outputs depend, and past which no error has gone."""
+        """Return the mismatching pairs that the outputs depend on, and beyond which no error has propagated."""
         needed = _ancestors(self._sides[1], [pair.candidate for pair in self._outputs], ())
         limit = max(self._verdict.tolerance, beyond)
         wrong = [pair for pair in (*self._forced, *self._outputs) if pair.error > limit and pair.candidate in needed]
         return sorted(wrong, key=lambda pair: pair.candidate)
 
     def faults(self, beyond: float = 0.0) -> list[Fault]:
-        """Return a fault for each stretch of unsound nodes."""
+        """Return a fault for each region of unsound nodes."""
         limit, found, taken = max(self._verdict.tolerance, beyond), [], set[int]()
         # A result that nothing uses, such as the statistics that a norm's kernel returns, vouches for nothing.
         used = _ancestors(self._sides[1], self._sides[1].graph.outputs.values(), ())
@@ -182,7 +182,7 @@ class _State:
         return found
 
     def losses(self) -> list[Fault]:
-        """Return each pair, or the quantised operation since the pairs before it, with the error added since."""
+        """Return each pair, or the quantised operation since the previous pairs, with the error added since those."""
         found, cuts = [], [{_node(pair, side) for pair in self._forced} for side in range(2)]
         for pair in self._forced:
             if self._sides[1].nodes[pair.candidate].depends:
@@ -214,7 +214,7 @@ class _State:
         return Fault(one, other, twin and twin.error, twin and self.described(twin)[:2], patterns)
 
     def _twin(self, suspects: list[list[int]], end: Pair) -> Pair | None:
-        """Return the first two results that stand for the same thing, as far as their values and names tell."""
+        """Return the first two results that represent the same quantity, judging by their values and names."""
         options = [self._measured(one, other) for other in suspects[1] for one in suspects[0]]
         alike = [pair for pair in options if math.isfinite(pair.error)]
         firsts = [pair for pair in alike[:1] if pair[:2] == (suspects[0][0], suspects[1][0])]
@@ -233,7 +233,7 @@ class _State:
         return one in other or other in one
 
     def _suspects(self, side: int, stretch: list[int]) -> list[int]:
-        """Return a stretch's nodes in order: if it has any, those that compute on the activations."""
+        """Return a region's nodes in order; only those that compute on activations, if there are any."""
         values, within = self._sides[side], set(stretch)
         active = set[int]()
         for number, node in enumerate(values.nodes[: stretch[-1] + 1]):
@@ -246,7 +246,7 @@ class _State:
         return [number for number in computed if number in active] or computed or dependent or made
 
     def _misarranged(self, firsts: list[int]) -> list[int] | None:
-        """Return where two operations' inputs, of one shape, were put in different orders, if they were."""
+        """Return the nodes where two operations' same-shaped inputs were rearranged differently, or None."""
         inputs = [self._sides[side].nodes[first].inputs for side, first in enumerate(firsts)]
         limit = self._verdict.tolerance
         for one, other in zip(*inputs, strict=False):
@@ -276,7 +276,7 @@ class _State:
         return error_between(arrays[0].reshape(arrays[1].shape), arrays[1]) <= self._verdict.tolerance
 
     def _measured(self, one: int, other: int, layouts: list[Layout] | None = None) -> Pair:
-        """Return two nodes as a pair. In another layout than their own they have to be near."""
+        """Return two nodes as a pair, with their error. A different layout is accepted only if it makes them close."""
         a, b = (s.arrays[n] if n in s.arrays else s.cleaned(n) for s, n in zip(self._sides, (one, other), strict=True))
         if a is None or b is None or a.size != b.size:
             return Pair(one, other, math.inf, Layout((), ()))
@@ -296,7 +296,7 @@ def _node(pair: Pair, side: int) -> int:
 
 
 def _ancestors(values: Values, numbers: Iterable[int], borders: Collection[int]) -> set[int]:
-    """Return some nodes and all that they were made from, short of some borders."""
+    """Return the given nodes and all their ancestors, stopping before ``borders``."""
     found = set(numbers)
     waiting = list(found)
     while waiting:

@@ -1,4 +1,4 @@
-"""The search where a side is a model file or a recording: operations are paired by their values."""
+"""The search used when a side is a model file or a recording: operations are paired by their values."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _UNEXPLAINED = (
 
 
 class ValueSearch:
-    """Takes one batch after another, in the form that ``source`` takes."""
+    """Compares two sides batch by batch. Batches are given in the form that ``source`` accepts."""
 
     def __init__(self, sides: Sequence[Side], source: Taking, tolerance: float | str) -> None:
         self.output_error = 0.0
@@ -51,7 +51,7 @@ class ValueSearch:
         self._verdict: Verdict | None = None
 
     def look(self, step: Step, mask: Array | None, room: float) -> bool:
-        """Look at one more batch, and say whether all is well so far. Only the first and a wrong one are traced."""
+        """Check one more batch, and return whether no fault was found. Only the first and a failing one are traced."""
         arguments = [arguments_for(side, self._source, step) for side in self._sides]
         results = [side.result(*own) for side, own in zip(self._sides, arguments, strict=True)]
 
@@ -89,7 +89,7 @@ class ValueSearch:
         return all(layer.passed for layer in self.layers)
 
     def completed(self, found: Location) -> Location:
-        """Return a result with all that is known by now."""
+        """Return ``found``, filled in with the results so far."""
         return dataclasses.replace(
             found,
             layers=tuple(self.layers),
@@ -116,7 +116,7 @@ class ValueSearch:
             yield LayerComparison(*self._paths(loss), loss.error, verdict.tolerance, causes, *loss[:2])
 
     def _by_layer(self, verdict: Verdict, findings: list[LayerComparison]) -> list[LayerComparison]:
-        """Return the findings, then each other module with its worst pair. A setting counts even without an effect."""
+        """Return the findings, then each other module's worst pair. A differing setting counts even with no effect."""
         layers: dict[str, LayerComparison] = {}
         blamed = {finding.layer for finding in findings}
         for pair in verdict.pairs:
@@ -129,7 +129,7 @@ class ValueSearch:
         return [*findings, *layers.values()]
 
     def _paths(self, fault: Fault) -> tuple[str, str]:
-        """A file that names no modules has only its nodes to go by."""
+        """Return both operations' module paths, or their node names for a file that names no modules."""
         one, other = (operation.module or operation.node for operation in fault[:2])
         return one, other
 

@@ -1,4 +1,4 @@
-"""What ``backward=True`` adds to ``locate``."""
+"""The gradient comparison that ``backward=True`` adds to ``locate``."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from isoeval.weights.names import Names
 
 
 class GradientSearch:
-    """Sends a gradient back on the first batch."""
+    """Compares the backward passes on the first batch."""
 
     def __init__(self, callees: Sequence[LiveCallee], own: Names, tolerance: float | str) -> None:
         self._backward = Backward(callees, own, 0.0 if isinstance(tolerance, str) else tolerance)
         self._faults: dict[str, Fault] | None = None
 
     def look(self, step: Step, mask: Array | None) -> bool:
-        """Take a batch on which the forward passes agree, and say whether all is well so far."""
+        """Check a batch on which the forward passes agree, and return whether no fault was found so far."""
         if self._faults is None:
             self._backward.tap(step, mask)
             self._faults = self._backward.run()
         return not self._faults
 
     def completed(self, found: Location) -> Location:
-        """Return a result with the faults of the backward pass."""
+        """Return ``found``, with the faults of the backward pass added."""
         if self._faults is None:
             return dataclasses.replace(found, notes=(*found.notes, "no gradient was sent back: mend the forward first"))
         layers, settings = {layer.layer: layer for layer in found.layers}, self._backward.settings()

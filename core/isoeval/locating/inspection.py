@@ -1,4 +1,4 @@
-"""What the weights and settings of two layers say, without running them."""
+"""Comparing the weights and settings of two layers, without running them."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Inspector:
         return causes
 
     def clues(self, path: str, partner: str) -> list[str]:
-        """Return the differences that may explain another output, though they need not cause one."""
+        """Return the differences that may explain a different output, but do not always cause one."""
         one, other = self._sides[0].layers[path], self._sides[1].layers[partner]
         leaves = self._sides[0].is_leaf(path) and self._sides[1].is_leaf(partner)
         clues = [f"{one.operation} vs {other.operation}"] * (leaves and one.operation != other.operation)
@@ -65,7 +65,7 @@ class Inspector:
         return clues
 
     def source_of(self, path: str, partner: str) -> str | None:
-        """Return another module of the reference that has just the weights of one of the candidate."""
+        """Return a different reference module that has exactly the weights of a candidate module, or None."""
         digest = self._digests[1].get(partner)
         if digest is None or digest == self._digests[0].get(path):
             return None
@@ -94,7 +94,10 @@ class Inspector:
 
 
 def settings_that_differ(one: Layer, other: Layer, certain: bool) -> list[str]:
-    """A padding with a name, such as "same", may come to the other's number on some inputs, so it is not certain."""
+    """Describe the differing settings: with ``certain`` those that surely matter, and otherwise the rest.
+
+    A named padding, such as "same", may equal the other side's number on some inputs, so it is not certain.
+    """
     ours, theirs = settings_of(one), settings_of(other)
     pairs = {name: (value, theirs[name]) for name, value in ours.items() if name in theirs}
     return [
@@ -106,14 +109,14 @@ def settings_that_differ(one: Layer, other: Layer, certain: bool) -> list[str]:
 
 
 def same_setting(one: Any, other: Any) -> bool:
-    """Say whether two settings are equal, as far as float32 holds them."""
+    """Return whether two settings are equal, to within float32 precision."""
     if isinstance(one, float) and isinstance(other, (int, float)):
         return math.isclose(one, other, rel_tol=1e-5)
     return bool(one == other)
 
 
 def weight_causes(one: Layer, other: Layer) -> Iterator[str]:
-    """Say how two layers' weights differ."""
+    """Yield descriptions of how two layers' weights differ."""
     for role in {**one.weights, **other.weights}:
         if role not in one.weights or role not in other.weights:
             owner, weight = (
@@ -140,7 +143,7 @@ def weight_causes(one: Layer, other: Layer) -> Iterator[str]:
 
 
 def _are_equal_on_device(one: Layer, other: Layer, role: str) -> bool:
-    """Only layers of one class are known to lay their weights out alike."""
+    """Compare two weights on the device, if the layers have the same class and therefore the same layout."""
     tensors = [layer.weights[role].tensor for layer in (one, other)]
     if one.module is None or type(one.module) is not type(other.module) or not all(map(reducing_backend, tensors)):
         return False

@@ -1,4 +1,4 @@
-"""``locate``."""
+"""``locate``: the entry point, which loads both models and chooses how to search for the faulty layers."""
 
 from __future__ import annotations
 
@@ -55,30 +55,33 @@ def locate(
     check_float32: bool = True,
     backward: bool = False,
 ) -> Location:
-    """Find the layers and operations at which two models part, by giving each of the candidate's the reference's input.
+    """Find the layers and operations at which two models diverge.
 
-    It stops after the first batch that shows a fault, and changes neither model.
+    Each candidate layer is run on the reference's input. The search stops after the first batch that shows a fault, and
+    modifies neither model.
 
     Args:
-        reference_model: A module of a framework, an ONNX or ``.pt2`` file, a recording's folder, or a source of one.
-        candidate_model: Likewise, in any framework.
-        data: Anything that ``evaluate`` takes. A recording brings its own.
-        pairs: From paths in the reference to paths in the candidate, where they do not pair by themselves.
-            ``*`` is any one part of a path, and None leaves a layer out. A map from ``copy_weights`` will do.
-        samples: The most samples to run, or the positions of those to run, such as the worst of a comparison.
-        tolerance: The relative L2 error that a layer may have, if that is more than its dtype's default.
-        batch_size: Every layer's input and output are held for one batch. By default 8, or fewer past 4 GiB.
+        reference_model: A framework module, an ONNX or ``.pt2`` file, a recording's folder, or a source of one.
+        candidate_model: The model to check, in any of the same forms and in any framework.
+        data: Anything that ``evaluate`` accepts. Not needed with a recording, which includes its inputs.
+        pairs: A map from reference paths to candidate paths, for layers that are not paired automatically. ``*``
+            matches one path component, and None skips a layer. A map returned by ``copy_weights`` also works.
+        samples: The maximum number of samples to run, or their positions, such as those of a comparison's worst
+            samples.
+        tolerance: The relative L2 error allowed per layer, if that is more than the default for its dtype.
+        batch_size: By default 8, or fewer if needed to fit in 4 GiB, since every layer's input and output are kept for
+            one batch.
         inputs: As for ``evaluate``.
         labels: As for ``evaluate``.
-        keep: Columns that are no inputs.
-        device: Where to run both.
+        keep: Columns that are not model inputs.
+        device: The device to run both models on.
         preprocess: As for ``evaluate``.
         classes: As for ``evaluate``.
-        limit: Look only at the first so many samples.
+        limit: Use only the first ``limit`` samples.
         batch_axis: As for ``evaluate``.
         mask: As for ``compare``.
-        check_float32: Whether the layers are compared in float32 if a model computes in less.
-        backward: Whether to compare the gradients of two modules too, and their settings for training.
+        check_float32: Whether to compare the layers in float32 if a model computes in lower precision.
+        backward: Whether to also compare two modules' gradients and training settings.
 
     >>> import numpy as np, paddle, torch, isoeval
     >>> original = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU())

@@ -1,4 +1,4 @@
-"""Which nodes of two graphs have the same values, in whatever layout. It uses no names."""
+"""Pairing the nodes of two graphs that have the same values, in any layout. Names are not used."""
 
 from __future__ import annotations
 
@@ -25,19 +25,19 @@ Shape = tuple[int, ...]
 
 
 class Layout(NamedTuple):
-    """The order of each side's axes in which their elements correspond."""
+    """The permutation of each side's axes under which their elements correspond."""
 
     reference: Shape
     candidate: Shape
 
     def arranged(self, values: Array, shape: Shape) -> Array:
-        """Return the reference's values as the candidate lays them out."""
+        """Return the reference's values in the candidate's layout."""
         turned = values.transpose(self.reference).reshape([shape[axis] for axis in self.candidate])
         return turned.transpose(np.argsort(self.candidate))
 
 
 class Pair(NamedTuple):
-    """The numbers of two nodes, and the relative error between them."""
+    """The indices of two nodes, and the relative error between them."""
 
     reference: int
     candidate: int
@@ -46,7 +46,7 @@ class Pair(NamedTuple):
 
 
 class Values:
-    """A graph's values as they are compared: masked entries and padding are 0, and masks themselves are left out."""
+    """A graph's values, prepared for comparison: masked entries and padding are 0, and masks themselves are skipped."""
 
     def __init__(self, graph: Graph, mask: Array | None) -> None:
         self.graph, self.nodes, self._mask = graph, graph.nodes, mask
@@ -69,7 +69,7 @@ class Values:
 
 
 def pair_by_value(reference: Values, candidate: Values, tolerance: float, farthest: float) -> list[Pair]:
-    """Return the pairs within the tolerance, and of the other nodes those that are nearest to each other."""
+    """Return the pairs within the tolerance, plus the mutual nearest neighbours among the remaining nodes."""
     pairs = []
     for one, other, layout in _likely(reference, candidate, farthest):
         own = candidate.arrays[other]
@@ -95,7 +95,7 @@ def mutual(pairs: list[Pair]) -> list[Pair]:
 
 
 def error_between(reference: Array, candidate: Array) -> float:
-    """Return the relative L2 error, in which no row counts for more than a usual one, however large it is."""
+    """Return the relative L2 error, with large rows scaled down so that none outweighs a typical row."""
     rows = reference.reshape(-1, next((length for length in reversed(reference.shape) if length > 1), 1))
     with np.errstate(all="ignore"):
         gaps = candidate.reshape(rows.shape) - rows
@@ -109,7 +109,7 @@ def error_between(reference: Array, candidate: Array) -> float:
 
 @cache
 def layouts_of(reference: Shape, candidate: Shape) -> list[Layout]:
-    """Return the ways in which one shape is the other with its axes in another order, joined or split."""
+    """Return the layouts that turn one shape into the other by permuting, merging or splitting axes."""
     plain = Layout(tuple(range(len(reference))), tuple(range(len(candidate))))
     is_finer = sum(length > 1 for length in candidate) >= sum(length > 1 for length in reference)
     fine, coarse = (candidate, reference) if is_finer else (reference, candidate)
@@ -123,7 +123,7 @@ def layouts_of(reference: Shape, candidate: Shape) -> list[Layout]:
 
 
 def _likely(reference: Values, candidate: Values, farthest: float) -> Iterator[tuple[int, int, Layout]]:
-    """Yield for each node the few that are nearest on a sample of their elements."""
+    """Yield each node's few nearest nodes, estimated from a sample of their elements."""
     sizes: dict[int, list[dict[Shape, list[int]]]] = defaultdict(lambda: [defaultdict(list), defaultdict(list)])
     for side, values in enumerate((reference, candidate)):
         for number, array in values.arrays.items():
@@ -157,14 +157,14 @@ def _samples(values: Values, numbers: list[int], places: Array, axes: Shape) -> 
 
 
 def _says_little(array: Array) -> bool:
-    """Say whether values are those of a mask or a constant, which equal many others by chance."""
+    """Return whether an array is a mask or a constant, which would match many others by chance."""
     flat = array.reshape(-1)
     parts = flat[:: max(len(flat) // 61, 1)], flat
     return all(((part == 0) | (part == 1) | (part == flat[0])).all() for part in parts)
 
 
 def without_padding(array: Array, mask: Array) -> Array:
-    """Return an array with 0 at the padding, along each axis that may be that of the positions."""
+    """Return an array with its padding zeroed, along each axis that may be the sequence axis."""
     samples, length, shape = len(mask), mask[0].size, array.shape
     mask = mask.reshape(samples, length).astype(bool)
     if shape[0] != samples and shape[:2] == (length, samples):

@@ -1,4 +1,4 @@
-"""How two models' own outputs stand to each other."""
+"""Comparing the final outputs of two models."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from isoeval.trees import named_leaves
 
 
 class Agreement(NamedTuple):
-    """``misfit`` says what is wrong if that is not the values of a tensor. ``unpaired`` counts outputs."""
+    """``misfit`` describes a mismatch other than in tensor values. ``unpaired`` is the number of unpaired outputs."""
 
     agree: bool
     error: float
@@ -28,7 +28,7 @@ class Agreement(NamedTuple):
 def compare_outputs(
     expected: Any, result: Any, mask: Array | None, least: float, precision: str = "float64", all_of_them: bool = True
 ) -> Agreement:
-    """Compare two results. ``least`` is the smallest tolerance. An export need not have ``all_of_them``."""
+    """Compare two results. ``least`` is the minimum tolerance. Without ``all_of_them``, an export may lack outputs."""
     ours, theirs = outputs_of(_without_text(expected)), outputs_of(_without_text(result))
     pairs, plain = paired_outputs(ours, theirs, renamed=not all_of_them), (_plain_in(expected), _plain_in(result))
     agree, worst, misfit = True, 0.0, None

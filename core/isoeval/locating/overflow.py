@@ -1,4 +1,4 @@
-"""Where a module that computes in float16 leaves that dtype's range."""
+"""Finding where a module that computes in float16 overflows."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def overflowing_layer(callee: LiveCallee, widened: LiveCallee, args: Args, kwarg
 
 
 def _trace(callee: LiveCallee, args: Args, kwargs: Kwargs) -> dict[tuple[str, bool], tuple[str, bool]]:
-    """For each layer's inputs and outputs, in order: the module that has made them, and whether they are finite."""
+    """For each layer's inputs and outputs, in order: the module that produced them, and whether they are finite."""
     events: dict[tuple[str, bool], tuple[str, bool]] = {}
     frames = [""]
 

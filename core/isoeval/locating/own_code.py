@@ -1,4 +1,4 @@
-"""Within a module that is to blame, the first operation that differs."""
+"""Finding the first differing operation inside a faulty module."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def with_operations(
     calls: Mapping[str, Sequence[Call]],
     rule: Rule,
 ) -> list[LayerComparison]:
-    """Return the layers, with the operations at fault in the unexplained ones. ``calls`` are the reference's."""
+    """Return the layers, adding the faulty operations to the ``unexplained`` ones. ``calls`` are the reference's."""
     if not all(map(shows_operations, callees)):
         return layers
     paths = {layer.candidate_layer: layer.layer for layer in layers if layer.layer in unexplained}

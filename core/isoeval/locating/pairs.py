@@ -1,4 +1,4 @@
-"""Which layer of the candidate belongs with which of the reference."""
+"""Pairing the candidate's layers with the reference's."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from isoeval.weights.names import Entry, NameMap, Names, outer_paths
 
 
 class LayerTree:
-    """A model's layers by path. One that is shared goes by its first path."""
+    """A model's layers by path. A shared layer is listed under its first path."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.layers = distinct_layers(layers)
@@ -34,7 +34,7 @@ class LayerTree:
                 self.children[layer.path.rpartition(".")[0]].append(layer.path)
 
     def in_order(self, order: Sequence[str]) -> list[str]:
-        """Return the paths in the order in which they ran, and then those that did not."""
+        """Return the paths in execution order, followed by those of the layers that did not run."""
         return list(dict.fromkeys([*order, *self.layers]))
 
     def is_leaf(self, path: str) -> bool:
@@ -48,7 +48,7 @@ class LayerTree:
         return None
 
     def key(self, path: str) -> Hashable:
-        """Return what two layers have in common if they do the same job."""
+        """Return a key that is equal for layers that do the same job."""
         layer = self.layers[path]
         if layer.kind == "other" and not self.is_leaf(path):
             return None
@@ -57,10 +57,10 @@ class LayerTree:
 
 
 class Pairs(dict[str, str]):
-    """The candidate's path for each of the reference's that has one."""
+    """A map from each paired reference path to its candidate path."""
 
     def __init__(self, one: LayerTree, other: LayerTree, own: Names, orders: Sequence[Sequence[str]]) -> None:
-        """``orders`` has each model's paths in the order in which they ran."""
+        """``orders`` holds each model's paths in execution order."""
         super().__init__({"": ""})
         self._sides = one, other
         self._taken = {""}
@@ -88,12 +88,12 @@ class Pairs(dict[str, str]):
         self._by_path(lambda a, b: not self._is_shifted(a, b))
 
     def unpaired(self, side: int) -> list[str]:
-        """Return the layers of one side that have no partner, and were not left out."""
+        """Return the layers of one side that are neither paired nor excluded."""
         done = self._taken if side else self.keys()
         return [path for path in self._orders[side] if path not in done and path not in self._left_out[side]]
 
     def part(self, path: str) -> None:
-        """Undo a pair."""
+        """Remove a pair."""
         self._taken.remove(self.pop(path))
 
     def _add(self, path: str, partner: str) -> None:
@@ -114,7 +114,7 @@ class Pairs(dict[str, str]):
                     break
 
     def _is_shifted(self, path: str, partner: str) -> bool:
-        """Say whether a number in a path is a place in two sequences of different lengths, and so means nothing."""
+        """Return whether the paths index into sequences of different lengths, so that the index is meaningless."""
         while path and partner:
             (path, _, name), (partner, _, theirs) = path.rpartition("."), partner.rpartition(".")
             lengths = len(self._sides[0].children[path]), len(self._sides[1].children[partner])
@@ -123,7 +123,7 @@ class Pairs(dict[str, str]):
         return False
 
     def _by_weights(self) -> None:
-        """Pair layers that have the same weights, which no other has."""
+        """Pair layers that have equal weights, if no other layer has the same."""
         groups: dict[Any, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
         for side, tree in enumerate(self._sides):
             for path in self.unpaired(side) if self.unpaired(1 - side) else ():
@@ -135,7 +135,7 @@ class Pairs(dict[str, str]):
         self._by_path(lambda a, b: self._sides[0].key(a) == self._sides[1].key(b) and not self._is_shifted(a, b))
 
     def _neighbours(self) -> list[dict[str, list[str | None]]]:
-        """Return for each side's layers the pairs with weights that run before and after, as the candidate's paths."""
+        """Return, for each side's layers, the previous and next paired layers with weights, as candidate paths."""
         found: list[dict[str, list[str | None]]] = [defaultdict(list), defaultdict(list)]
         for side, tree in enumerate(self._sides):
             for order in (self._orders[side], self._orders[side][::-1]):
@@ -151,9 +151,9 @@ class Pairs(dict[str, str]):
         return found
 
     def _by_order(self) -> None:
-        """Pair layers of one kind in order: all of them if they are as many, else those that follow the same pair.
+        """Pair layers of one kind in order: all if the counts are equal, else those that follow the same pair.
 
-        Layers without weights come last, and need a neighbour in common, so that no pair is of two blocks.
+        Layers without weights are paired last, and need a common neighbour, so that no pair spans two blocks.
         """
         for has_weights, anchored in itertools.product((True, False), (False, True)):
             neighbours = self._neighbours()
@@ -175,12 +175,15 @@ class Pairs(dict[str, str]):
             self._by_path(lambda a, b: self._sides[0].key(a) == self._sides[1].key(b) and not self._is_shifted(a, b))
 
     def _is_own_layer(self, tree: LayerTree, path: str) -> bool:
-        """An attention layer's projections pair by name once it has, since a packed one never runs by itself."""
+        """Return whether a layer may be paired by order.
+
+        An attention layer's projections are paired by name after it is, since a packed one never runs by itself.
+        """
         parent = tree.layers.get(path.rpartition(".")[0])
         return tree.key(path) is not None and (parent is None or parent.kind != "attention")
 
     def _by_members(self) -> None:
-        """Pair modules that hold the same pairs."""
+        """Pair modules that contain the same paired layers."""
         groups: dict[frozenset[str], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
         inner = [pair for pair in self.items() if pair[0] and self._sides[0].key(pair[0]) is not None]
         for side in range(2):

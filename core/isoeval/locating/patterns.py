@@ -1,4 +1,4 @@
-"""What the values at a fault show of its kind."""
+"""Recognising the kind of a fault from its values: a wrong mask, a constant factor and so on."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MOST_ELEMENTS = 2**17
 def patterns_in(
     sides: Sequence[Values], twin: Pair | None, suspects: Sequence[list[int]], tolerance: float
 ) -> tuple[str, ...]:
-    """Describe how the first attention weights among the suspects differ, or else a pair of results."""
+    """Describe how the first attention weights among the suspects differ, or else how the ``twin`` pair does."""
     weights = [
         next((n for n in own if _is_beside(side, n, own[0]) and _are_attention_weights(side.nodes[n].values)), -1)
         for side, own in zip(sides, suspects, strict=True)
@@ -37,7 +37,7 @@ def patterns_in(
 
 
 def are_related(sides: Sequence[Values], pair: Pair) -> bool:
-    """Say whether one node is the other times a number, or plus one."""
+    """Return whether two nodes differ by a constant factor or a constant offset."""
     one, other = np.asarray(sides[0].cleaned(pair.reference)), np.asarray(sides[1].cleaned(pair.candidate))
     one = pair.layout.arranged(one, other.shape)
     return _factor(one, other) is not None or bool(np.ptp(gaps := other - one) < abs(gaps.flat[0]) / 100)
@@ -90,7 +90,7 @@ def _arithmetic(one: Array, other: Array) -> Iterator[str]:
 
 
 def _places(one: Array, other: Array, tolerance: float) -> list[str]:
-    """Name the indices that differ, along each axis on which some agree."""
+    """Describe which indices differ, along each axis on which some indices agree."""
     found, gaps, sizes = [], np.square(other - one), np.square(one)
     for axis in range(one.ndim):
         rest = tuple(own for own in range(one.ndim) if own != axis)

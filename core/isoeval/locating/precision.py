@@ -1,4 +1,4 @@
-"""The search for two models of any precision: in float32 for their logic, and as run for their low-precision path."""
+"""The layer search at any precision: in float32 to check the logic, and as is to check the low-precision path."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ from isoeval.weights.names import Names
 
 
 class Locator:
-    """Takes one batch after another.
+    """Compares two modules batch by batch.
 
     Attributes:
-        search: The search whose pairs the layers are of.
-        output_error: The error of the two models' outputs, as run.
-        float32_error: Likewise in float32, if they were run so.
+        search: The search whose layer pairs are reported.
+        output_error: The error between the two models' outputs, at their original precision.
+        float32_error: The same error in float32, if they were run in float32.
     """
 
     def __init__(self, callees: Sequence[LiveCallee], own: Names, tolerance: float | str, check_float32: bool) -> None:
@@ -55,12 +55,12 @@ class Locator:
         return coarsest(*self._precisions)
 
     def look(self, step: Step, mask: Array | None, host_bytes: float) -> bool:
-        """Look at one more batch, and say whether all is well so far."""
+        """Check one more batch, and return whether no fault was found so far."""
         self._found = self._run(step, mask, host_bytes)
         return all(layer.passed for layer in self._found)
 
     def completed(self, found: Location) -> Location:
-        """Return a result with all that is known by now."""
+        """Return ``found``, filled in with the results so far."""
         assert self.search.pairs is not None
         unseen = self.search.unobserved() if all(layer.passed for layer in self._found) else []
         return dataclasses.replace(
@@ -127,7 +127,7 @@ class Locator:
         return all(error <= max(self._limits.get(name, 0), least) for name, error in errors.items())
 
     def _measure_noise(self, reference: dict[str, Held], step: Step, mask: Array | None) -> None:
-        """Take the limits that ``compare`` would, from the reference's own distance to float32."""
+        """Set the tolerances as ``compare`` would, from the reference's error against its own float32 run."""
         exact = self._outputs(self._widened[0], step)
         rounded = self._outputs(with_rounding(self._callees, self._precision), step)
         is_coarsest = self._precisions[0] == self._precision

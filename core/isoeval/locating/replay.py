@@ -1,7 +1,7 @@
-"""Running the candidate so that each layer gets the reference's input, and hands on the reference's output.
+"""Running the candidate so that each layer receives the reference's input, and passes on the reference's output.
 
-An error then shows at the layer that makes it and at no other. If a layer's input is not the reference's, that is
-the doing of the code around it: harmless if that module's output is right after all, and else that module's fault.
+An error then appears only at the layer that causes it. If a layer's input differs from the reference's, the cause is
+the parent module's code: harmless if the parent's output is still correct, and otherwise the parent's fault.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from isoeval.text import first_line
 
 @dataclass
 class Outcome:
-    """What the calls of one layer have shown. ``moment`` orders it among the others."""
+    """The result of checking one layer's calls. ``moment`` is its sort key among the layers."""
 
     moment: float
     error: float | None = None
@@ -50,15 +50,15 @@ class _Frame:
 
 
 class Replay:
-    """Stands around the calls of the candidate's layers, for one batch.
+    """A hook that wraps the calls of the candidate's layers, for one batch.
 
     Args:
         calls: The reference's calls, by its paths.
-        paths: The reference's path for each of the candidate's that has one.
-        leaves: Those of the reference's paths that hold no further pair.
-        outputs_agree: Whether the two models, left alone, give the same outputs.
+        paths: A map from each paired candidate path to its reference path.
+        leaves: The reference paths that contain no other paired layer.
+        outputs_agree: Whether the two models give the same outputs with no values replaced.
         rule: How tensors are compared.
-        foldable: For some of the reference's layers, those after them that a port may have folded into them.
+        foldable: For some reference layers, the following layers that a port may have folded into them.
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class Replay:
         return result
 
     def _check_given(self, path: str, inputs: list[Match]) -> None:
-        """Blame the module around a layer for an input that is a little off, where that began."""
+        """If a layer's input is slightly off, blame the parent module, at the point where the error began."""
         frame = self._frames[-1]
         if slight := next((found for found in inputs if found.error > found.tolerance), None):
             self._measure(frame.path, slight.error, slight.tolerance)
@@ -119,7 +119,7 @@ class Replay:
             frame.drift = None
 
     def _call_for(self, path: str, arguments: Any) -> tuple[Call, list[Match]]:
-        """Return the reference's call that this one stands for: the next, unless only another has its input."""
+        """Return the corresponding reference call: the next one, unless only a different call has the same input."""
         calls, number = self._calls[path], self._counts[path]
         self._counts[path] += 1
         tried = []
@@ -132,7 +132,7 @@ class Replay:
     def _judge(
         self, path: str, call: Call, forward: Forward, args: Args, kwargs: Kwargs, sure: bool = True, axes: Axes = None
     ) -> Any:
-        """Run a layer on the reference's input, note how it did, and return the reference's output in its form."""
+        """Run a layer on the reference's input, record its error, and return the reference's output in its format."""
         frame = _Frame(path)
         self._frames.append(frame)
         try:
@@ -186,7 +186,7 @@ class Replay:
         kwargs: Kwargs,
         plain: bool = False,
     ) -> Any:
-        """Let a layer run on its own input, and judge it apart on the reference's."""
+        """Run a layer on the input that it was given, and check it separately on the reference's input."""
         frame = self._frames[-1]
         frame.drift = frame.drift or (path, next(self._clock))
         frame.first_input_mismatch = frame.first_input_mismatch or frame.drift
@@ -246,11 +246,11 @@ class Replay:
 
 
 class Stopped(BaseException):
-    """A layer has raised, and no output can be made up for it. It is no ``Exception``, so no other is blamed."""
+    """A layer raised, and no output can be substituted. Not an ``Exception``, so that no other layer is blamed."""
 
 
 def _is_reordered(found: Match, result: Any) -> bool:
-    """Say whether rows of features have the reference's values in another order."""
+    """Return whether rows of features have the reference's values in another order."""
     if len(found.shape) != 2 or found.plain.shape != found.shape:
         return False
     ours, theirs = (np.sort(as_numbers(np.asarray(a))) for a in (found.plain, dict(arrays_in(result))[found.place]))
@@ -262,7 +262,7 @@ def _another_input(path: str) -> str:
 
 
 def _carry_back(own: Any, given: Any, inputs: Sequence[Match]) -> None:
-    """If a layer has worked in place on the reference's input, change the tensor that its caller still holds too."""
+    """If a layer modified the substituted input in place, apply the change to the caller's tensor too."""
     ours, theirs = dict(arrays_in(own)), dict(arrays_in(given))
     for found in inputs:
         target, now = ours.get(found.place), theirs.get(found.place)

@@ -1,4 +1,4 @@
-"""What ``locate`` found."""
+"""The result classes of ``locate`` and ``compare_training``."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ UNOBSERVED = "only weights and settings were compared where no call was seen"
 
 @dataclass(frozen=True)
 class LayerComparison:
-    """A layer of the reference against its partner in the candidate, on the reference's input.
+    """The comparison of a reference layer with the corresponding candidate layer, on the reference's input.
 
     Attributes:
-        layer: Its path in the reference; empty for the model itself.
-        candidate_layer: Its partner's path.
-        error: The relative L2 error of its output, or of what its own code gives a layer within it, at worst.
-            Infinite for another shape; None if it was not run.
+        layer: The layer's path in the reference; empty for the model itself.
+        candidate_layer: The layer's path in the candidate.
+        error: The worst relative L2 error of the layer's output, or of an input that its own code passes to a sublayer.
+            Infinite if the shapes differ; None if the layer was not run.
         tolerance: The largest error allowed.
-        causes: What is wrong with it. Empty if nothing is.
-        operation: The first operation of the reference that differs, if that is known.
-        candidate_operation: Likewise.
+        causes: Descriptions of the faults. Empty if there are none.
+        operation: The first differing operation in the reference, if known.
+        candidate_operation: The first differing operation in the candidate, if known.
     """
 
     layer: str
@@ -34,30 +34,32 @@ class LayerComparison:
 
     @property
     def passed(self) -> bool:
-        """Whether nothing is wrong with it."""
+        """Whether the layer has no fault."""
         return not self.causes
 
     @property
     def title(self) -> str:
-        """What a report calls it."""
+        """The layer's name in reports."""
         return " = ".join(dict.fromkeys(path or "(the model)" for path in (self.layer, self.candidate_layer)))
 
 
 @dataclass(frozen=True)
 class Location:
-    """The result of ``locate``. It is true if it found nothing, and ``str()`` gives the report.
+    """The result of ``locate``. It is truthy if no fault was found, and ``str()`` gives the report.
 
     Attributes:
-        reference: What the reference is called.
-        candidate: What the candidate is called.
+        reference: The reference's display name.
+        candidate: The candidate's display name.
         samples: The number of samples that were run.
-        layers: Every pair of layers, in the order in which they run.
-        only_reference: The reference's layers that have no partner.
-        only_candidate: Likewise.
-        output_error: The scaled error of the two models' own outputs. Infinite if the candidate fails.
-        float32_error: That error in float32, if a model computes in less. The layers' errors are then of that run.
-        notes: How the two were compared, and what was left out.
-        ranked: Whether ``layers`` has operations by the error that each adds, as for a quantised or float16 file.
+        layers: Every pair of layers, in execution order.
+        only_reference: The reference's unpaired layers.
+        only_candidate: The candidate's unpaired layers.
+        output_error: The scaled error between the two models' final outputs. Infinite if the candidate fails.
+        float32_error: The same error in float32, if a model computes in lower precision. The layers' errors then come
+            from the float32 run.
+        notes: How the models were compared, and what was skipped.
+        ranked: Whether ``layers`` lists operations ranked by the error that each adds, as for a quantised or float16
+            file.
     """
 
     reference: str
@@ -73,12 +75,12 @@ class Location:
 
     @property
     def findings(self) -> tuple[LayerComparison, ...]:
-        """The layers at which something is wrong."""
+        """The layers that have a fault."""
         return tuple(layer for layer in self.layers if not layer.passed)
 
     @property
     def first(self) -> str | None:
-        """The reference's path of the first of them; empty for the model's own code, and None if there is none."""
+        """The reference path of the first finding; empty for the model's own code, and None if there is none."""
         return next((finding.layer for finding in self.findings), None)
 
     @property
@@ -87,7 +89,7 @@ class Location:
         return not self.findings
 
     def to_html(self) -> str:
-        """Return the report as one self-contained page. It needs the extra ``report``."""
+        """Return the report as a self-contained HTML page. Requires the ``report`` extra."""
         from isoeval.reports.pages import location_page
 
         return location_page(self)
@@ -109,8 +111,8 @@ class TrainingFinding:
 
     Attributes:
         stage: ``forward``, ``loss``, ``backward``, ``optimizer`` or ``settings``.
-        step: The first step that showed a fault in that stage, from 1.
-        layer: The reference's path; empty for the model itself.
+        step: The first step that showed a fault in that stage, counting from 1.
+        layer: The layer's path in the reference; empty for the model itself.
         error: The relative error, if one was measured.
         causes: What differs.
     """
@@ -124,14 +126,14 @@ class TrainingFinding:
 
 @dataclass(frozen=True)
 class TrainingComparison:
-    """The result of ``compare_training``. It is true if it found nothing, and ``str()`` gives the report.
+    """The result of ``compare_training``. It is truthy if no fault was found, and ``str()`` gives the report.
 
     Attributes:
-        reference: What the reference is called.
-        candidate: What the candidate is called.
-        losses: The two losses of each step.
-        findings: What differs.
-        notes: What was left out.
+        reference: The reference's display name.
+        candidate: The candidate's display name.
+        losses: The reference's and the candidate's loss at each step.
+        findings: The differences that were found.
+        notes: What was not compared.
     """
 
     reference: str

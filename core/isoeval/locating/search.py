@@ -1,4 +1,4 @@
-"""Running both models on one batch after another, and deciding which layers are to blame."""
+"""Running both models batch by batch, and deciding which layers are at fault."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _UNSEEN = "the fault is within it, and none of its layers was seen to run"
 
 
 class Search:
-    """``own`` has the user's pairs, and ``min_tolerance`` is the smallest tolerance of a layer."""
+    """The layer-by-layer search. ``own`` is the user's ``pairs=``; ``min_tolerance`` is the minimum per layer."""
 
     def __init__(self, callees: Sequence[LiveCallee], own: Names, min_tolerance: float) -> None:
         self.pairs: Pairs | None = None
@@ -45,7 +45,7 @@ class Search:
         self._orders: list[list[str]] = []
 
     def run(self, step: Step, mask: Array | None, host_bytes: float, differ: bool = False) -> list[LayerComparison]:
-        """Look at one more batch, and return what is known of each pair by now. ``differ`` says that the outputs do."""
+        """Check one more batch, and return each pair's result so far. ``differ`` marks the outputs as differing."""
         recorder, order = Recorder(None, host_bytes), Recorder(())
         expected, result = self._run(0, recorder, step), _RAISED
         with suppress(Exception):  # The replay finds where.
@@ -82,7 +82,7 @@ class Search:
         )
 
     def unobserved(self) -> list[str]:
-        """Return the outermost paired layers of which nothing was seen to run on both sides."""
+        """Return the outermost paired layers in which no call was observed on both sides."""
         seen = {path for inner in self._outcomes for path in (inner, *outer_paths(inner))}
         layers = self._trees[0].layers
         unseen = {
@@ -96,7 +96,7 @@ class Search:
         return [path for path in layers if path in unseen and unseen.isdisjoint(outer_paths(path))]
 
     def _replay(self, recorder: Recorder, agree: bool, rule: Rule, step: Step) -> tuple[Replay, set[str]]:
-        """Return the candidate's run on the reference's values, and the pairs that hold no other."""
+        """Replay the candidate on the reference's values. Return the replay, and the innermost paired layers."""
         assert self.pairs is not None
         paths = {partner: path for path, partner in self.pairs.items()}
         called = [path for path in self.pairs if path in recorder.calls]
@@ -115,7 +115,7 @@ class Search:
         return replay, leaves
 
     def _is_made_up_for(self, path: str, recorder: Recorder, expected: Any, rule: Rule, step: Step) -> bool:
-        """Say whether the candidate's right outputs need a layer to differ, as they do if another is folded into it."""
+        """Return whether a layer must differ for the outputs to be correct, as when another is folded into it."""
         assert self.pairs is not None
         partner, calls = self.pairs[path], iter(recorder.calls[path])
 
@@ -183,7 +183,7 @@ class Search:
         return (causes or ["it computes something else"]) if is_leaf or stated else [_OWN_CODE, *causes]
 
     def _orders_within(self) -> dict[str, list[list[str]]]:
-        """Return, for each module of the reference, its own layers in the order in which each side runs them."""
+        """Return, for each reference module, its direct children in the order in which each side runs them."""
         assert self.pairs is not None
         paths = {partner: path for path, partner in self.pairs.items()}
         found: dict[str, list[list[str]]] = defaultdict(lambda: [[], []])
@@ -202,7 +202,7 @@ class Search:
         return [f"it runs {b!r} where the reference runs {a!r}" for a, b in swapped[:1]]
 
     def _moment(self, path: str) -> float:
-        """Return when a layer ran, or else just before the nearest module around it."""
+        """Return when a layer ran or, if it did not, a moment just before its nearest ancestor."""
         inner = path
         while path and path not in self._outcomes:
             path = path.rpartition(".")[0]

@@ -1,7 +1,8 @@
-"""A backward pass that shows the gradient at each paired layer.
+"""A backward pass that captures the gradient at each paired layer.
 
-A tensor is added to each layer's input and output, and its gradient is the one that flows there. In the candidate it
-also makes up for the difference to the reference, since a ReLU that rounding has flipped would change the gradients.
+A tensor (a *tap*) is added to each layer's input and output, so its gradient is the gradient at that point. In the
+candidate it also cancels the difference from the reference, since a ReLU flipped by rounding would change the
+gradients.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class Place(NamedTuple):
 
 @dataclass
 class Tap:
-    """One tensor at a place. ``values`` are the reference's, in this side's layout, which ``axes`` gives."""
+    """One tapped tensor at a ``Place``. ``values`` are the reference's, in this side's layout, given by ``axes``."""
 
     leaf: int
     shift: Array
@@ -51,7 +52,7 @@ class Tap:
 
 
 class Tapped:
-    """One side. ``paths`` has the reference's path for each of its paired layers."""
+    """One model with its taps. ``paths`` maps each of its paired layers to the reference's path."""
 
     def __init__(
         self, callee: LiveCallee, layers: Mapping[str, Layer], paths: Mapping[str, str], arguments: tuple[Args, Kwargs]
@@ -60,7 +61,7 @@ class Tapped:
         self._callee, self._layers, self._paths, self._arguments = callee, layers, paths, arguments
 
     def place(self, calls: Mapping[str, Sequence[Call]], rule: Rule) -> None:
-        """Run the model, and put a tap at each tensor that has the reference's values."""
+        """Run the model, and add a tap to each tensor whose values match the reference's."""
 
         def visit(place: Place, tree: Any, callers: tuple[str, ...]) -> Any:
             if place.number >= len(calls.get(place.path, ())):
@@ -78,7 +79,7 @@ class Tapped:
         run_around(self._callee, self._layers.values(), self._around(visit), *self._arguments)
 
     def backward(self, seeds: Mapping[int, Array], weights: Sequence[Weight]) -> list[Array | None]:
-        """Note the gradient at each tap, and return those of some weights. ``seeds`` go by the outputs' leaves."""
+        """Record each tap's gradient, and return the gradients of ``weights``. ``seeds`` are keyed by output leaf."""
         callee, taps = self._callee, [tap for own in self.taps.values() for tap in own]
 
         def function(module: Any, shifts: Sequence[Any]) -> list[Any]:

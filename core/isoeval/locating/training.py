@@ -1,4 +1,4 @@
-"""``compare_training``."""
+"""``compare_training``: checking that two models train the same way."""
 
 from __future__ import annotations
 
@@ -51,16 +51,17 @@ def compare_training(
     labels: Keys | bool | None = None,
     preprocess: Preprocess | None = None,
 ) -> TrainingComparison:
-    """Train copies of two models side by side, and say whether the loss, the backward pass or the optimizer differs.
+    """Train copies of two models side by side, and report whether the loss, backward pass or optimizer differs.
 
-    Dropout is off. Each part of the candidate gets what the reference's got, so a fault shows in one part only.
+    Dropout is disabled. Each stage of the candidate receives the same inputs as the reference's, so a fault appears in
+    only one stage.
 
     Args:
         reference: A torch or Paddle module, or a source of one.
-        candidate: Likewise, with the same weights.
-        data: Anything that ``evaluate`` takes. Each step takes the next batch, or the first again.
+        candidate: The model to check, in the same forms, with the same weights.
+        data: Anything that ``evaluate`` accepts. Each step uses the next batch, restarting when the data runs out.
         loss: A function for each model, called as ``loss(outputs, labels)``, or without labels if there are none.
-        optimizer: For each model an optimizer, or a function that makes one from a list of parameters.
+        optimizer: For each model, an optimizer or a function that creates one from a list of parameters.
         steps: The number of steps.
         pairs: As for ``locate``.
         batch_size: By default 8.

@@ -1,4 +1,4 @@
-"""One step of two optimizers on equal gradients."""
+"""Comparing one step of two optimizers on equal gradients."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TOLERANCE = 1e-4
 
 
 def update_faults(backward: Backward, steppers: Sequence[Stepper]) -> list[tuple[str, float | None, list[str]]]:
-    """Step both with the reference's gradients, and return the worst update. The two then have the same weights."""
+    """Step both optimizers with the reference's gradients, sync the weights, and return the worst differing update."""
     pairs = [
         p for p in backward.weights if all(backward.gradient(s, own) is not None for s, own in enumerate(p.weights))
     ]

@@ -1,1 +1,1 @@
-"""Running a model and noting what goes into and comes out of its layers."""
+"""Running a model and recording the inputs and outputs of its layers."""

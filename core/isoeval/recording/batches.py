@@ -1,4 +1,4 @@
-"""The batches that a model is looked into on, as large as their tensors allow."""
+"""The batches on which a model's layers are recorded, shrunk if their tensors take too much memory."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ HOST_BYTES = 4 * 1024**3
 
 @dataclasses.dataclass
 class Batches:
-    """``size`` is lowered if the first batch is too large, unless it ``is_stated``. A file takes only ``sizes``."""
+    """``size`` is reduced if the first batch is too large, unless ``is_stated``. ``sizes`` are those a file accepts."""
 
     model: Callee
     data: Any
@@ -39,7 +39,7 @@ class Batches:
     sizes: range | None = None
 
     def feed(self, look: Callable[[Step, Array | None, float], bool]) -> tuple[int, bool]:
-        """Call ``look(step, mask, room)`` until it is false. Return the number of samples, and if any was padded."""
+        """Call ``look(step, mask, room)`` until it returns False. Return the sample count, and if any was padded."""
         data, count, is_masked = made_data(self.data), 0, False
         size = self.size if self.sizes is None else min(max(self.size, self.sizes[0]), self.sizes[-1])
         picks = to_index(list(self.samples)).tolist() if isinstance(self.samples, Iterable) else None

@@ -1,4 +1,4 @@
-"""The error of a layer's tensor, and that of a model's output, at the real positions and on the device if it can be."""
+"""Error measures for layer tensors and model outputs. They skip padding, and run on the device where possible."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ _T = TypeVar("_T")
 
 
 def relative_error(reference: Held, candidate: Held, mask: Array | None = None, enough: float = 0.0) -> float:
-    """Return the L2 norm of the difference over that of the reference, with each element over ``compare``'s scale.
+    """Return the relative L2 error, after dividing each element by the scale that ``compare`` uses.
 
-    For ordinary values that is the plain relative error. What both sides mask is left out. On a device the plain error
-    is returned if the other one cannot be above ``enough``.
+    For ordinary values this equals the plain relative error. Entries masked on both sides are skipped. On a device, the
+    plain error is returned if the scaled one cannot exceed ``enough``.
     """
     if reference.shape != candidate.shape:
         return math.inf
@@ -64,7 +64,7 @@ def relative_error(reference: Held, candidate: Held, mask: Array | None = None, 
 
 
 def output_error(reference: Held, candidate: Held, mask: Array | None, precision: str) -> float:
-    """Return the error that ``compare`` would."""
+    """Return the scaled error, as ``compare`` computes it."""
     if reference.shape != candidate.shape:
         return math.inf
     mask = None if mask is None or may_be_features(reference, mask) else mask
@@ -77,7 +77,7 @@ def output_error(reference: Held, candidate: Held, mask: Array | None, precision
 
 
 def outputs_of(result: Any) -> dict[str, Held]:
-    """Return a model's tensors by name."""
+    """Return a model's output tensors by name."""
     found = {}
     for name, leaf in named_leaves(result).items():
         with suppress(IsoevalError):
@@ -89,9 +89,9 @@ def outputs_of(result: Any) -> dict[str, Held]:
 def paired_outputs(
     ours: Mapping[str, _T], theirs: Mapping[str, _T], *, renamed: bool = False
 ) -> dict[str, tuple[_T, _T]]:
-    """Return two models' outputs by the first one's names: those of one name, or else all in order.
+    """Pair two models' outputs by name, or in order if no names match. The keys are the first model's names.
 
-    If some may be ``renamed``, as by an exporter, and as many are left on each side, those pair in order too.
+    With ``renamed``, as after an export, the remaining outputs are also paired in order if their counts are equal.
     """
     pairs = {name: (ours[name], theirs[name]) for name in ours if name in theirs}
     left = [name for name in ours if name not in pairs], [theirs[name] for name in theirs if name not in pairs]
@@ -101,7 +101,7 @@ def paired_outputs(
 
 
 def _has_gap(values: Array) -> bool:
-    """Say whether the values beside the lowest ones are so much smaller that those must be masks."""
+    """Return whether all other values are so much smaller in magnitude that the lowest ones must be mask values."""
     return bool(np.abs(values).max(where=values.real > MASK_CEILING, initial=0) < -MASK_CEILING / 16)
 
 

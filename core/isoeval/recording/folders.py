@@ -1,4 +1,4 @@
-"""A recording on the disk. docs/recordings.md specifies the format."""
+"""Writing and reading a recording's folder. docs/recordings.md specifies the format."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ _SHAPE = {
 
 
 def is_recording(source: Any) -> bool:
-    """Say whether a value is the path of a recording, finished or not."""
+    """Return whether a value is the path of a recording, finished or not."""
     if not isinstance(source, (str, os.PathLike)):
         return False
     within = (os.path.isfile(os.path.join(source, name)) for name in (_DOCUMENT, _VALUES))
@@ -69,7 +69,7 @@ def save(
     layers: Sequence[Layer],
     with_weights: bool,
 ) -> None:
-    """Write a recording. Its document comes last, so one that has it is whole."""
+    """Write a recording. Its metadata document is written last, so its presence marks the recording as complete."""
     with _archive(folder / _VALUES) as values:
         document = {
             "version": VERSION,
@@ -121,7 +121,7 @@ class Recording:
 
     @cached_property
     def batch(self) -> tuple[Step, Array | None]:
-        """The batch that was run, and its real positions."""
+        """The batch that was run, and its padding mask."""
         with self._values() as arrays:
             args, kwargs, mask = (_decoded(self._document[key], arrays) for key in ("args", "kwargs", "mask"))
             count = self._document["samples"]
@@ -204,7 +204,7 @@ class Recording:
 
 
 class _Arrays:
-    """Reads each array once, since several nodes may have it in different shapes."""
+    """Reads each array only once, since several nodes may share it in different shapes."""
 
     def __init__(self, archive: Any) -> None:
         self._archive, self._read = archive, dict[str, Array]()
@@ -216,7 +216,7 @@ class _Arrays:
 
 
 class _Archive:
-    """Writes arrays to a zip file, if there is one, and each only once."""
+    """Writes each distinct array once to a zip file, if one is given."""
 
     def __init__(self, archive: zipfile.ZipFile | None) -> None:
         self._archive, self._names = archive, dict[Any, tuple[str, Any]]()
@@ -301,7 +301,7 @@ def _decoded(entry: Any, arrays: _Arrays) -> Any:
 
 
 def _storable(result: Any) -> Iterator[tuple[str, Any]]:
-    """Leave out such objects as a cache of keys and values."""
+    """Drop the objects that cannot be stored, such as a KV cache."""
     for name, leaf in named_leaves(result).items():
         with suppress(UnsupportedError):
             if _is_plain(leaf) or host_array(leaf) is not None:

@@ -1,4 +1,4 @@
-"""One run of a model as plain data: each operation's result, and the results that it was made from."""
+"""The graph of one forward pass, as plain data: each operation's result, and the results it was computed from."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ Key = tuple[int, int]
 
 
 class Node(NamedTuple):
-    """A tensor that an operation gave.
+    """A tensor that an operation produced.
 
     Attributes:
-        inputs: The numbers of the earlier nodes that it was made from. Weights are no nodes.
-        values: A copy, if it is of floats or an output.
+        inputs: The indices of the earlier nodes that it was computed from. Weights are not nodes.
+        values: A copy of the tensor, if it is floating-point or an output.
         depends: Whether it depends on the model's inputs.
-        rearranges: Whether it only has its first input's values in another shape or order.
-        key: Its place in a run, by which another run can replace it, if one can.
+        rearranges: Whether it only reshapes or reorders its first input.
+        key: Its position in the run, by which a rerun can replace its values; None if it cannot be replaced.
     """
 
     operation: Operation
@@ -47,7 +47,7 @@ class Node(NamedTuple):
 
 @dataclass
 class Graph:
-    """``outputs`` has the nodes of the results, by name."""
+    """The nodes of one forward pass. ``outputs`` maps each output's name to its node's index."""
 
     nodes: list[Node] = field(default_factory=list)
     outputs: dict[str, int] = field(default_factory=dict)
@@ -57,10 +57,10 @@ class Tracer:
     """Builds a graph from operations as they are reported.
 
     Args:
-        forced: The values to go on with, in place of some operations' own.
-        room: The most bytes to hold. Past them it raises ``OutOfRoom``.
-        constants: The ids of the weights and tables. Any other tensor that no operation gave comes from code that
-            was not seen. None if all code is seen.
+        forced: Values that replace the results of some operations.
+        room: The memory limit in bytes. Exceeding it raises ``OutOfRoom``.
+        constants: The ids of the weights and constant tables. Any other tensor that no operation produced comes from
+            untraced code. None if all code is traced.
     """
 
     def __init__(self, forced: Mapping[Key, Array], room: float, constants: Container[int] | None) -> None:
@@ -71,13 +71,13 @@ class Tracer:
         self._count = 0
 
     def given(self, tensors: Iterable[Any]) -> None:
-        """Note the inputs."""
+        """Record the inputs."""
         self._unused.clear()
         for tensor in tensors:
             self._remember(tensor, self._add(GIVEN, (), None, True))
 
     def returned(self, tensors: Mapping[str, Any]) -> None:
-        """Note the results."""
+        """Record the outputs."""
         for name, tensor in tensors.items():
             if (number := self._number_of(tensor, Operation(UNSEEN))) is not None:
                 self.graph.outputs[name], node = number, self.graph.nodes[number]
@@ -130,7 +130,7 @@ class Tracer:
         return len(nodes) - 1
 
     def _kept(self, values: Array, first: Array | None) -> tuple[Array, bool]:
-        """Return a copy of some values, which shares the memory of equal ones, and whether they are rearranged."""
+        """Return a copy of the values, or a view of ``first`` if equal, and whether they only rearrange ``first``."""
         rearranges = False
         if first is not None and (first.size, first.dtype) == (values.size, values.dtype):
             words = [array.view(f"u{array.itemsize}") for array in (first, values)]

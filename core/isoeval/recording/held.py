@@ -1,4 +1,4 @@
-"""A layer's tensor as it is held: on its device if it can be measured there, and else on the host."""
+"""Holding a layer's tensor: on its device if its error can be computed there, and otherwise on the host."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SAMPLED = 4096
 
 
 class OnDevice:
-    """A tensor of floats, with the attributes of an array. NumPy reads it by bringing it to the host."""
+    """A floating-point device tensor with array-like attributes. Converting it to NumPy copies it to the host."""
 
     def __init__(self, backend: Backend, tensor: Any) -> None:
         self.backend, self.tensor, self.device = backend, tensor, backend.device_of(tensor)
@@ -38,7 +38,7 @@ Held = Array | OnDevice
 
 
 class Gap(NamedTuple):
-    """How a candidate differs from a reference: the largest difference, the reference's range, and two sums."""
+    """Statistics of a difference: its maximum, the reference's range, and the sums of squares of both."""
 
     largest: float
     lowest: float
@@ -52,7 +52,7 @@ class Gap(NamedTuple):
 
 
 def held(value: Any) -> Held | None:
-    """Return a tensor, uncopied, and None for any other value."""
+    """Return a tensor as an ``OnDevice`` or a host array, or None if the value is not a tensor."""
     backend = reducing_backend(value)
     if backend is not None and (info := backend.tensors.describe(value)).shape and is_float(info.dtype):
         return OnDevice(backend, value)
@@ -60,14 +60,14 @@ def held(value: Any) -> Held | None:
 
 
 def some_of(value: Held) -> Array:
-    """Return a few thousand elements from all over a tensor, with its last axis whole."""
+    """Return a few thousand elements sampled across a tensor, keeping its last axis whole."""
     lines = max(_SAMPLED // max(value.shape[-1:] or (1,)), 16)
     each = lines ** (1 / max(sum(length > 1 for length in value.shape[:-1]), 1))
     return np.asarray(value[tuple(slice(None, None, max(int(length / each), 1)) for length in value.shape[:-1])])
 
 
 def may_be_features(value: Held, mask: Array) -> bool:
-    """Say whether a mask would leave out a whole column of what may be pooled features or generated tokens."""
+    """Return whether a mask would leave out a whole column of what may be pooled features or generated tokens."""
     return value.shape == mask.shape and not mask.any(axis=0).all()
 
 
@@ -96,7 +96,7 @@ def real_positions(value: Held, mask: Array | None) -> Held:
 
 
 def gap_on_device(reference: Held | None, candidate: Held | None) -> Gap | None:
-    """Measure two tensors of one shape on the candidate's device, if it is on one and all their values are finite."""
+    """Compare two same-shaped tensors on the candidate's device. None if it is on the host or a value is not finite."""
     if not isinstance(candidate, OnDevice) or reference is None or reference.shape != candidate.shape:
         return None
     backend = candidate.backend

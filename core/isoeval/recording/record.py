@@ -1,4 +1,4 @@
-"""``record``."""
+"""``record``: saving a model's intermediate values on one batch, for ``locate`` to use later."""
 
 from __future__ import annotations
 
@@ -43,18 +43,18 @@ def record(
     batch_axis: BatchAxis | None = None,
     mask: str | bool | None = None,
 ) -> Path:
-    """Run a model on one batch, and store what ``locate`` needs of it, for use where its framework is not installed.
+    """Run a model on one batch and save what ``locate`` needs, for use where the model's framework is not installed.
 
     Args:
         model: A module, an ONNX or ``.pt2`` file, or a source of one.
-        data: Anything that ``evaluate`` takes.
+        data: Anything that ``evaluate`` accepts.
         out: A new or empty folder.
-        weights: Whether to store a module's weights too, so that ``copy_weights`` can take them.
-        samples: The most samples in the batch. There are fewer if its values would take more than 4 GiB.
+        weights: Whether to also store a module's weights, so that ``copy_weights`` can read them.
+        samples: The maximum batch size. It is reduced if the recorded values would exceed 4 GiB.
         inputs: As for ``evaluate``.
         labels: As for ``evaluate``.
-        keep: Columns that are no inputs.
-        device: Where to run it.
+        keep: Columns that are not model inputs.
+        device: The device to run the model on.
         preprocess: As for ``evaluate``.
         classes: As for ``evaluate``.
         batch_axis: As for ``evaluate``.

@@ -1,4 +1,4 @@
-"""The settings of a layer, with those of the user's own layers."""
+"""Reading a layer's settings, including those of user-defined layers."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ _DROPOUT = re.compile(r"\w*drop(out|_?path)\w*|p")
 
 
 def settings_of(layer: Layer) -> dict[str, Any]:
-    """Return what certainly has to be equal. Other numbers of one name may be meant otherwise, as a scale may."""
+    """Return the settings that must be equal. Other same-named numbers, such as a scale, may differ in meaning."""
     return {**_numbers_named(layer, _EPSILON), **layer.settings}
 
 
 def training_settings_of(layer: Layer) -> dict[str, Any]:
-    """Return what has to be equal for training only."""
+    """Return the settings that must be equal only for training."""
     return dict(layer.training) or _numbers_named(layer, _DROPOUT)
 
 

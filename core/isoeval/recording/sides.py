@@ -1,4 +1,4 @@
-"""A module or a model file, as something that gives graphs."""
+"""A common interface for running and tracing a module or a model file."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from isoeval.trees import map_leaves
 
 
 class Running:
-    """``role`` is what errors call the model."""
+    """A model that can be run and traced. ``role`` is its name in error messages."""
 
     def __init__(self, model: Model, role: str) -> None:
         callee = loaded_of(model).callee
@@ -57,7 +57,7 @@ class Running:
         return isinstance(self.callee, FileCallee) or shows_operations(self.callee)
 
     def result(self, args: Args, kwargs: Kwargs) -> Any:
-        """Return what the model gives when it is left alone."""
+        """Return the model's output, with no values replaced."""
         if isinstance(self.callee, FileCallee):
             return self.callee.function(*self.callee.prepare(args, kwargs, True)[0])
         return run_around(self.callee, distinct_layers(self.layers).values(), Recorder(()), args, kwargs)
@@ -69,7 +69,7 @@ class Running:
 
 
 def resized(step: Step, mask: Array | None, sizes: range | None) -> tuple[Step, Array | None]:
-    """Return a batch and its mask, cut or repeated to a number of samples that a file takes."""
+    """Return a batch and its mask, truncated or repeated to a batch size that a model file accepts."""
     count = len(step.indices)
     if sizes is None or count in sizes:
         return step, mask

@@ -1,4 +1,4 @@
-"""Running a module or a model file so that it gives a graph."""
+"""Tracing a module or a model file into a graph."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ def trace_module(
     within: Mapping[str, str] | None = None,
     entering: Entering = lambda path, number, arguments: arguments,
 ) -> Graph:
-    """Return the graph of a module, or of some of its layers, given as their paths and the names for their outputs.
+    """Return the graph of a module, or of the layers in ``within``, which maps their paths to output names.
 
-    Where the backend shows no operations, each innermost layer counts as one.
+    If the backend cannot report operations, each leaf layer counts as one operation.
     """
     layers = distinct_layers(callee.backend.modules.layers(callee.module))
     tracer = Tracer(forced, room, set(map(id, _constants_of(layers.values()))))
@@ -52,14 +52,14 @@ def trace_module(
 
 
 def shows_operations(callee: LiveCallee) -> bool:
-    """Say whether a module's backend can report the operations within a ``forward``."""
+    """Return whether a module's backend can report the operations within a ``forward``."""
     with suppress(UnsupportedError), callee.backend.operations.watch(lambda operation, inputs, outputs: outputs):
         return True
     return False
 
 
 class _Following:
-    """Stands around each layer, to know the module that an operation belongs to."""
+    """A hook that wraps each layer, to track which module an operation belongs to."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The tensors that go into and come out of a layer: copying, matching and replacing them."""
+"""Copying, matching and replacing the input and output tensors of a layer."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ Axes = tuple[int, ...] | None
 
 
 class Rule(NamedTuple):
-    """The least tolerance of a layer, and the real positions of the batch if it has padding."""
+    """A layer's minimum tolerance, and the batch's padding mask if it has padding."""
 
     min_tolerance: float = 0.0
     mask: Array | None = None
 
 
 class Match(NamedTuple):
-    """How one of the candidate's tensors stands to the reference's.
+    """How one candidate tensor compares with the reference's.
 
     Attributes:
-        place: Its place among the leaves.
-        expected: The reference's, in the layout that fits best.
-        plain: The reference's as it is.
-        axes: The order of the reference's axes in that layout, if it is another.
+        place: The tensor's index among the leaves.
+        expected: The reference tensor, in the layout that fits best.
+        plain: The reference tensor, in its original layout.
+        axes: The permutation of the reference's axes that gives ``expected``, or None.
     """
 
     place: int
@@ -49,7 +49,7 @@ class Match(NamedTuple):
 
 
 def arrays_in(tree: Any) -> Iterator[tuple[int, Held]]:
-    """Yield a tree's tensors with their places, without masks, whose form and meaning differ between frameworks."""
+    """Yield a tree's tensors with their leaf indices. Skip masks, whose form and meaning differ between frameworks."""
     first = True
     with suppress(IsoevalError):
         for place, leaf in enumerate(flatten(tree)[0]):
@@ -60,20 +60,21 @@ def arrays_in(tree: Any) -> Iterator[tuple[int, Held]]:
 
 
 class OutOfRoom(BaseException):
-    """One batch's tensors are too many to hold. It is no ``Exception``, so that no model catches it."""
+    """One batch's tensors exceed the memory limit. Not an ``Exception``, so that no model catches it."""
 
 
 class Copier:
-    """Copies tensors, since a later layer may work in place. They stay on a device up to a third of its free memory.
+    """Copies tensors, since a later layer may modify them in place.
 
-    Past ``host_bytes`` on the host it raises ``OutOfRoom``.
+    Copies stay on a device until they fill a third of its free memory. Exceeding ``host_bytes`` on the host raises
+    ``OutOfRoom``.
     """
 
     def __init__(self, host_bytes: float = math.inf) -> None:
         self._room: dict[str | None, float] = {None: host_bytes}
 
     def copies_of(self, tree: Any) -> dict[str, Held]:
-        """Return a tree's tensors by their paths, as they are now."""
+        """Return copies of a tree's tensors, by path."""
         return {path: self._copy(array) for path, _, array in _with_paths(tree)}
 
     def _copy(self, array: Held) -> Held:
@@ -98,10 +99,10 @@ def _with_paths(tree: Any) -> list[tuple[str, int, Held]]:
 def match(
     expected: Mapping[str, Held], tree: Any, rule: Rule, any_layout: bool = True, usual: Axes = None
 ) -> list[Match]:
-    """Pair a tree's tensors with the reference's, by their keys or else in order.
+    """Pair a tree's tensors with the reference's, by key or else in order.
 
-    After the first, only those that have a like one count.
-    ``usual`` is the order of axes to go on with if no layout fits.
+    After the first tensor, only those with a counterpart of the same size are paired. ``usual`` is the permutation of
+    axes to fall back on if no layout fits.
     """
     matches: list[Match] = []
     own, left = _with_paths(tree), list(expected.values())
@@ -131,7 +132,7 @@ def match(
 
 
 def replaced(tree: Any, matches: Sequence[Match], plain: bool = False) -> Any:
-    """Return a tree with the reference's values in place of its own, in its framework, dtypes and devices."""
+    """Return a tree with the reference's values substituted, keeping the tree's framework, dtypes and devices."""
     leaves, structure = flatten(tree)
     for found in matches:
         leaves[found.place] = in_place_of(leaves[found.place], found.plain if plain else found.expected)
@@ -139,7 +140,7 @@ def replaced(tree: Any, matches: Sequence[Match], plain: bool = False) -> Any:
 
 
 def in_place_of(leaf: Any, value: Held) -> Any:
-    """Return values as a tensor with the framework, dtype and device of another."""
+    """Convert values to a tensor with the framework, dtype and device of ``leaf``."""
     backend = tensor_backend(leaf)
     assert backend is not None
     dtype, device, strides = backend.tensors.describe(leaf).dtype, backend.device_of(leaf), backend.tensors.strides
@@ -154,7 +155,7 @@ def _is_mask(array: Held) -> bool:
 
 
 def _layouts(array: Held, shape: tuple[int, ...]) -> Iterator[tuple[Array, Axes]]:
-    """Yield an array in other layouts of a shape: channels last, the sequence first, axes joined, or tiled."""
+    """Yield an array rearranged to a shape: channels last, sequence first, with axes merged, or tiled."""
     if array.ndim > 1 and array.shape[-1:] == shape[-1:] and array.size != math.prod(shape):
         whole = np.asarray(array)
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Noting the calls of a model's layers."""
+"""Recording the calls of a model's layers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 
 class Recorder:
-    """Notes the order in which layers are called, and the inputs and outputs of some, or with None of all."""
+    """Records the order of layer calls, and the inputs and outputs of the layers in ``paths`` (all, if None)."""
 
     def __init__(self, paths: Container[str] | None, host_bytes: float = math.inf) -> None:
         self.order: list[str] = []
@@ -50,7 +50,7 @@ class Taking(Protocol):
 
 
 def arguments_for(callee: Taking, reference: Taking, step: Step) -> tuple[Args, Kwargs]:
-    """Return a batch of the reference for a port. If that calls its parameters otherwise, they go in order."""
+    """Return a reference batch as arguments for a port: positional, if the port's parameter names differ."""
     names, kwargs = [spec.name for spec in callee.inputs], step.kwargs
     if callee.inputs == reference.inputs or set(kwargs) <= set(names) or len(names) < len(kwargs):
         return step.args, kwargs

@@ -1,4 +1,4 @@
-"""A comparison as a few lines of text."""
+"""The text report of ``compare``."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ INPUTS = {"same": "same inputs", "different": "different inputs", "not checked":
 def report(result: Comparison, with_speed: bool = False) -> str:
     """Return the verdict, then its causes, then a line or two for each field and metric.
 
-    Speed is there only if asked for, so that the same two runs' outputs always give the same text.
+    Speed is included only on request, so that the same outputs always give the same text.
     """
     verdict = verdict_of(result)
     scope = f"{counted(result.samples, 'sample')}, {INPUTS[result.inputs]}"
@@ -58,7 +58,7 @@ def report(result: Comparison, with_speed: bool = False) -> str:
 
 
 def causes_of(result: Comparison) -> list[str]:
-    """Return what fails a comparison, apart from the values of its fields."""
+    """Return the reasons why a comparison fails, other than the values of its fields."""
     if result.float32 is None or result.passed or result.problems:
         return list(result.problems)
     if result.float32.passed and all(field.passed or not field.tolerance for field in result.fields.values()):
@@ -72,7 +72,7 @@ def causes_of(result: Comparison) -> list[str]:
 
 
 def precision_rows(result: Comparison) -> list[tuple[str, str]]:
-    """Return whether two modules are the same function in float32, and what their own precision costs."""
+    """Return report rows on whether two modules agree in float32, and on the error that their precision adds."""
     if (exact := result.float32) is None:
         return []
     verdict = "the same function" if exact.passed else "another function"
@@ -105,7 +105,7 @@ def verdict_of(result: Any) -> str:
 
 
 def gate_lines(found: MetricComparison) -> Iterator[str]:
-    """Yield a metric's change beside its limit, and how sure that is."""
+    """Yield lines with a metric's change, its limit, and the statistical confidence."""
     change = "rise" if found.lower_is_better else "drop"
     values = f"{metric_text(found.reference)} -> {metric_text(found.candidate)}"
     side = "within" if found.passed else "beyond"
@@ -120,14 +120,14 @@ def gate_lines(found: MetricComparison) -> Iterator[str]:
 
 
 def origin_text(value: object) -> str:
-    """Return one of a run's settings in a few words, and a fingerprint by its start."""
+    """Format a run's setting briefly. A fingerprint is shortened to its prefix."""
     if isinstance(value, (list, dict)):
         return "/".join(f"{key}:{value[key]}" if isinstance(value, dict) else str(key) for key in value) or "none"
     return str(value)[:8] if re.fullmatch("[0-9a-f]{32}", str(value)) else str(value)
 
 
 def field_lines(field: FieldComparison) -> Iterator[str]:
-    """Yield the verdict on a field, and then what else there is to say of it."""
+    """Yield the verdict on a field, followed by the details."""
     dtypes = " vs ".join(dict.fromkeys([field.reference_field.dtype, field.candidate_field.dtype]))
     where = (
         f"  in {counted(field.failing, 'sample')}, worst: {', '.join(map(str, field.worst[:3]))}"
@@ -158,7 +158,7 @@ def field_lines(field: FieldComparison) -> Iterator[str]:
 
 
 def _is_by_degree(field: FieldComparison) -> bool:
-    """Say whether the finite values alone would fail a field."""
+    """Return whether the finite values alone would fail a field."""
     return field.scaled_error > (1 if isinstance(field.tolerance, Tolerance) else field.tolerance)
 
 

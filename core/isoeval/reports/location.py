@@ -1,4 +1,4 @@
-"""What ``locate`` found, as a few lines of text."""
+"""The text report of ``locate``."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def report(result: Location) -> str:
 
 
 def groups_of(result: Location) -> list[list[LayerComparison]]:
-    """Return the findings, with those together that are the same fault in several blocks of a model."""
+    """Return the findings, grouping those that are the same fault in several blocks of a model."""
     groups: dict[object, list[LayerComparison]] = {}
     for place, finding in enumerate(result.findings):
         operations = [operation for _, operation in operations_of(finding)]
@@ -54,7 +54,7 @@ def operations_of(layer: LayerComparison) -> list[tuple[str, Operation]]:
 
 
 def place_of(operation: Operation) -> str:
-    """Return an operation's name, its node and its line."""
+    """Return an operation's name, node and source line."""
     source = operation.source.removeprefix(os.getcwd() + os.sep).rpartition(f"site-packages{os.sep}")[2]
     return operation.name + f", node {operation.node!r}" * bool(operation.node) + f", {source}" * bool(source)
 
@@ -90,7 +90,7 @@ def _ranking(result: Location) -> list[str]:
 
 
 def measure_of(layer: LayerComparison) -> str:
-    """Return a layer's error beside its tolerance."""
+    """Format a layer's error next to its tolerance."""
     if layer.error is None:
         return "no later value pairs" if layer.operation else "not run by itself"
     sign = ">" if layer.error > layer.tolerance else "<="

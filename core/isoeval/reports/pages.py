@@ -46,19 +46,19 @@ def templates() -> Any:
 
 
 def _shown(value: Any) -> Any:
-    """What a macro returns is markup, whose values have passed through here already."""
+    """Macro output is markup, whose values have already passed through this function."""
     return value if hasattr(value, "__html__") else printable(value)
 
 
 def comparison_page(result: Comparison) -> str:
-    """Return the page of a comparison."""
+    """Return the HTML report of ``compare``."""
     fields = sorted(result.fields.values(), key=lambda field: field.passed)
     sections = [(field, list(field_lines(field)), _bars(field)) for field in fields]
     return str(templates().get_template("compare.html").render(result=result, inputs=INPUTS, fields=sections))
 
 
 def location_page(result: Location) -> str:
-    """Return the page of what ``locate`` found."""
+    """Return the HTML report of ``locate``."""
     helpers = {"measure_of": measure_of, "operations_of": operations_of, "place_of": place_of, "share": _share}
     groups = groups_of(result)[: _RANKED_SHOWN if result.ranked else None]
     page = templates().get_template("locate.html")
@@ -66,7 +66,7 @@ def location_page(result: Location) -> str:
 
 
 def _bars(field: FieldComparison) -> list[dict[str, Any]]:
-    """Return a row for each range of errors. The lengths are by the logarithm, so that one sample shows."""
+    """Return a row for each error bin. Bar lengths are logarithmic, so that a single sample is visible."""
     limit = 1.0 if isinstance(field.tolerance, Tolerance) else field.tolerance
     most = max((count for _, count in field.histogram), default=0)
     return [

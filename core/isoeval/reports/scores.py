@@ -1,4 +1,4 @@
-"""Scorecards as terminal text, as JSON and as a page."""
+"""Scorecards as terminal text, JSON and HTML."""
 
 from __future__ import annotations
 
@@ -143,7 +143,7 @@ def _bars(named: Sequence[tuple[str, Scores]]) -> dict[str, list[dict[str, Any]]
 
 
 def _matrix(card: Scorecard) -> dict[str, Any] | None:
-    """Return the confusion matrix, or of a large one the classes that are confused most."""
+    """Return the confusion matrix or, if it is large, only the most confused classes."""
     if card.confusion is None:
         return None
     counts = card.confusion

@@ -1,4 +1,4 @@
-"""What ``compare_training`` found, as a few lines of text."""
+"""The text report of ``compare_training``."""
 
 from __future__ import annotations
 

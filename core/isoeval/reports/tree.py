@@ -14,7 +14,7 @@ _DEEPEST = 20
 
 @dataclass
 class Branch:
-    """A module. It starts open if a finding is within it."""
+    """A module in the tree. It is initially expanded if it contains a finding."""
 
     title: str
     layer: LayerComparison | None = None
@@ -23,7 +23,7 @@ class Branch:
 
 
 def tree_of(result: Location) -> list[Branch]:
-    """Return the model's branch, or for a ranking one for each operation."""
+    """Return the model's root branch or, for a ranked result, one branch per operation."""
     if result.ranked:
         return [Branch(f"{own.layer} {own.operation.name if own.operation else ''}", own) for own in result.layers]
     root = Branch("(the model)", is_open=True)

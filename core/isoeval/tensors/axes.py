@@ -1,4 +1,4 @@
-"""Which axis of a tensor counts the samples."""
+"""The batch axis of each tensor."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ BatchAxis = int | Mapping[str, int]
 
 @dataclass(frozen=True)
 class BatchAxes:
-    """``named`` has the axes of some inputs and outputs. The others have ``default`` where it fits, and else 0."""
+    """Batch axes: ``named`` gives them for some inputs and outputs. The rest use ``default`` if it fits, else 0."""
 
     default: int | None = None
     named: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, option: BatchAxis | None) -> BatchAxes:
-        """Return what ``batch_axis=`` says."""
+        """Parse the ``batch_axis=`` option."""
         given = option.values() if isinstance(option, Mapping) else [0 if option is None else option]
         if not all(isinstance(axis, numbers.Integral) and not isinstance(axis, bool) for axis in given):
             raise DataError(f"batch_axis= takes an axis, such as 1, or a dict of axes by name, not {option!r}.")
@@ -52,7 +52,7 @@ class BatchAxes:
         return axis % len(shape) if -len(shape) <= axis < len(shape) and rows in (None, shape[axis]) else 0
 
     def settled(self, values: Mapping[str, Any], rows: int) -> BatchAxes:
-        """Return the axes that the tensors of one batch have, for all batches: another may fit both by chance."""
+        """Fix the axes found in one batch for all batches, since in another batch two axes may fit by chance."""
         shapes = {name: shape for name, value in values.items() if (shape := shape_of(value))}
         return BatchAxes(
             self.default, {**self.named, **{n: self.axis_of(shape, rows, n) for n, shape in shapes.items()}}

@@ -1,4 +1,4 @@
-"""From what users hand in as a batch to columns and indices."""
+"""Converting users' batches to columns and indices."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def to_columns(fields: Mapping[str, Any], count: int | None, prefix: str = "") -
 
 
 def extend_schema(known: dict[str, Field], columns: Mapping[str, Column], prefix: str = "") -> dict[str, Field]:
-    """Return the types of the fields after one more batch, which must have the same fields as the others."""
+    """Return the field types, updated with one more batch, which must have the same fields as the earlier ones."""
     if not known:
         return {name: column.field for name, column in columns.items()}
     if known.keys() != columns.keys():

@@ -1,4 +1,4 @@
-"""Batches of rows, kept in the order that they came."""
+"""Batches of rows, kept in arrival order."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Block(NamedTuple):
         return Block(self.indices[start:stop], {name: c.part(start, stop) for name, c in self.columns.items()})
 
     def take(self, positions: Array) -> Block:
-        """Return one or more chosen rows."""
+        """Return the selected rows (at least one)."""
         return Block(self.indices[positions], {name: c.take(positions) for name, c in self.columns.items()})
 
     def copy(self) -> Block:
@@ -37,7 +37,7 @@ class Block(NamedTuple):
 
 
 def join_blocks(blocks: Sequence[Block]) -> Block:
-    """Return one or more blocks with the same fields as one."""
+    """Concatenate one or more blocks that have the same fields."""
     columns = {name: join([block.columns[name] for block in blocks]) for name in blocks[0].columns}
     return Block(indices_of(blocks), columns)
 
@@ -48,9 +48,9 @@ def indices_of(blocks: Sequence[Block]) -> Array:
 
 
 def locate(starts: Array, positions: Array) -> Iterator[tuple[int, Array, Array]]:
-    """Yield each part that holds some of the positions: its number, their places, and their positions within it.
+    """For each part with any of the positions, yield its index, their indices in ``positions``, and their offsets.
 
-    ``starts`` has the position of each part's first row, and then the number of all rows.
+    ``starts`` holds the position of each part's first row, followed by the total number of rows.
     """
     order = np.argsort(positions, kind="stable")
     ascending = positions[order]
@@ -61,7 +61,7 @@ def locate(starts: Array, positions: Array) -> Iterator[tuple[int, Array, Array]
 
 
 class BlockList:
-    """Blocks in order. Runs of small ones are joined, since each costs about a kilobyte of bookkeeping."""
+    """An ordered list of blocks. Consecutive small ones are merged, since each has about a kilobyte of overhead."""
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []

@@ -1,4 +1,4 @@
-"""How close two fields have to be. docs/comparing.md gives the reasons for the figures."""
+"""Tolerances, and their defaults for each precision. docs/comparing.md explains the numbers."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from isoeval.text import quoted
 
 
 class Limits(NamedTuple):
-    """What may differ between two right computations.
+    """How much two correct computations may differ.
 
     Attributes:
-        tolerance: The largest difference, as a share of the scale.
-        rounding: The largest difference that is allowed in any case, as a share of the value itself.
-        underflow: The least scale of a probability, beneath which frameworks clip it or flush it to zero.
+        tolerance: The maximum difference, as a fraction of the scale.
+        rounding: The difference that is always allowed, as a fraction of the value itself.
+        underflow: The minimum scale of a probability, below which frameworks clip it or flush it to zero.
     """
 
     tolerance: float
@@ -50,7 +50,7 @@ MASK_CEILING = -9000.0
 
 @dataclass(frozen=True, kw_only=True)
 class Tolerance:
-    """A plain rule, in place of the scaled error.
+    """An absolute, relative or cosine tolerance, used instead of the scaled error.
 
     Attributes:
         atol: Each element must have ``|reference - candidate| <= atol + rtol * |reference|``.
@@ -78,34 +78,34 @@ class Tolerance:
 
 
 def checks_elements(tolerance: Tolerance) -> bool:
-    """Say whether a tolerance has a limit for each element."""
+    """Return whether a tolerance has a limit for each element."""
     return tolerance.cosine is None or bool(tolerance.atol or tolerance.rtol)
 
 
 def parse_tolerance(tolerance: object) -> float | str | Tolerance:
-    """Return a limit on the scaled error, the name of a precision, or a ``Tolerance``, checked."""
+    """Validate and return a tolerance: a limit on the scaled error, a precision's name, or a ``Tolerance``."""
     if isinstance(tolerance, str) and tolerance not in PRECISIONS:
         raise DataError(f"There is no tolerance {tolerance!r}. Give a number, or one of {quoted(PRECISIONS)}.")
     return tolerance if isinstance(tolerance, (str, Tolerance)) else _checked(tolerance)
 
 
 def coarsest(*names: str) -> str:
-    """Return the coarsest of some dtypes and precisions. Those of other things than floats do not count."""
+    """Return the least precise of the given dtypes and precisions, ignoring those that are not floating-point."""
     return max((name for name in names if name in PRECISIONS), key=PRECISIONS.__getitem__, default="float64")
 
 
 def is_low(precision: str) -> bool:
-    """Say whether a dtype or precision is one of floats, and coarser than float32."""
+    """Return whether a dtype or precision is floating-point and less precise than float32."""
     return precision in PRECISIONS and PRECISIONS[precision] > PRECISIONS["float32"]
 
 
 def default_tolerance(*dtypes: str) -> float:
-    """Return the limit of the coarsest dtype, or zero if one is a bool, an integer or text."""
+    """Return the tolerance of the least precise dtype, or zero if any is bool, integer or text."""
     return PRECISIONS[coarsest(*dtypes)].tolerance if all(dtype in PRECISIONS for dtype in dtypes) else 0.0
 
 
 def is_rounding_of(one: Array, other: Array) -> bool:
-    """Say whether two arrays of floats could be the same values, each rounded to its own dtype."""
+    """Return whether two arrays of floats could be the same values, each rounded to its own dtype."""
     names = dtype_name(one.dtype), dtype_name(other.dtype)
     if one.shape != other.shape or names[0] == names[1] or not all(map(is_float, names)):
         return False

@@ -1,6 +1,6 @@
-"""Trees and rows as bytes, for messages and files. Decoding runs no code from the bytes and imports nothing.
+"""Serialising trees and rows, for messages and files. Decoding runs no code from the bytes and imports nothing.
 
-The bytes are the length of a JSON description, the description, and the arrays, each at a multiple of 64.
+The format is the length of a JSON description, the description, and then the arrays, each aligned to 64 bytes.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def unpack(buffer: Array) -> tuple[Any, list[Array]]:
 
 
 def encode_blocks(blocks: Sequence[Block]) -> Array:
-    """Return one or more blocks with the same fields as the bytes of one."""
+    """Serialise one or more blocks that have the same fields as a single block."""
     fields, arrays = [], [[block.indices for block in blocks]]
     for name in blocks[0].columns:
         columns = [block.columns[name] for block in blocks]
@@ -175,7 +175,7 @@ def _restore_leaf(description: Any, arrays: Iterator[Array]) -> Any:
 
 
 def in_framework(array: Array, backend: str) -> Any:
-    """Return a host array as a tensor of the backend that it came from, or as it is where that is not installed."""
+    """Convert a host array to a tensor of its original backend, or return it as is if that is not installed."""
     try:
         tensors = get_backend(backend).tensors
     except (BackendError, UnsupportedError):
@@ -197,7 +197,7 @@ def _imported_class(module: str, name: str) -> type:
 
 
 def _classes_named(module: str, name: str) -> list[type]:
-    """Search all classes, for one that was defined in a function or is bound to another name."""
+    """Search all classes by name, to find one that was defined in a function or is bound to another name."""
     seen: dict[int, type] = {}
     pending: list[type] = [object]
     while pending:

@@ -1,4 +1,4 @@
-"""One field's rows on the host, in the one encoding that memory, files and messages share."""
+"""A column: one field's rows on the host, in the encoding shared by memory, files and messages."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Rows = Array | list[Any]
 
 @dataclass(frozen=True)
 class Field:
-    """The type of a field's rows.
+    """The dtype and shape of a field's rows.
 
     Attributes:
         dtype: A dtype's name, such as ``"bfloat16"``, or ``"str"``, ``"bytes"`` or ``"list[str]"``.
@@ -37,12 +37,12 @@ class Field:
 
 
 def is_dense(field: Field) -> bool:
-    """Say whether a field's rows fit in one array."""
+    """Return whether a field's rows fit in one array."""
     return field.dtype not in TEXT_DTYPES and None not in field.shape
 
 
 def widened(name: str, known: Field, new: Field, places: tuple[str, str] = ("so far", "in this batch")) -> Field:
-    """Return the type that covers two parts of a field, or raise if they do not belong together."""
+    """Return the type that covers two parts of a field, or raise if they are incompatible."""
     if known == new:
         return known
     if known.dtype != new.dtype:
@@ -113,7 +113,7 @@ class Column:
         return self._offsets
 
     def fits(self, field: Field) -> bool:
-        """Say, quickly, whether this is a dense column of just that type."""
+        """Return whether this is a dense column of exactly that type. This is a fast check."""
         return self.shapes is None and self.dtype == field.dtype and self.values.shape[1:] == field.shape
 
     def row_shapes(self) -> Array:
@@ -157,17 +157,17 @@ class Column:
 
 
 def is_consecutive(numbers: Array) -> bool:
-    """Say whether one or more integers count up by one."""
+    """Return whether one or more integers increase in steps of one."""
     return bool(numbers[-1] - numbers[0] == len(numbers) - 1 and (numbers[1:] > numbers[:-1]).all())
 
 
 def have_one_shape(columns: Sequence[Column]) -> bool:
-    """Say whether columns are dense, with rows of the same shape."""
+    """Return whether columns are dense, with rows of the same shape."""
     return all(c.shapes is None and c.values.shape[1:] == columns[0].values.shape[1:] for c in columns)
 
 
 def join(columns: Sequence[Column]) -> Column:
-    """Return the rows of one or more columns of one field as one column."""
+    """Concatenate one or more columns of the same field."""
     first = columns[0]
     if len(columns) == 1:
         return first
@@ -178,14 +178,14 @@ def join(columns: Sequence[Column]) -> Column:
 
 
 def empty_rows(field: Field, count: int) -> Rows:
-    """Return room for rows, for ``place_rows`` to fill."""
+    """Allocate rows for ``place_rows`` to fill."""
     if is_dense(field):
         return np.empty((count, *(length or 0 for length in field.shape)), host_dtype(field.dtype))
     return [None] * count
 
 
 def place_rows(rows: Rows, places: Array, column: Column) -> None:
-    """Copy a column's rows to their places."""
+    """Copy a column's rows to their target positions."""
     if isinstance(rows, np.ndarray):
         where = slice(places[0], places[-1] + 1) if is_consecutive(places) else places
         rows[where] = column.values.reshape(len(places), *rows.shape[1:])
@@ -195,7 +195,7 @@ def place_rows(rows: Rows, places: Array, column: Column) -> None:
 
 
 def assemble(field: Field, count: int, pieces: Iterable[tuple[Array, Column]]) -> Rows:
-    """Return ``count`` new rows, from pieces that each say where their rows go and together fill them."""
+    """Return ``count`` new rows, assembled from pieces that give their rows' positions and together cover all."""
     rows = empty_rows(field, count)
     for places, column in pieces:
         place_rows(rows, places, column)
@@ -203,14 +203,14 @@ def assemble(field: Field, count: int, pieces: Iterable[tuple[Array, Column]]) -
 
 
 def column_of(field: Field, rows: Rows) -> Column:
-    """Return one or more rows of a field, as users see them, as a column again."""
+    """Convert one or more rows of a field, as users see them, back to a column."""
     if isinstance(rows, np.ndarray):
         return Column(field.dtype, rows)
     return Column.of_text(field.dtype, rows) if field.dtype in TEXT_DTYPES else Column.of_arrays(field.dtype, rows)
 
 
 def same_row(first: Any, second: Any) -> bool:
-    """Say whether two rows of one field have the same shape and bits."""
+    """Return whether two rows of one field have the same shape and are bitwise identical."""
     if isinstance(first, (str, bytes, list)):
         return bool(first == second)
     return bool(first.shape == second.shape and first.tobytes() == second.tobytes())

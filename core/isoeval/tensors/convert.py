@@ -1,4 +1,4 @@
-"""Trees from one framework to another."""
+"""Converting trees of tensors from one framework to another."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from isoeval.trees import map_leaves
 
 
 def convert(tree: Any, to: str | Backend, *, device: object = None) -> Any:
-    """Return a tree of the same structure, dtypes and bits, with every tensor in one framework.
+    """Convert every tensor in a tree to one framework, preserving the structure, dtypes and exact bits.
 
-    On the CPU the result shares memory with the original where it can. Other leaves stay as they are.
+    On the CPU, the result shares memory with the original where possible. Non-tensor leaves are unchanged.
 
     Args:
         tree: Tensors of any backends, in any nesting of containers.
         to: A backend or its name.
-        device: Where to put the tensors. By default those of ``to`` stay put, and the others go to the CPU.
+        device: The target device. By default, tensors already in ``to`` stay on their device, and the others go to the
+            CPU.
 
     >>> import torch
     >>> convert({"x": torch.ones(2), "name": "cat"}, "numpy")
@@ -36,7 +37,7 @@ def as_backend(backend: str | Backend) -> Backend:
 
 
 def convert_leaf(leaf: Any, target: Backend, device: str | None) -> Any:
-    """Return a tensor in the target's framework, on a device that has been checked."""
+    """Convert a tensor to the target framework. The device must already be validated."""
     source = tensor_backend(leaf)
     if source is None:
         return leaf

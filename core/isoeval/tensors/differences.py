@@ -1,4 +1,4 @@
-"""How far apart two fields are, in one pass over their rows. Every verdict on closeness rests on this."""
+"""Measuring the difference between two fields in one pass over their rows. All closeness checks build on this."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ _COSINE_ROUNDING = 1e-6
 
 
 class Differences:
-    """Keeps a few numbers for each sample, since the field's largest value is known only after the last one.
+    """Accumulates a few numbers per sample, since the field's largest value is known only after the last sample.
 
     Args:
-        samples: How many there will be.
-        rule: The reference's scale, or a plain tolerance. With None, errors are shares of the largest value.
-        equal_nan: Whether NaN in the same place on both sides agrees.
-        scores: Whether a row is the scores of some classes.
+        samples: The total number of samples.
+        rule: The reference's scale, or a ``Tolerance``. With None, errors are fractions of the largest value.
+        equal_nan: Whether NaNs at the same position on both sides count as equal.
+        scores: Whether each row holds class scores.
     """
 
     def __init__(self, samples: int, rule: Scale | Tolerance | None, equal_nan: bool, scores: bool = False) -> None:
@@ -53,22 +53,22 @@ class Differences:
 
     @property
     def cosine(self) -> float | None:
-        """The cosine similarity of the finite values that are no mask; under such a tolerance, the lowest sample's."""
+        """The cosine similarity of the finite, non-mask values; with a cosine tolerance, the lowest of any sample."""
         found = float(_cosines(self._sums).min())
         return found if self._by_sample or (self._sums[0].any() and found) else None
 
     def flips(self, tolerance: float) -> tuple[int, int] | None:
-        """Return the samples whose best class differs, and those of them that an allowed error could flip."""
+        """Return how many samples have a different top-1 class, and how many of those an allowed error could flip."""
         if not self._scores or self.other_shapes == self._done:
             return None
         margins = self._shares(np.concatenate(self._margins, axis=1))
         return len(margins), int((margins <= 2 * tolerance).sum())
 
     def errors(self) -> tuple[Array, float]:
-        """Return each sample's error, and the largest one among finite numbers.
+        """Return each sample's error, and the largest error among finite numbers.
 
-        It is the largest difference over its scale or, under a ``Tolerance``, the largest share of what that
-        allows. It is infinite where shapes, text, NaN or infinities differ.
+        The error is the largest difference divided by its scale or, with a ``Tolerance``, by the allowed difference. It
+        is infinite where shapes, text, NaN or infinities differ.
         """
         errors = self._shares(self._errors)
         if self._plain is not None and self._plain.cosine is not None:
@@ -82,7 +82,7 @@ class Differences:
         return np.where(found[0] > 0, shares, 0)
 
     def update(self, reference: Rows, candidate: Rows) -> None:
-        """Take the next samples' rows."""
+        """Add the rows of the next samples."""
         start, self._done = self._done, self._done + len(reference)
         if isinstance(reference, np.ndarray) and isinstance(candidate, np.ndarray):
             self._compare(reference, candidate, start)
@@ -106,7 +106,7 @@ class Differences:
                 self._compare_block(a, b, slice(start + first, start + first + len(a)))
 
     def _compare_block(self, a: Array, b: Array, samples: slice) -> None:
-        """Take some samples' lines, or a part of one large sample's."""
+        """Add the lines (see ``Scale``) of several samples, or of part of one large sample."""
         unequal = _unequal_integers(a, b)
         common = np.result_type(a, b, np.float32 if unequal is None else np.float64)
         a, b = a.astype(common, copy=False), b.astype(common, copy=False)
@@ -168,7 +168,7 @@ class Differences:
 
 
 def scale_of(reference: Array, candidate: Array, *precisions: str) -> Scale | None:
-    """Return the scale of an array whose first axis counts samples, if both arrays hold floats."""
+    """Return the scale of an array whose first axis is the batch axis, if both arrays are floating-point."""
     dtypes = dtype_name(reference.dtype), dtype_name(candidate.dtype)
     rows = np.atleast_1d(reference)
     return (
@@ -179,7 +179,7 @@ def scale_of(reference: Array, candidate: Array, *precisions: str) -> Scale | No
 
 
 def scaled_error(reference: Array, candidate: Array, *precisions: str, equal_nan: bool = False) -> float:
-    """Return the error that ``compare`` gives two arrays, at the coarsest of their dtypes and some precisions."""
+    """Return the error that ``compare`` gives two arrays, at the lowest of their dtypes and the given precisions."""
     if reference.shape != candidate.shape:
         return math.inf
     reference, candidate = np.atleast_1d(reference, candidate)
@@ -211,7 +211,7 @@ def blocks_of(
 
 
 def _unequal_integers(a: Array, b: Array) -> Array | None:
-    """Say exactly where two arrays differ, if one of them holds integers."""
+    """Return exactly where two arrays differ, if one of them holds integers."""
     if a.dtype.kind not in "biu" and b.dtype.kind not in "biu":
         return None
     whole, other = (a, b) if a.dtype.kind in "biu" else (b, a)
@@ -226,7 +226,7 @@ def _sums_of(reference: Array, signed: Array) -> Array:
 
 
 def _cosines(sums: Array) -> Array:
-    """Two rows of zeros have the cosine 1, and zeros beside anything else have 0."""
+    """Return cosine similarities. Two zero rows give 1, and a zero row against any other gives 0."""
     own, mixed, error = sums
     other = own + 2 * mixed + error
     with np.errstate(all="ignore"):

@@ -49,7 +49,7 @@ def fingerprint(tree: Any, *, algorithm: str = "xxh3") -> str:
 
 
 def new_hasher(algorithm: str) -> Any:
-    """Return an empty hash object of one of the algorithms."""
+    """Return a new hash object for the named algorithm."""
     if algorithm not in _ALGORITHMS:
         raise DataError(f"There is no algorithm {algorithm!r}. Use one of {quoted(_ALGORITHMS)}.")
     return _ALGORITHMS[algorithm]()

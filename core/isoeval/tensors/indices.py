@@ -32,7 +32,7 @@ def first_copies(index: Array) -> tuple[Array, Array]:
 
 
 def later_copies(index: Array, distinct: Array, firsts: Array) -> tuple[Array, Array]:
-    """Return the positions of the repeated rows, and for each the position of its first copy."""
+    """Return the positions of the repeated rows, and for each the position of its first occurrence."""
     repeated = np.ones(len(index), bool)
     repeated[firsts] = False
     later = np.flatnonzero(repeated)
@@ -50,7 +50,7 @@ def check_repeats(name: str, index: Array, first: Rows, later: Rows) -> None:
 
 
 def describe_gaps(distinct: Array, size: int | None) -> str | None:
-    """Say which samples are missing from ascending indices, if any are."""
+    """Describe which samples are missing from ascending indices, or return None."""
     if size is None and not len(distinct):
         return None
     start, stop = (0, size) if size is not None else (int(distinct[0]), int(distinct[-1]) + 1)
@@ -64,7 +64,7 @@ def describe_gaps(distinct: Array, size: int | None) -> str | None:
 
 
 def warn_of_repeats(rows: int, samples: int, stacklevel: int) -> None:
-    """Warn if far more indices came again than a sampler pads with. Call it if no size or labels could tell."""
+    """Warn if far more indices repeat than sampler padding explains. Use it when no size or labels can check them."""
     if rows - samples >= max(samples // 2, _MOST_PADDING):
         message = (
             f"{rows - samples:,} of {rows:,} rows repeat an index and do not count, which leaves {samples:,} samples. "

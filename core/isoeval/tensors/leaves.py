@@ -1,4 +1,4 @@
-"""The leaves of a tree: which are tensors, and whose."""
+"""The leaves of a tree: which are tensors, and of which backend."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def tensor_backend(value: object) -> Backend | None:
 
 
 def is_listlike_array(value: object) -> bool:
-    """Say whether a value is a NumPy array of strings or objects, which stands for a list of them."""
+    """Return whether a value is a NumPy array of strings or objects, which stands for a list of them."""
     return isinstance(value, np.ndarray) and value.dtype.kind in "USTO"
 
 

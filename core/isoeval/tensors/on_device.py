@@ -12,12 +12,12 @@ _HOST = "cpu"
 
 
 def is_accelerator(backend: Backend, device: str) -> bool:
-    """Say whether a device is not the host, and the backend can copy to and from it beside its work."""
+    """Return whether a device is not the host, and the backend can overlap copies to and from it with compute."""
     return device != _HOST and "transfers" in backend.capabilities
 
 
 def accelerator_backend(value: Any) -> Backend | None:
-    """Return the backend of a tensor on such a device, and None for any other value."""
+    """Return the backend of a tensor on an accelerator, and None for any other value."""
     backend = tensor_backend(value)
     if backend is None or "transfers" not in backend.capabilities:
         return None
@@ -25,7 +25,7 @@ def accelerator_backend(value: Any) -> Backend | None:
 
 
 def reducing_backend(value: Any) -> Backend | None:
-    """Return the backend of a tensor that has elements and can be reduced on its device, and else None."""
+    """Return the backend of a non-empty tensor that can be reduced on its device, and otherwise None."""
     backend = accelerator_backend(value)
     if backend is None or "reductions" not in backend.capabilities or 0 in backend.tensors.describe(value).shape:
         return None

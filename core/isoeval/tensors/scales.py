@@ -1,6 +1,6 @@
 """The scale against which each element's difference is measured. docs/comparing.md gives the reasons.
 
-It depends on the reference alone, so a candidate that is nowhere closer than another never gets a smaller error.
+The scale depends only on the reference, so a candidate that is nowhere closer than another never gets a smaller error.
 """
 
 from __future__ import annotations
@@ -28,14 +28,14 @@ _MOST_VALUES = 2**15
 
 
 class Scale:
-    """Made from some samples of a reference of floats, at the precision in which it is compared.
+    """The scales of a floating-point reference, estimated from some samples at the precision of the comparison.
 
-    A *line* is the values along the channel axis. That is a sample's last axis, or its first if only the channels of
-    that one are in different units.
+    A *line* is the values along the channel axis. That axis is a sample's last, or its first if only the first has
+    channels in different units.
 
     Attributes:
         axis: The channel axis of a sample.
-        smallest: No element's scale is less.
+        smallest: A lower bound on every element's scale.
     """
 
     def __init__(self, samples: Iterable[Array], precision: str) -> None:
@@ -69,7 +69,7 @@ class Scale:
 
 
 class _Group:
-    """Channels in one unit. ``base`` is the scale of an ordinary value, and only larger values have their own."""
+    """Channels in the same unit. Ordinary values have the scale ``base``; only larger values get a separate one."""
 
     def __init__(self, parts: list[Array], precision: str, floor: float, beside_others: bool) -> None:
         figures = PRECISIONS[precision]
@@ -123,7 +123,7 @@ class _Group:
         return found
 
     def _data(self, values: Array) -> Array:
-        """Return NaN in place of what says nothing of the size of the data."""
+        """Put NaN in place of values that say nothing of the data's magnitude: fill values, zeros and infinities."""
         return np.where(self._are_fills(values) | (values == 0) | np.isinf(values), np.nan, values)
 
     def _deviations(self, lines: Array) -> Array:
@@ -134,7 +134,7 @@ class _Group:
         return np.asarray(np.minimum(np.abs(data), np.abs(data - centre)))
 
     def _pooled_deviations(self, parts: list[Array]) -> Array:
-        """A sample counts as one line here, so that an offset is taken out only if all of a sample has it."""
+        """Return deviations with each sample as one line, so an offset is removed only if the whole sample has it."""
         step = sum(part.size for part in parts) // _MOST_VALUES + 1 | 1
         flat = [part.reshape(1, -1)[:, ::step] for part in parts]
         if len({part.size for part in flat}) == 1:
@@ -143,7 +143,7 @@ class _Group:
 
 
 def _typical(deviations: Array) -> float:
-    """Return about the largest of the values that are no outliers."""
+    """Return approximately the largest value that is not an outlier."""
     found = np.sort(deviations[deviations > 0])
     if not len(found):
         return math.inf
@@ -152,14 +152,14 @@ def _typical(deviations: Array) -> float:
 
 
 def _quantile(lines: Array, share: float) -> Array:
-    """Return a quantile of each line without its NaN, and 0 where nothing else is left."""
+    """Return a quantile of each line, ignoring NaN; 0 for a line that is all NaN."""
     counts = np.count_nonzero(lines == lines, axis=1)
     found = np.sort(lines, axis=1)[np.arange(len(lines)), (share * np.maximum(counts - 1, 0)).astype(np.intp)]
     return np.where(counts > 0, found, 0)
 
 
 def _lines_of(rows: list[Array], axis: int) -> list[Array]:
-    """Return a few lines from all over each sample, as real numbers."""
+    """Return a few lines spread across each sample, as real numbers."""
     parts = []
     for row in rows:
         moved = np.moveaxis(row, axis, -1) if axis != -1 else row
@@ -176,7 +176,7 @@ def _lines_of(rows: list[Array], axis: int) -> list[Array]:
 
 
 def _channel_groups(parts: list[Array]) -> list[Array | slice]:
-    """Return the channels by their units, the smallest first. Those of whole numbers are a group of their own."""
+    """Group the channels by unit, smallest first. Integer-valued channels form a separate group."""
     if len({part.shape[1] for part in parts}) != 1 or parts[0].shape[1] < 2:
         return [slice(None)]
     lines = np.concatenate(parts)
@@ -198,19 +198,19 @@ def _channel_groups(parts: list[Array]) -> list[Array | slice]:
 
 
 def _varies(lines: Array) -> bool:
-    """Say whether each of some channels, or at least half of them, has three values beside zero."""
+    """Return whether at least half of the channels have three or more distinct nonzero magnitudes."""
     ordered = np.sort(np.abs(lines), axis=0)
     distinct = np.count_nonzero(np.diff(ordered, axis=0), axis=0) + (ordered[0] > 0)
     return bool(np.mean(distinct >= 3) >= 0.5)
 
 
 def _are_whole(values: Array) -> bool:
-    """Even bfloat16 has eighths up to 32, so whole numbers there are no effect of rounding."""
+    """Return whether values are integers, and not just by rounding: even bfloat16 resolves eighths up to 32."""
     return bool((values == np.rint(values)).all() and np.count_nonzero((values != 0) & (np.abs(values) < 32)) >= 3)
 
 
 def _is_softmax(rows: list[Array]) -> bool:
-    """Say whether some samples are probabilities of three classes or more, along their last axis or their first."""
+    """Return whether some samples are probabilities of three classes or more, along their last axis or their first."""
     if not rows:
         return False
     for axis in (-1, 0):

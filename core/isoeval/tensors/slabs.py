@@ -14,9 +14,10 @@ _WORTH_IT = range(32 * 1024, _SLAB_BYTES // 4)
 
 
 class Slabs:
-    """NumPy asks for huge pages only for large arrays. Faulting in small ones costs several times the copy.
+    """Copies batches into large buffers (slabs), since NumPy requests huge pages only for large arrays.
 
-    Each field's batches lie end to end. Its slabs grow with what it has used, so that little is left unused.
+    Page faults on small pages cost several times as much as the copy. Each field's batches are stored contiguously, and
+    its slabs grow with its usage, so that little is wasted.
     """
 
     def __init__(self, most_bytes: int | None = None) -> None:
@@ -38,7 +39,7 @@ class Slabs:
 
 
 def stretches_of(arrays: Sequence[Array]) -> list[Array]:
-    """Return the bytes of one or more arrays in few pieces. Those that lie end to end in a slab are not copied."""
+    """Return the bytes of one or more arrays in few chunks. Arrays that are adjacent in a slab are not copied."""
     if sum(array.nbytes for array in arrays) < _WORTH_IT.stop:
         return [raw_bytes(np.concatenate(arrays, axis=None))]
     stretches: list[Array] = []

@@ -1,4 +1,4 @@
-"""Hashing on several cores, since one core cannot keep up with memory."""
+"""Hashing on several cores, since one core cannot keep up with memory bandwidth."""
 
 from __future__ import annotations
 
@@ -37,6 +37,6 @@ def map_on_threads(function: Callable[[int], _T], count: int) -> list[_T]:
 
 @cache
 def _pool(process: int) -> tuple[ThreadPoolExecutor, int]:
-    """One for each process, because a forked child has none of its parent's threads."""
+    """Return the thread pool. There is one per process, because a forked child has none of its parent's threads."""
     threads = min(core_count(), _MOST_THREADS) - 1
     return ThreadPoolExecutor(max(threads, 1), thread_name_prefix="isoeval-hash"), threads

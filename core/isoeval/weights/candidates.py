@@ -1,4 +1,4 @@
-"""For a layer of the target, the weights of the source that could be its own."""
+"""Listing the source weights that could belong to a layer of the target."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ Agree = Callable[[Held, Held], bool]
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """Weights that are found together: those of a layer, or one bare parameter of the target.
+    """Weights that are matched together: those of a layer, or one bare parameter of the target.
 
     Attributes:
-        host: The module at whose first call they are needed.
-        call: That call, if it is their layer's own and no layer within it has weights.
+        host: The module whose first call needs these weights.
+        call: That call, if the host is the weights' own layer and none of its sublayers has weights.
     """
 
     path: str
@@ -49,14 +49,14 @@ class Unit:
 
     @property
     def matrix(self) -> Slot | None:
-        """Its weight, if it has what a linear layer has."""
+        """The weight matrix, if the unit's weights look like a linear layer's."""
         shapes = sorted(len(slot.weight.shape) for slot in self.slots)
         is_linear = shapes in ([2], [1, 2]) and self.slots[0].layer.kind in ("linear", "other")
         return max(self.slots, key=lambda slot: len(slot.weight.shape)) if is_linear else None
 
 
 class Option(NamedTuple):
-    """Some moves, with the source's layers, and the output that the target's layer must then give, if that is known."""
+    """One possible assignment: its moves, its source layers, and the target layer's expected output, if known."""
 
     moves: tuple[Move, ...]
     sources: tuple[Unit, ...]
@@ -88,9 +88,9 @@ def options_for(
     taken: Container[str],
     agree: Agree,
 ) -> list[Option]:
-    """Return what a layer could be given, the likeliest first.
+    """Return the possible weight assignments for a layer, the most likely first.
 
-    ``given`` is its input, and ``siblings`` are the target's layers that have the same input and no weights yet.
+    ``given`` is the layer's input, and ``siblings`` are the target layers with the same input and no weights yet.
     """
     left = (dataclasses.replace(own, slots=tuple(s for s in own.slots if s.key not in taken)) for own in sources)
     free = [own for own in left if own.slots]
@@ -150,7 +150,7 @@ def _packed(unit: Unit, siblings: Sequence[Unit], peers: Sequence[Unit]) -> Iter
 
 
 def _flattened(unit: Unit, source: Unit, given: Held, agree: Agree) -> Iterator[Option]:
-    """Yield the layouts for a linear layer whose input is the source's, flattened with its channels elsewhere."""
+    """Yield the options for a linear layer whose input is the source's, flattened with a different channel order."""
     if not (unit.matrix and source.matrix) or source.input is None or source.input.shape != given.shape:
         return
     values = np.asarray(source.input)

@@ -1,4 +1,4 @@
-"""``copy_weights``: from a model to its port."""
+"""``copy_weights``: copying a model's weights to its port."""
 
 from __future__ import annotations
 
@@ -32,19 +32,19 @@ _SAMPLES = 8
 def copy_weights(
     source_model: Any, target_model: Any, *, names: Names | str | None = None, data: Any = None
 ) -> dict[Any, Any] | None:
-    """Give a model the weights and saved buffers of another, in the same framework or a different one.
+    """Copy the weights and saved buffers of one model to another, in the same framework or a different one.
 
-    Layers pair by their paths, and each layer's kind says how its weights are laid out. Floats are cast to
-    the target's dtype. If anything does not fit, nothing is changed.
+    Layers are paired by path, and each layer's kind determines its weight layout. Floats are cast to the target's
+    dtype. If anything does not fit, nothing is changed.
 
     Args:
-        source_model: A live module, or the folder of a recording that has weights.
-        target_model: A live module, whose weights are set in place.
-        names: From the source's paths of modules or weights to the target's. ``*`` is any one part of a path,
-            None leaves out what either model has there, a tuple on one side stands for the parts of a packed layer on
-            the other, and ``(target, function)`` changes the values. Or a function from the name of each source
-            weight to that of its target. Or ``"auto"``, to find all that by running both models.
-        data: For ``"auto"``: a batch, or anything else that ``evaluate`` takes.
+        source_model: A framework module, or the folder of a recording that has weights.
+        target_model: A framework module, whose weights are set in place.
+        names: A map from the source's module or weight paths to the target's. ``*`` matches one path component, None
+            skips that path in both models, a tuple on one side lists the parts of a packed layer on the other, and
+            ``(target, function)`` transforms the values. Or a function from each source weight's name to its target's
+            name. Or ``"auto"``, to infer the map by running both models.
+        data: For ``"auto"``: a batch, or anything else that ``evaluate`` accepts.
 
     Returns:
         For ``"auto"``, the map that was found, which ``names=`` and ``locate``'s ``pairs=`` take.

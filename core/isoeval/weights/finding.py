@@ -1,7 +1,7 @@
-"""``names="auto"``: running the target, and giving each layer the weights that make its output the source's.
+"""``names="auto"``: running the target, and assigning each layer the weights that reproduce the source's output.
 
-That alone cannot tell q from k, since each agrees with some layer. A wrong choice shows at a later layer, which then
-gets an input that no layer of the source had. The run is then repeated with other choices.
+That alone cannot tell q from k, since each matches some layer. A wrong choice shows at a later layer, which then gets
+an input that no source layer had. The search then backtracks, and reruns with other choices.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class Side(NamedTuple):
 
 @dataclass
 class Choice:
-    """What a run has given a unit: the option, its number among ``count``, and whether the output has borne it out."""
+    """The option chosen for a unit in a run, its index among ``count`` options, and whether the output confirmed it."""
 
     unit: Unit
     option: Option
@@ -60,11 +60,11 @@ class Choice:
 
 
 class _Stuck(BaseException):
-    """No weights fit a layer. It is no ``Exception``, so that no model catches it."""
+    """No weights fit a layer. Not an ``Exception``, so that no model catches it."""
 
 
 class Finder:
-    """Changes the target's weights as it goes. ``restore`` undoes that."""
+    """Searches for the weight assignment, modifying the target's weights as it goes. ``restore`` undoes that."""
 
     def __init__(self, source: Side, target: Side, step: Step, mask: Array | None) -> None:
         self._sides, self._step, self._rule = (source, target), step, Rule(TOLERANCE, mask)
@@ -109,7 +109,7 @@ class Finder:
         return [unit.path for unit in unrun if is_idle]
 
     def restore(self) -> None:
-        """Give the target the weights that it had."""
+        """Restore the target's original weights."""
         for slot, values in self._before.values():
             slot.weight.write(values)
 
@@ -129,7 +129,7 @@ class Finder:
         return [unit for unit in self._targets if unit.slots[0].key in keys]
 
     def _retries(self, trail: list[Choice]) -> Iterator[tuple[list[Choice], str | None]]:
-        """Yield runs in which the doubtful choices are others, those with the fewest changes first."""
+        """Yield runs with the doubtful choices changed, those with the fewest changes first."""
         start, reached = {choice.unit: choice.number for choice in trail}, len(self._done(trail))
         unchecked = [choice for choice in trail[:-_DOUBTED] if not choice.is_checked][-4 * _DOUBTED :]
         doubted = [choice.unit for choice in reversed([*unchecked, *trail[-_DOUBTED:]])]
@@ -155,7 +155,7 @@ class Finder:
             push(trail if is_worse else found[0], changes, [place] if is_worse else range(len(doubted)))
 
     def _attempt(self, numbers: Mapping[Unit, int]) -> tuple[list[Choice], str | None]:
-        """Run the target once, trying each unit's options from a given one on. Return how far that has got."""
+        """Run the target once, trying each unit's options from a given index. Return the choices and any problem."""
         trail: list[Choice] = []
         taken: set[str] = set()
         given: set[Any] = set()  # The keys and identities of the target's weights.
@@ -199,7 +199,7 @@ class Finder:
         raise _Stuck(self._explained(unit, own, options))
 
     def _siblings(self, unit: Unit, given: set[Any]) -> list[Unit]:
-        """Return the layers without weights yet that get the same input, or that are as hard to watch, beside one."""
+        """Return the unassigned layers with the same input as a unit or, if that is unseen, its unseen siblings."""
         parent, own = next(outer_paths(unit.path), None), unit.input
         left = (other for other in self._targets if other is not unit and other.slots[0].key not in given)
         if own is None:
@@ -208,7 +208,7 @@ class Finder:
         return [other for other in near if same_row(np.asarray(own), np.asarray(other.input))]
 
     def _write(self, moves: Sequence[Move], given: set[Any]) -> bool:
-        """Make some moves, unless one would change a weight that is tied to an earlier layer's."""
+        """Apply moves, and return False if one would change a weight that is tied to an earlier layer's."""
         for move in moves:
             recipe = [slot.key for slot in (*move.sources, *move.targets)], move.function
             if all(self._written.get(slot.identity) == recipe for slot in move.targets):

@@ -1,4 +1,4 @@
-"""The ways in which two models may lay out the same weights, as functions for a map of names."""
+"""The different layouts that two models may use for the same weights, as functions for a ``names=`` map."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ _MOST_ORDERS = 6
 
 @dataclass(frozen=True, repr=False)
 class Layout:
-    """Turns the weights of some layers into those of others. A bias gets only what concerns the rows.
+    """Converts source layers' weights to the target's layout. Only the operations on rows apply to a bias.
 
     Attributes:
-        axes: The order to which a source's axes are transposed first.
-        parts: The rows of each part, such as q, k and v, if a side packs several.
-        source_groups: The source interleaves its parts in so many groups, such as heads.
-        target_groups: Likewise.
-        splits: Whether each part is a target of its own.
-        channels: The source's columns are so many equal stretches, which the target interleaves, as when a flatten
-            comes after channels last.
-        transpose: Whether each target is transposed in the end.
-        shape: The shape to give it instead.
+        axes: The permutation that is first applied to a source's axes.
+        parts: The number of rows in each part, such as q, k and v, if a side packs several.
+        source_groups: The number of groups, such as heads, in which the source interleaves its parts.
+        target_groups: The same for the target.
+        splits: Whether each part is a separate target.
+        channels: The number of equal blocks of source columns that the target interleaves, as when it flattens a
+            channels-last tensor.
+        transpose: Whether each target is transposed at the end.
+        shape: The shape to reshape each target to instead.
     """
 
     axes: tuple[int, ...] | None = None
@@ -49,7 +49,7 @@ class Layout:
         return tuple(found) if self.splits else found[0]
 
     def rows(self, *arrays: Array) -> list[Array]:
-        """Return the targets' rows, given the sources': those of their weights, or the channels of their outputs."""
+        """Rearrange the sources' rows (of their weights, or the channels of their outputs) into the targets'."""
         if not self.parts:
             return list(arrays)
         rest = arrays[0].shape[1:]
@@ -69,7 +69,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Copies:
-    """Gives one weight to several targets, each in its own layout."""
+    """Copies one weight to several targets, each in a separate layout."""
 
     functions: tuple[Callable[..., Any], ...]
 
@@ -78,18 +78,18 @@ class Copies:
 
 
 def interleaved(array: Array, channels: int) -> Array:
-    """Return an array whose last axis has each position's channels together, given one that has each channel's."""
+    """Reorder a flattened last axis from channels-first to channels-last."""
     return array.reshape(*array.shape[:-1], channels, -1).swapaxes(-1, -2).reshape(array.shape)
 
 
 def divisors(number: int) -> list[int]:
-    """Return all that divide a number, ascending."""
+    """Return the divisors of a number, in ascending order."""
     small = [n for n in range(1, math.isqrt(number) + 1) if not number % n]
     return sorted({*small, *(number // n for n in small)})
 
 
 def forms(source: Slot, target: Slot) -> list[Layout | None]:
-    """Return the layouts in which one weight could be another. None is the one that their kinds imply."""
+    """Return the layouts that could turn one weight into another. None means the one that their layer kinds imply."""
     ours, theirs = source.weight.shape, target.weight.shape
     if math.prod(ours) != math.prod(theirs):
         return []
@@ -105,7 +105,7 @@ def forms(source: Slot, target: Slot) -> list[Layout | None]:
 
 
 def packings(sources: Sequence[Slot], targets: Sequence[Slot]) -> Iterator[Layout | None]:
-    """Yield the layouts in which some matrices could be the parts of one, or one those of another in another order."""
+    """Yield the layouts that pack several matrices into one, split one into several, or reorder one's parts."""
     is_plain = len(sources) + len(targets) > 2 and fits(Move(tuple(sources), tuple(targets)))
     yield from [None] * is_plain
     for turn_sources, turn_targets in itertools.product(turns_of(sources[0]), turns_of(targets[0])):
@@ -128,12 +128,12 @@ def packings(sources: Sequence[Slot], targets: Sequence[Slot]) -> Iterator[Layou
 
 
 def turns_of(slot: Slot) -> tuple[bool, ...]:
-    """Say whether a matrix may be ``[out, in]``, and whether it may be ``[in, out]``."""
+    """Return a matrix's possible orientations: False for ``[out, in]``, and True for ``[in, out]``."""
     return (True,) if slot.weight.transposed else (False, True) if slot.layer.kind == "other" else (False,)
 
 
 def fits(move: Move) -> bool:
-    """Say whether the kinds and shapes of some weights settle how they move."""
+    """Return whether the layer kinds and weight shapes determine how to make a move."""
     try:
         move.turns()
     except Misfit:

@@ -1,4 +1,4 @@
-"""The map of names that says what ``names="auto"`` has found."""
+"""Building the ``names=`` map from what ``names="auto"`` found."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from isoeval.weights.names import outer_paths
 
 
 def map_of(trail: Sequence[Choice], sources: Mapping[str, Slot], targets: Mapping[str, Slot]) -> dict[Any, Any]:
-    """Return an entry for each layer whose weights move alike, and one for each other weight."""
+    """Return a map with one entry per layer whose weights all move the same way, and one per remaining weight."""
     owners = [{outer for s in side.values() for outer in outer_paths(s.layer.path)} for side in (sources, targets)]
     uses: dict[tuple[str, ...], list[Move]] = defaultdict(list)
     served: set[Any] = set()
@@ -55,7 +55,7 @@ def _are_whole_layers(moves: Sequence[Move], owners: Sequence[set[str]]) -> bool
 
 
 def _merged(moves: Sequence[Move]) -> Move:
-    """Return the moves of one weight to several targets as one."""
+    """Merge the moves of one weight to several targets into a single move."""
     if len(moves) == 1:
         return moves[0]
     functions = tuple(move.function or Layout(transpose=any(move.turns())) for move in moves)

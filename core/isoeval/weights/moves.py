@@ -1,4 +1,4 @@
-"""A model's weights by name, and the move of some into those of another model."""
+"""A model's weights by name, and moves, which copy source weights into target weights."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from isoeval.text import first_line, quoted
 
 
 class Slot(NamedTuple):
-    """A weight under its canonical name. ``dtype`` is None if it has no plain values, and ``problem`` then says why."""
+    """A weight under its canonical name. If its values cannot be read, ``dtype`` is None and ``problem`` says why."""
 
     key: str
     role: str
@@ -30,7 +30,7 @@ class Slot(NamedTuple):
 
     @property
     def name(self) -> str:
-        """What its own framework calls it."""
+        """The weight's name in its framework."""
         return dotted(self.layer.path, self.weight.name)
 
     @property
@@ -39,16 +39,16 @@ class Slot(NamedTuple):
 
     @property
     def identity(self) -> tuple[int, int | None]:
-        """What tied weights share."""
+        """A key that is equal for tied weights."""
         return id(self.weight.holder), self.weight.part
 
 
 class Misfit(Exception):
-    """Says why a move cannot be made."""
+    """Raised with the reason why a move cannot be made."""
 
 
 class Move(NamedTuple):
-    """Without a function, the sources are joined and the targets split along the first axis."""
+    """A copy of weights. Without a function, the sources are concatenated and split into the targets along axis 0."""
 
     sources: tuple[Slot, ...]
     targets: tuple[Slot, ...]
@@ -79,7 +79,7 @@ class Move(NamedTuple):
         return [_cast(array, slot) for array, slot in zip(arrays, self.targets, strict=True)]
 
     def turns(self) -> tuple[bool, bool]:
-        """Say whether the sources, and whether the targets, are ``[in, out]`` where the other side is linear."""
+        """Return whether the sources and the targets need transposing: ``[in, out]`` opposite a linear layer."""
         sides, name = (self.sources, self.targets), quoted(slot.name for slot in self.targets)
         kinds = [side[0].layer.kind for side in sides]
         options = [(False, False)]
@@ -115,7 +115,7 @@ class Move(NamedTuple):
 
 
 def layers_of(model: Any, role: str) -> list[Layer]:
-    """Return a model's layers, unless it is no module."""
+    """Return a model's layers. Raise unless it is a module or, for the source, a recording with weights."""
     if role == "source" and is_recording(model):
         if not (recording := Recording(model)).has_weights:
             raise ModelError(f"{str(model)!r} holds no weights. Record it with weights=True, or --weights.")

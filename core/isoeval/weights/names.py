@@ -12,18 +12,18 @@ Names = Mapping[Any, Any] | Callable[[str], Any]
 
 
 def is_within(path: str, outer: str) -> bool:
-    """Say whether a path is that of something inside a module."""
+    """Return whether a path is that of something inside a module."""
     return path != outer and (not outer or path.startswith(f"{outer}."))
 
 
 def outer_paths(path: str) -> Iterator[str]:
-    """Yield the paths of the modules around something, the nearest first."""
+    """Yield the paths of the enclosing modules, the nearest first."""
     while path:
         yield (path := path.rpartition(".")[0])
 
 
 class Entry(NamedTuple):
-    """Names in the first model, with those in the second and the function between them. No target leaves them out."""
+    """Source names, their target names, and a function for the values. With no targets, the sources are skipped."""
 
     sources: tuple[str, ...]
     targets: tuple[str, ...]
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 
 class NameMap:
-    """Renames a path and all beneath it. The longest key counts, and ``*`` is any one part."""
+    """Renames a path and everything under it. The longest key wins, and ``*`` matches one path component."""
 
     def __init__(self, names: Names | None, option: str) -> None:
         self._function, self._option = names if callable(names) else None, option
@@ -44,7 +44,7 @@ class NameMap:
         self.used: set[str] = set()
 
     def resolve(self, path: str) -> Entry:
-        """Return the entry for one path, with all its names spelt out."""
+        """Return the entry for one path, with all its names fully expanded."""
         if self._function is not None:
             return self._entry(path, self._function(path))
         if (found := self._match(path)) is None:
@@ -56,7 +56,7 @@ class NameMap:
         return Entry(sources, targets, function)
 
     def states(self, path: str) -> bool:
-        """Say whether a key names this very path."""
+        """Return whether a key matches exactly this path, and not just an ancestor."""
         return (found := self._match(path)) is not None and not found[2]
 
     def unused(self) -> list[str]:

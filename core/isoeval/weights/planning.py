@@ -1,4 +1,4 @@
-"""From a map of names to the moves that it asks for, checked before any is made."""
+"""Turning a ``names=`` map into moves, which are all checked before any is made."""
 
 from __future__ import annotations
 
@@ -81,5 +81,5 @@ def _conflicts(moves: list[Move]) -> Iterator[str]:
 
 
 def _stay_tied(one: Slot, ours: Array, other: Slot, theirs: Array) -> bool:
-    """Each of a tied weight's layers may read it in its own layout."""
+    """Return whether two values for a tied weight are equal, given that each layer may read it in another layout."""
     return same_row(ours, theirs.T if one.weight.read().strides != other.weight.read().strides else theirs)
