@@ -52,7 +52,7 @@ class Gap(NamedTuple):
 
 
 def held(value: Any) -> Held | None:
-    """Return a tensor as an ``OnDevice`` or a host array, or None if the value is not a tensor."""
+    """Return a tensor as an ``OnDevice`` or a host array, uncopied, or None if the value is not a tensor."""
     backend = reducing_backend(value)
     if backend is not None and (info := backend.tensors.describe(value)).shape and is_float(info.dtype):
         return OnDevice(backend, value)
