@@ -43,7 +43,7 @@ class TorchLoaders:
             return None
         dataset, batches = data.dataset, data.batch_sampler
         if not isinstance(dataset, io.IterableDataset):
-            batches = data.sampler if batches is None else batches  # The data set may take lists of positions.
+            batches = data.sampler if batches is None else batches  # The dataset may take lists of positions.
             is_whole = type(batches) is io.BatchSampler and picks_of(batches, len(dataset)) is None
             shuffles = not is_in_order(getattr(data.sampler, "sampler", data.sampler))
             return StreamParts(length=len(dataset) if is_whole else None, shuffles=shuffles)

@@ -25,7 +25,7 @@ def over_time(x):
         list(zip(SAMPLES, Y, strict=True)),
         [(TIME_FIRST[:, :6], Y[:6]), (TIME_FIRST[:, 6:], Y[6:])],
     ],
-    ids=["array", "pair", "dict", "samples first", "data set", "batches"],
+    ids=["array", "pair", "dict", "samples first", "dataset", "batches"],
 )
 @pytest.mark.parametrize("batch_axis", [1, -2, {"x": 1, "output": 1}])
 def test_samples_lie_along_the_batch_axis(data, batch_axis):

@@ -96,7 +96,7 @@ def test_settings_for_training_are_named_in_either_convention():
 
 def test_a_wrong_forward_is_reported_without_gradients():
     found = isoeval.locate(*pair(after_mix=lambda x: 2 * x), X, backward=True)
-    assert (found.first, found.notes) == ("", ("no gradient was sent back: mend the forward first",))
+    assert (found.first, found.notes) == ("", ("no gradient was sent back: fix the forward pass first",))
 
 
 def test_recurrent_layers_have_gradients():

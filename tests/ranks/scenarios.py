@@ -186,7 +186,7 @@ def endless(fault):
 
 
 class Cropped:
-    """A data set with a random transform."""
+    """A dataset with a random transform."""
 
     def __init__(self, labels):
         self.labels = labels

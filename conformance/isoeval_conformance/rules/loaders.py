@@ -41,7 +41,7 @@ def shuffling_and_sharding_are_set_aside(subject: Subject) -> None:
 
 @rule("LOADER-002", "loaders", call="isoeval.evaluate(function, loader)")
 def subsets_are_honoured(subject: Subject) -> None:
-    """A loader whose sampler picks a subset gives that subset, indexed by position in the data set."""
+    """A loader whose sampler picks a subset gives that subset, indexed by position in the dataset."""
     subject.given("a loader that picks the samples 9, 2, 5, 3 and 10 of 11")
     _expect_evaluated(subject.kit.loader(_SAMPLES, 4, [9, 2, 5, 3, 10], 0), [2, 3, 5, 9, 10])
 
@@ -55,7 +55,7 @@ def workers_keep_the_order(subject: Subject) -> None:
 
 @rule("LOADER-004", "loaders", call="loaders.is_stream(), take_apart(), isoeval.evaluate()")
 def streams_are_iterated(subject: Subject) -> None:
-    """A loader over a data set that can only be iterated is taken as it comes."""
+    """A loader over a dataset that can only be iterated is taken as it comes."""
     subject.given("a loader over a stream of 11 samples")
     stream = subject.kit.stream(_SAMPLES, 4)
     expect_equal((subject.backend.loaders.is_stream(stream), subject.backend.loaders.take_apart(stream)), (True, None))

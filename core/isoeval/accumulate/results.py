@@ -25,7 +25,7 @@ from isoeval.tensors.indices import LABEL_KEYS, warn_of_repeats
 from isoeval.tensors.on_device import reducing_backend
 from isoeval.tensors.slabs import Slabs
 
-_NEEDS_INDEX = "On several ranks, update() needs index=: each sample's place in the whole data set."
+_NEEDS_INDEX = "On several ranks, update() needs index=: each sample's place in the whole dataset."
 
 
 class ResultsAccumulator:
@@ -172,7 +172,7 @@ class ResultsAccumulator:
         shared = group.all_gather_json(step, [self._size, self._allow_gaps, self._frameworks])
         for place, option in enumerate(("size", "allow_gaps")):
             same_on_all(
-                [values[place] for values in shared], option, "Give every rank the value for the whole data set."
+                [values[place] for values in shared], option, "Give every rank the value for the whole dataset."
             )
         fields = agree_on_fields(group, "accumulate(): the fields", self._fields)
         self._placed.release_uneven(fields, self._store.recent.blocks)

@@ -81,7 +81,7 @@ def open_source(data: Any, options: DataOptions) -> Source:
             return source
     raise DataError(
         f"A value of type {type(data).__qualname__} is not data that isoeval knows. Give arrays, a table, "
-        "a file, a data set, a loader, or an iterable of batches."
+        "a file, a dataset, a loader, or an iterable of batches."
     )
 
 

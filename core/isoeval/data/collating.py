@@ -38,7 +38,7 @@ def stack_samples(samples: Sequence[Any], name: str = _SAMPLE) -> Any:
     parts = [items_of(sample, kind) for sample in samples if type(sample) is type(first)]
     if len(parts) != len(samples) or any(set(k) != set(keys) or len(v) != len(values) for k, v in parts):
         raise DataError(
-            f"The data set's samples differ in their structure at {name!r}. Give all the same keys and "
+            f"The dataset's samples differ in their structure at {name!r}. Give all the same keys and "
             "parts, or give a loader with a collate function."
         )
     if not keys:

@@ -34,7 +34,7 @@ def open_dataset(dataset: Any, options: DataOptions) -> Indexed:
         try:
             return dataset[position] if isinstance(dataset, (list, tuple)) else copy_tensors(dataset[position])
         except StopIteration as cause:
-            raise DataError(f"The data set raised StopIteration for sample {position}. Look for a next().") from cause
+            raise DataError(f"The dataset raised StopIteration for sample {position}. Look for a next().") from cause
 
     def load(plan: Plan) -> Iterator[Batch]:
         for span in plan:
@@ -78,7 +78,7 @@ def open_iterable(data: Iterable[Any], options: DataOptions) -> Stream:
     if stated or is_sample(head[0]):
         return open_samples(items, options, claimed_length(data))
     rows = length_of(tuple(head[0]) if isinstance(head[0], list) else head[0])
-    fix = "If the items are single samples, give them as a data set, a loader or arrays."
+    fix = "If the items are single samples, give them as a dataset, a loader or arrays."
     if options.batch_size not in (None, rows) and not options.axes:
         message = f"batch_size={options.batch_size} has no effect: each item of the data is taken for a batch"
         warnings.warn(f"{message}, the first of {rows} samples. {fix}", IsoevalWarning, stacklevel=2)

@@ -121,7 +121,7 @@ def _indexed(loaders: Loaders, loader: Any, parts: LoaderParts, options: DataOpt
                 if (found := next(traced, None)) is None:
                     raise DataError(
                         f"The loader ended at the batch of sample {span[0]}, before its last. "
-                        "Look for a StopIteration from its data set or collate function."
+                        "Look for a StopIteration from its dataset or collate function."
                     )
                 batch = _in_row_order(found, to_index(span), parts.stacks, options, has_warned)
                 yield batch._replace(digests=None) if parts.stacks else batch
@@ -147,7 +147,7 @@ def _picked(picks: Callable[[], Iterable[Iterable[int]]]) -> list[Array]:
     if not np.array_equal(first, second):
         raise DataError(
             "The loader's sampler picks other samples each time, so the result would be a matter of chance. "
-            "Give the data set itself, or a fixed subset of it."
+            "Give the dataset itself, or a fixed subset of it."
         )
     return passes[0]
 
@@ -165,14 +165,14 @@ def _stream(loader: Any, parts: StreamParts, options: DataOptions) -> Stream:
     if parts.load is None or parts.collate is None:
         stream = open_iterable(loader, options) if parts.length is None else None
         return stream or Stream(map(Batch, loader), options.roles, options.batch_size, parts.length)
-    if parts.batch_size is None:  # The data set's items go as they are, and may be batches.
+    if parts.batch_size is None:  # The dataset's items go as they are, and may be batches.
         traced = _each_once(parts, _TracingCollate(parts.collate, True, content_hash), 1)
         items = (data for data, _ in traced)
         return open_iterable(items if parts.own_loop is None else parts.own_loop(items), options)
     collate = _TracingCollate(parts.collate, parts.stacks, content_hash if parts.workers > 1 else None)
 
     head, traced = peek(_each_once(parts, collate, options.batch_size or parts.batch_size))
-    # Where the data set's items are chunks of samples, which the collate function joins, only the rows can be counted.
+    # Where the dataset's items are chunks of samples, which the collate function joins, only the rows can be counted.
     are_chunks = any(min(lengths_in(data), default=0) > len(notes) for data, notes in head) and not options.axes
 
     def batches() -> Iterator[Batch]:
@@ -214,7 +214,7 @@ def _each_once(parts: StreamParts, collate: _TracingCollate, batch_size: int) ->
     seen = np.concatenate(hashes)
     have_come = [np.isin(notes[:, 1], seen).all() for _, notes in firsts]
     if have_come[0] and not all(have_come) and len(seen) != parts.length:
-        # The data set gives each worker a fixed part, so the one worker has read only the first.
+        # The dataset gives each worker a fixed part, so the one worker has read only the first.
         known = set(seen.tolist())
         yield from (found for found in load(parts.workers) if not known.issuperset(found[1][:, 1].tolist()))
 

@@ -59,7 +59,7 @@ def is_sample(item: Any) -> bool:
         return None in map(length_of, stated or [item])
     parts = items_of(item, kind)[1]
     lengths = [length_of(part) for part in parts]
-    # A label of shape (1,) beside a longer input is how Paddle's data sets give one sample.
+    # A label of shape (1,) beside a longer input is how Paddle's datasets give one sample.
     return None in lengths or (lengths[1:] == [1] and lengths[0] != 1 and tensor_backend(parts[0]) is not None)
 
 

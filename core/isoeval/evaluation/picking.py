@@ -55,7 +55,7 @@ def steps_at(data: Any, options: DataOptions, positions: Sequence[int]) -> Picke
     """Return the samples at some positions, each in a batch of its own."""
     source = open_source(data, dataclasses.replace(options, limit=None))
     if isinstance(source, Stream):
-        raise DataError("An iterable's samples cannot be picked. Give samples= as a number, or give a data set.")
+        raise DataError("An iterable's samples cannot be picked. Give samples= as a number, or give a dataset.")
     return _split(source.load(EvenBatches(to_index(positions, source.length).tolist(), 1)), source, options)
 
 

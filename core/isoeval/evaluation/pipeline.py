@@ -254,7 +254,7 @@ def _check_samples(run: Run, source: Source, job: Evaluation, has_index: bool) -
         if len(other := index[digests.differ(np.asarray(first), np.asarray(later))]):
             message = (
                 f"Index {other[0]} came twice with different inputs, and only the first counts. "
-                "If these are two samples, number them by their place in the whole data set."
+                "If these are two samples, number them by their place in the whole dataset."
             )
             warnings.warn(message, IsoevalWarning, stacklevel=5)
             break

@@ -26,7 +26,7 @@ from isoeval.tensors.fingerprint import fingerprint
 
 NEEDS_INDEX = (
     "On several ranks, and to resume, the batches of an iterable need an 'index' with each sample's place "
-    "in the whole data set. Add it to each batch's dict, or give a data set or a loader."
+    "in the whole dataset. Add it to each batch's dict, or give a dataset or a loader."
 )
 
 
@@ -49,7 +49,7 @@ class RankShard:
 
 def shard_batches(source: Indexed | Stream, options: DataOptions, group: Group) -> RankShard:
     """Return this rank's batches, and the schema inferred from the data's first batch. Every rank must call it."""
-    kinds = group.all_gather_json("evaluate(): the data", "an iterable" if isinstance(source, Stream) else "a data set")
+    kinds = group.all_gather_json("evaluate(): the data", "an iterable" if isinstance(source, Stream) else "a dataset")
     same_on_all(kinds, "The data", "Give every rank the same kind.")
     if isinstance(source, Stream):
         return _shard_stream(source, options, group)
@@ -125,7 +125,7 @@ def _shard_stream(source: Stream, options: DataOptions, group: Group) -> RankSha
 
 def _refuse_limit(options: DataOptions) -> None:
     if options.limit is not None:
-        raise DataError("Each rank has data of its own, so limit= has no first samples. Give each the whole data set.")
+        raise DataError("Each rank has data of its own, so limit= has no first samples. Give each the whole dataset.")
 
 
 def _digests(steps: list[Step]) -> list[str]:
@@ -158,7 +158,7 @@ def _same_data(source: Indexed, schema: Schema, group: Group) -> bool:
         if all(random[part] or other[1][part] == first[part] for other in seen for part in range(2)):
             message = (
                 "The samples differ each time they are loaded, so it cannot be checked that every rank has the whole "
-                "data set. If each has a shard, the result is wrong: give each sample an 'index'."
+                "dataset. If each has a shard, the result is wrong: give each sample an 'index'."
             )
             if group.rank == 0:
                 warnings.warn(message, IsoevalWarning, stacklevel=4)
@@ -167,7 +167,7 @@ def _same_data(source: Indexed, schema: Schema, group: Group) -> bool:
     raise mark_announced(
         DataError(
             f"The data differs between rank 0 ({seen[0][0]:,} samples) and rank {rank} ({seen[rank][0]:,} samples). "
-            "Give every rank the whole data set, in one order, and evaluate will share it out; "
+            "Give every rank the whole dataset, in one order, and evaluate will share it out; "
             "or give each sample an 'index'."
         )
     )

@@ -31,7 +31,9 @@ class GradientSearch:
     def completed(self, found: Location) -> Location:
         """Return ``found``, with the faults of the backward pass added."""
         if self._faults is None:
-            return dataclasses.replace(found, notes=(*found.notes, "no gradient was sent back: mend the forward first"))
+            return dataclasses.replace(
+                found, notes=(*found.notes, "no gradient was sent back: fix the forward pass first")
+            )
         layers, settings = {layer.layer: layer for layer in found.layers}, self._backward.settings()
         for path in {**self._faults, **settings}:
             assert self._backward.pairs is not None

@@ -70,7 +70,7 @@ class RunWriter:
             if not rows:
                 return
             if indices is None and self.sink.group.size > 1:
-                raise DataError("On several ranks, write() needs index=: each sample's place in the whole data set.")
+                raise DataError("On several ranks, write() needs index=: each sample's place in the whole dataset.")
             if self._indexed not in (None, indices is not None):
                 raise DataError("Some batches have an index and others have none. Give it every time, or never.")
             batch = {name: with_known_types(self._schemas.get(name, {}), batch[name]) for name in batch}

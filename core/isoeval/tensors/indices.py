@@ -45,7 +45,7 @@ def check_repeats(name: str, index: Array, first: Rows, later: Rows) -> None:
         if not same_row(one, other):
             raise DataError(
                 f"Index {sample} came twice with different {name!r}, so it stands for two samples. "
-                "Number the samples by their place in the whole data set, listed in one order on every rank."
+                "Number the samples by their place in the whole dataset, listed in one order on every rank."
             )
 
 
@@ -68,7 +68,7 @@ def warn_of_repeats(rows: int, samples: int, stacklevel: int) -> None:
     if rows - samples >= max(samples // 2, _MOST_PADDING):
         message = (
             f"{rows - samples:,} of {rows:,} rows repeat an index and do not count, which leaves {samples:,} samples. "
-            "An index is a sample's place in the whole data set, not in a batch or on a rank. If the repeats are "
+            "An index is a sample's place in the whole dataset, not in a batch or on a rank. If the repeats are "
             "meant, give size=."
         )
         warnings.warn(message, IsoevalWarning, stacklevel=stacklevel + 1)
