@@ -1,6 +1,8 @@
+import collections
 import gc
 import logging
 import os
+import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -225,3 +227,29 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(tmp_path):
         go.set()
     """
     assert run_python(code, os.fspath(tmp_path), timeout=60).stdout == "7\n"
+
+
+def test_each_part_of_a_large_argument_counts():
+    total, x = memoize(lambda x: x.sum()), np.zeros(2**20 + 3)
+    for place in (0, 2**19, -1):
+        x[place] = 1
+        assert [total(x), total(x.copy())] == [x.sum()] * 2
+    assert counts(total) == (3, 3, 0)
+
+
+def test_the_factory_of_an_argument_counts():
+    missing = memoize(lambda table: repr(table.default_factory()))
+    assert [missing(collections.defaultdict(factory)) for factory in (int, list, int)] == ["0", "[]", "0"]
+    assert counts(missing) == (1, 2, 0)
+
+
+@memoize
+def negated(x):
+    return -x
+
+
+def test_a_cached_function_and_a_disk_cache_can_be_sent_to_a_worker(tmp_path):
+    store = DiskCache(tmp_path, "1MiB")
+    store.put("key", 7)
+    function, reopened = pickle.loads(pickle.dumps((negated, store)))
+    assert (function is negated, reopened.get("key"), repr(reopened)) == (True, 7, repr(store))

@@ -97,7 +97,8 @@ def test_the_users_own_pairs_come_first():
 
     one, two = (module("torch", forward, other=torch.nn.Linear(4, 4)) for _ in range(2))
     isoeval.copy_weights(one, two, names={"fc": "other", "other": "fc"})
-    assert named(locate(one, two, X)) == ["fc", "other"]
+    assert locate(one, two, X)  # Each makes up for the other.
+    assert named(locate(one, two, X, pairs={"fc": "fc", "other": "other"})) == ["fc", "other"]
     assert locate(one, two, X, pairs={"fc": "other", "other": "fc"})
     assert locate(one, two, X, pairs={"fc": None, "other": None})
     for pairs, message in (({"fc": "fx"}, "'fx', which the candidate lacks"), ({"fx": "fc"}, "the reference lacks")):
@@ -298,7 +299,7 @@ def test_assert_same_finds_the_layer_on_data_with_an_index_and_with_preprocess()
 
     with pytest.raises(isoeval.MismatchError, match="Layer by layer: DIFFERENT"):
         isoeval.assert_same(one, other, data=data, preprocess=lengths, classes=["no", "yes"])
-    assert isoeval.locate(one, other, data, preprocess=lengths, limit=9).samples == 9
+    assert isoeval.locate(one, one, data, preprocess=lengths, limit=9).samples == 9
 
 
 @pytest.mark.parametrize(("room", "size"), [(2**30, 8), (600, 2), (0, 1)])

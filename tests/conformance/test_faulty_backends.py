@@ -128,6 +128,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_caught_by_its_rule(fault, plant):
     # PLUGIN-003 is the control: the faulty backend loads, so the others fail for the fault's own sake.

@@ -244,7 +244,7 @@ def _in_row_order(found: _Traced, positions: Array, stacked: bool, options: Data
         return Batch(data, positions, notes[:, 1:])
     if (rows == DROPPED).any() and not options.allow_gaps:
         raise DataError(
-            f"The collate function has dropped sample {positions[rows == DROPPED][0]}. Mend that sample, "
+            f"The collate function has dropped sample {positions[rows == DROPPED][0]}. Fix that sample, "
             "or pass allow_gaps=True or --allow-gaps to evaluate the others."
         )
     order = np.argsort(rows, kind="stable")[(rows == DROPPED).sum() :]

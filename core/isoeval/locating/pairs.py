@@ -74,7 +74,7 @@ class Pairs(dict[str, str]):
         dropped = {path for path in other.layers if not self._names.resolve(path).targets}
         self._left_out = one.layers.keys() - self._targets.keys(), packed | dropped
         for path in one.layers:
-            if (target := self._targets.get(path)) not in (None, path) and self._names.states(path):
+            if (target := self._targets.get(path)) not in (None, path) and self.is_stated(path):
                 if target not in other.layers:
                     raise DataError(f"pairs= names {target!r}, which the candidate lacks. It has: {_listed(other)}.")
                 self._add(path, str(target))
@@ -91,6 +91,10 @@ class Pairs(dict[str, str]):
         """Return the layers of one side that are neither paired nor excluded."""
         done = self._taken if side else self.keys()
         return [path for path in self._orders[side] if path not in done and path not in self._left_out[side]]
+
+    def is_stated(self, path: str) -> bool:
+        """Return whether the user's ``pairs=`` names a layer."""
+        return bool(self._names.states(path))
 
     def part(self, path: str) -> None:
         """Remove a pair."""

@@ -58,7 +58,8 @@ class Search:
         rule = Rule(self._min_tolerance, mask)
         replay, leaves = self._replay(recorder, agree, rule, step)
         failed = [path for path, outcome in replay.outcomes.items() if agree and outcome.failed and path in leaves]
-        if folded := [path for path in failed if path and self._is_made_up_for(path, recorder, expected, rule, step)]:
+        guessed = [path for path in failed if path and not self.pairs.is_stated(path)]
+        if folded := [path for path in guessed if self._is_made_up_for(path, recorder, expected, rule, step)]:
             for path in folded:
                 self.pairs.part(path)
                 del self._causes[path]

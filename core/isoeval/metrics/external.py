@@ -1,4 +1,4 @@
-"""User-supplied metrics as ``MetricState``: functions of all rows, and metric objects."""
+"""The running state of user-supplied metrics: functions of all rows, and metric objects."""
 
 from __future__ import annotations
 

@@ -1,10 +1,10 @@
-"""The ``MetricState`` protocol for a running metric, and its implementation for built-in metrics."""
+"""The running state of the built-in metrics."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from isoeval.errors import IsoevalWarning
 from isoeval.host import Array
@@ -20,19 +20,6 @@ from isoeval.tensors.indices import first_copies
 
 # A batch's fields by their full names.
 Fields = Mapping[str, Column]
-
-
-class MetricState(Protocol):
-    """The running state of a built-in metric, a function or a metric object."""
-
-    def reset(self) -> None:
-        """Discard every batch."""
-
-    def update(self, indices: Array, fields: Fields) -> None:
-        """Add one batch."""
-
-    def compute(self) -> Any:
-        """Return the metric of the batches so far, as plain Python values."""
 
 
 class Scorers:
