@@ -1,9 +1,13 @@
 """What a key holds of the state around a function, and what happens to state that it cannot hold."""
 
 import collections
+import dataclasses
+import enum
 import logging
+import os
 import sqlite3
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -161,3 +165,64 @@ def test_autocast_counts_for_a_function_of_numpy_arrays():
     with torch.autocast("cpu", torch.bfloat16):
         assert gram(x).dtype == torch.bfloat16
     assert gram(x).dtype == torch.float32
+
+
+def test_the_code_of_an_arguments_class_counts():
+    @dataclasses.dataclass
+    class Options:
+        size: int
+        scale = 1
+
+        @memoize(key=lambda self: self.size)
+        def area(self):
+            return self.size * self.scale
+
+    length = memoize(lambda options: options[0].size * options[0].scale)
+    assert [(length([Options(2)]), Options(2).area()) for Options.scale in (1, 3, 1)] == [(2, 2), (6, 6), (2, 2)]
+    assert counts(length) == counts(Options.area) == (1, 2, 0)
+
+
+def test_a_method_of_a_captured_enum_member_counts():
+    factors = {"a": 1}
+
+    class Mode(enum.Enum):
+        A = "a"
+
+        def factor(self):
+            return factors[self.value]
+
+    mode = Mode.A
+    scaled = memoize(lambda x: x * mode.factor())
+    assert [scaled(2) for factors["a"] in (1, 5)] == [2, 10]
+
+
+def test_key_stands_only_for_the_unknown_objects_that_it_names():
+    source = types.SimpleNamespace(name="a", stream=iter([1, 2]))
+    following = memoize(key=lambda: source.name)(lambda: next(source.stream))
+    with pytest.warns(IsoevalWarning, match="'source.stream'"):
+        assert [following(), following()] == [1, 2]
+
+
+def test_names_that_are_computed_are_followed_or_bypass(monkeypatch):
+    settings = types.ModuleType("settings")
+    read = memoize(lambda name: (getattr(settings, name), os.environ[f"ISOEVAL_{name}"]))
+    for settings.VALUE, text in ((1, "a"), (2, "a"), (2, "b")):
+        monkeypatch.setenv("ISOEVAL_VALUE", text)
+        assert read("VALUE") == (settings.VALUE, text)
+    with pytest.warns(IsoevalWarning, match="ignore='globals'"):
+        memoize(lambda name: name in globals())("a")
+
+
+def test_only_the_environment_variables_that_code_names_count(monkeypatch):
+    read = memoize(lambda: (os.getenv("ISOEVAL_A", "x"), os.environ.get("ISOEVAL_B"), os.environ["PATH"]))
+    for name in ("ISOEVAL_C", "ISOEVAL_D", "ISOEVAL_A", "ISOEVAL_B"):
+        monkeypatch.setenv(name, "1")
+        read()
+    assert counts(read) == (1, 3, 0)
+
+
+def test_a_container_that_a_function_fills_is_named():
+    seen = {}
+    remember = memoize(lambda x: seen.setdefault(x, len(seen)))
+    with pytest.warns(IsoevalWarning, match="ignore='seen'"):
+        assert [remember(x) for x in "abc"] == [0, 1, 2]

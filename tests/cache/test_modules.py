@@ -470,3 +470,27 @@ def test_a_draw_from_pythons_or_numpys_generator_is_not_cached(library):
     net = module("torch", lambda self, x: x + library.random())
     cache_module(net)
     assert net(torch.ones(1)) != net(torch.ones(1))
+
+
+def test_another_kind_of_call_is_checked_for_independent_rows_again(framework):
+    def forward(self, x, centred=False):
+        return x - x.mean(0) if centred else self.fc(x)
+
+    for calls in (
+        [(batch(framework, rows), True) for rows in ([0, 1], [0, 2])],
+        [(batch(framework, [n])[0],) for n in (0, 1)],
+    ):
+        net = module(framework, forward)
+        expected = [host(net(*call)).tolist() for call in calls]
+        cache_module(net, per_sample=True)
+        net(batch(framework, [0, 1]))
+        with pytest.warns(IsoevalWarning, match="cached by whole calls"):
+            assert [host(net(*call)).tolist() for call in calls] == expected
+
+
+def test_an_attribute_of_a_weight_counts_and_a_finfo_is_understood(framework):
+    limits = __import__(framework).finfo(__import__(framework).float32)
+    net = module(framework, lambda self, x: x * self.fc.weight.factor + self.limits.tiny, limits=limits)
+    handle, x = cache_module(net), batch(framework, [0])
+    assert [host(net(x)).tolist() for net.fc.weight.factor in (1, 2, 1)] == [(host(x) * n).tolist() for n in (1, 2, 1)]
+    assert counts(handle) == (1, 2, 0)

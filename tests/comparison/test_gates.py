@@ -151,3 +151,12 @@ def test_without_outputs_a_name_takes_the_options_of_the_metric_with_its_shares(
     assert gate.reference == pytest.approx(np.log(run.metrics["perplexity"]))
     with pytest.raises(isoeval.MetricError, match="Give a fraction"):
         compare(run, run, max_drop={"f1": 5})
+
+
+def test_numbers_that_went_through_preprocess_must_be_the_same_too():
+    def run(x, scale):
+        return isoeval.evaluate(np.negative, (x, np.zeros(4, int)), preprocess=lambda rows: rows * scale)
+
+    x = np.arange(8.0).reshape(4, 2)
+    assert isoeval.compare(run(x, 1), run(x, 2), max_drop={"accuracy": 0.1})
+    assert not isoeval.compare(run(x, 1), run(x + 1, 1), max_drop={"accuracy": 0.1})

@@ -61,9 +61,9 @@ def obstacle_to(snapshot: Snapshot, leaves: Sequence[Any]) -> str | None:
     if snapshot.obstacle:
         return snapshot.obstacle
     if gradient_flows(leaves):
-        return "gradients are on and an argument needs one. Turn gradients off, or detach it"
+        return "gradients are on and an argument needs one. Turn gradients off around the call, or detach it"
     if snapshot.needs_gradient():
-        return "gradients are on and a weight needs one. Turn gradients off, or freeze the weights"
+        return "gradients are on and a weight needs one. Turn gradients off around the call, or freeze the weights"
     return None
 
 

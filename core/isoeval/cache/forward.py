@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from isoeval.cache.engine import REFUSALS, Engine, Key, gradient_flows, lacking, obstacle_to
-from isoeval.cache.keys import Binder, feed_arguments, leaves_of
+from isoeval.cache.keys import Binder, classes_in, feed_arguments, leaves_of
+from isoeval.cache.locks import LOCK
 from isoeval.cache.rows import Rows, are_close, join_results, split_result
 from isoeval.errors import DataError
 from isoeval.plugins.backend import Backend
@@ -42,8 +44,8 @@ class CachedForward:
         self._binder = Binder(backend.modules.forward_of(module))
         self._per_sample = per_sample
         self._shared_arguments: set[str] = set()
-        # The identity under which the rows were found to be independent.
-        self._checked: str | None = None
+        # The identities and kinds of call for which the rows were found to be independent.
+        self._checked: LRUCache[tuple[str, str], bool] = LRUCache(256)
 
     def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = _Call(forward, args, kwargs)
@@ -75,7 +77,8 @@ class CachedForward:
             return reason
         if self._backend.caching.is_training(self._module):
             return "it is in training mode. Call eval() on it"
-        snapshot, arguments = self._engine.guard.snapshot(), self._binder.bind(call.args, call.kwargs)
+        arguments = self._binder.bind(call.args, call.kwargs)
+        snapshot = self._engine.guard.snapshot(classes_in(arguments))
         if reason := obstacle_to(snapshot, leaves_of(arguments)):
             return reason
         rows = Rows(self._backend, arguments, self._shared_arguments) if self._per_sample else None
@@ -90,13 +93,15 @@ class CachedForward:
             first_rows.setdefault(digest, row)
         digests, numbers = list(first_rows), list(first_rows.values())
         batch = _Batch(self._backend, rows, call, numbers, lambda part: self._compute(part, self._digest(part)))
-        if rows.count > 1 and self._checked != key.identity:
+        kind = key.identity, rows.kind()
+        if rows.count > 1 and kind not in self._checked:
             if problem := batch.compute_whole() or self._engine.guard.change_since(key.snapshot, key.identity):
                 self._engine.bypass(problem)
                 return batch.whole()
             batch.check_independence()
             if batch.failure is None and len(digests) > 1:
-                self._checked = key.identity
+                with LOCK:
+                    self._checked[kind] = True
         if batch.failure is None:
             # Joining several rows copies them.
             parts = self._engine.fetch(key._replace(calls=digests), batch.compute, lend=rows.count > 1)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from isoeval.cache.hashing import hash_tensor
 from isoeval.cache.keys import placement
-from isoeval.dependencies.libraries import is_library, module_name
+from isoeval.dependencies.libraries import is_library, module_name, qualified
 from isoeval.dependencies.snapshot import DependencySnapshot, snapshot_of
 from isoeval.plugins.backend import Backend
 from isoeval.sampling import HostSamples
@@ -31,8 +31,9 @@ class _Digests(NamedTuple):
 class Snapshot:
     """The dependencies, with the state of their tensors when the identity was last computed."""
 
-    def __init__(self, dependencies: DependencySnapshot, algorithm: str) -> None:
+    def __init__(self, dependencies: DependencySnapshot, algorithm: str, classes: dict[str, type]) -> None:
         self.dependencies = dependencies
+        self.classes = classes
         self._algorithm = algorithm
         self._tensors = [(backend, tensor) for backend, found in dependencies.tensors.items() for tensor in found]
         self._buffers = [pair for pair in self._tensors if id(pair[1]) not in dependencies.parameters]
@@ -54,22 +55,11 @@ class Snapshot:
         """A message that names an object whose state cannot be hashed into the key, and the fix; or None."""
         if not self.dependencies.unknown:
             return None
-        path, value = self.dependencies.unknown[0]
-        path, value = self.as_user_knows(path, value)
+        path, value = _outermost(self.dependencies, *self.dependencies.unknown[0])
         return (
             f"it depends on {path!r}, a {type(value).__qualname__}, whose state a key cannot hold. If no result "
             f"depends on that state, give ignore={path!r}. With memoize, key= can read what matters of it instead"
         )
-
-    def as_user_knows(self, path: str, value: Any) -> tuple[str, Any]:
-        """Return the path and the library object that contains a value, such as a data frame, or else the value."""
-        parts, modules = path.split("."), {id(module) for _, _, module in self.dependencies.modules}
-        for outer in (".".join(parts[:depth]) for depth in range(1, len(parts))):
-            holder = self.dependencies.settings.get(outer)
-            origin = module_name(type(holder))
-            if id(holder) not in modules and origin not in ("builtins", "types") and is_library(origin):
-                return outer, holder
-        return path, value
 
     @cached_property
     def buffer_bytes(self) -> int:
@@ -117,17 +107,34 @@ class Guard:
         self._algorithm = algorithm
         self._full = full
         self._snapshot: Snapshot | None = None
+        self._classes: dict[str, type] = {}
         self._has_computed = self._writes_buffers = False
 
-    def snapshot(self) -> Snapshot:
-        """Return a snapshot of the current dependencies."""
-        snapshot = self._snapshot
-        if snapshot is None or self._full or not snapshot.dependencies.watchlist.holds():
-            dependencies = snapshot_of(self._roots, self._ignore)
-            if dependencies.unknown and (read_by_key := snapshot_of(self._roots[1:], self._ignore).unknown):
-                dependencies = snapshot_of(self._roots, [*self._ignore, *(value for _, value in read_by_key)])
-            snapshot = self._snapshot = Snapshot(dependencies, self._algorithm)
+    def snapshot(self, classes: Iterable[type] = ()) -> Snapshot:
+        """Return a snapshot of the current dependencies. The user's argument ``classes`` join them for good."""
+        new = {qualified(cls): cls for cls in classes if not is_library(module_name(cls))}
+        if new := {name: cls for name, cls in new.items() if self._classes.get(name) is not cls}:
+            self._classes = dict(sorted({**self._classes, **new}.items()))
+        snapshot, known = self._snapshot, self._classes
+        if (
+            snapshot is None
+            or self._full
+            or snapshot.classes is not known
+            or not snapshot.dependencies.watchlist.holds()
+        ):
+            roots = [*self._roots, *known.values()]
+            dependencies = snapshot_of(roots, self._ignore)
+            if dependencies.unknown and (read_by_key := self._unknown_read_by_key()):
+                dependencies = snapshot_of(roots, [*self._ignore, *read_by_key])
+            snapshot = self._snapshot = Snapshot(dependencies, self._algorithm, known)
         return snapshot
+
+    def _unknown_read_by_key(self) -> list[Any]:
+        """Return the objects of unknown types that the code of ``key`` names, and so stands for."""
+        found = snapshot_of(self._roots[1:], self._ignore)
+        names = {*found.names, *(name for code in found.helpers for name in code.co_freevars)}
+        outer_names = [_outermost(found, path, value)[0].rpartition(".")[2] for path, value in found.unknown]
+        return [value for name, (_, value) in zip(outer_names, found.unknown, strict=True) if name in names]
 
     @property
     def unknown(self) -> str | None:
@@ -145,17 +152,29 @@ class Guard:
             self._writes_buffers |= is_written
             if after.identity(afresh=is_written) == identity:
                 return None
-        old, new = before.dependencies.settings, after.dependencies.settings
-        changed = next((path for path in new if path not in old or old[path] is not new[path]), None)
-        name = "" if changed is None else repr(after.as_user_knows(changed, None)[0])
+        if (changed := after.dependencies.first_change(before.dependencies)) is None:
+            return (
+                "it changes its state as it runs, which a hit would not do. Have it write into no tensor that it keeps"
+            )
+        name = repr(_outermost(after.dependencies, changed, None)[0])
         return (
-            f"it changes {name or 'its state'} as it runs, which a hit would not do. "
-            f"If no result depends on that, give ignore={name or '<its name>'}"
+            f"it changes {name} as it runs, which a hit would not do. If no result depends on that, give ignore={name}"
         )
 
     def release(self) -> None:
         """Drop the references to the tensors."""
         self._snapshot = None
+
+
+def _outermost(dependencies: DependencySnapshot, path: str, value: Any) -> tuple[str, Any]:
+    """Return the library object that contains a value, such as a data frame, or else the value, with its path."""
+    parts, modules = path.split("."), {id(module) for _, _, module in dependencies.modules}
+    for outer in (".".join(parts[:depth]) for depth in range(1, len(parts))):
+        holder = dependencies.settings.get(outer)
+        origin = module_name(type(holder))
+        if id(holder) not in modules and origin not in ("builtins", "types") and is_library(origin):
+            return outer, holder
+    return path, value
 
 
 def _check_for(backend: Backend, tensors: list[Any]) -> Callable[[], bool]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from isoeval.cache.hashing import hash_tensor
 from isoeval.dependencies.libraries import qualified
+from isoeval.errors import DataError
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
 from isoeval.signatures import signature_of
@@ -108,3 +110,18 @@ def _state_value(value: Any) -> Any:
 
 def _same(value: Any, default: Any) -> bool:
     return type(value) in _PLAIN and type(value) is type(default) and repr(value) == repr(default)
+
+
+def classes_in(arguments: dict[Any, Any]) -> set[type]:
+    """Return the classes of the arguments and of all that they contain."""
+    found: set[type] = set()
+    for value in arguments.values():
+        with suppress(DataError):
+            leaves, structure = flatten(value)
+            found.update(map(type, leaves))
+            nodes = [structure]
+            while nodes:
+                if (node := nodes.pop()) is not None:
+                    found.add(node.cls)
+                    nodes += node.children
+    return found

@@ -12,7 +12,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from isoeval.cache.engine import REFUSALS, Engine, Key, checked_store, gradient_flows, lacking, obstacle_to
 from isoeval.cache.guard import Guard, Snapshot
-from isoeval.cache.keys import Binder, feed_arguments
+from isoeval.cache.keys import Binder, classes_in, feed_arguments
 from isoeval.errors import DataError
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import imported_backends, module_backend
@@ -68,7 +68,7 @@ class Memoized(StandIn, Generic[_P, _R]):
             engine.bypass("its key is None", quietly=True)
             return self._function(*args, **kwargs)
         arguments = self._binder.bind(args, kwargs)
-        snapshot, leaves = engine.guard.snapshot(), _leaves_of(arguments)
+        snapshot, leaves = engine.guard.snapshot(classes_in({**arguments, None: own})), _leaves_of(arguments)
 
         def digest() -> str:
             hasher = engine.hasher(backends)

@@ -41,6 +41,12 @@ class Rows:
         if unclear or _has_list(arguments, self.count):
             self.count = 0
 
+    def kind(self) -> str:
+        """Describe what may decide whether rows are independent: the options, and each tensor's number of axes."""
+        shapes = map(shape_of, self._leaves)
+        parts = [repr(leaf) if shape is None else len(shape) for leaf, shape in zip(self._leaves, shapes, strict=True)]
+        return repr((list(leaf_paths(self._structure)), parts, self._batched))
+
     def digests(self, hasher: Any, on_device: bool) -> list[str]:
         """Return each row's digest, given a hash object that holds what all rows share."""
         feed_structure(self._structure, hasher)

@@ -29,7 +29,7 @@ class InputCheck(NamedTuple):
 def check_inputs_of(reference: Run, candidate: Run, index: Array, any_preprocess: bool) -> InputCheck:
     """Compare the input digests of the given samples.
 
-    With ``any_preprocess``, the runs may have preprocessed samples differently, and only the raw text is compared.
+    With ``any_preprocess``, the runs may have preprocessed samples differently, and only the raw text and arrays count.
     """
     runs, fields = (reference, candidate), [digests.FULL_NAME, f"{OWN_SECTION}/{PLAIN_FIELD}"]
     stages = {run.provenance.get("input_stage") for run in runs}

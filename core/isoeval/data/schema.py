@@ -108,8 +108,8 @@ class Schema:
         if self.layout.roles.stacks:
             inputs, by_keyword = {0: np.stack([host_array(column) for column in inputs.values()], 1)}, False  # type: ignore[misc]
         if options.preprocess is not None:
-            if texts := [column for column in inputs.values() if is_flat_list(column)]:
-                own[digests.TEXT_FIELD] = Column("int64", digests.digest_batch(texts, rows))
+            if raw := [part for part in inputs.values() if is_flat_list(part) or (shape_of(part) or (0,))[0] == rows]:
+                own[digests.TEXT_FIELD] = Column("int64", digests.digest_batch(raw, rows))
             result = self._preprocessed(inputs, by_keyword)
             by_keyword = isinstance(result, Mapping)
             data = {**data, **result} if by_keyword and isinstance(data, Mapping) else data

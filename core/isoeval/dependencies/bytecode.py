@@ -43,6 +43,24 @@ def imports_in(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(found))
 
 
+@lru_cache(maxsize=4096)
+def environment_names(code: CodeType) -> tuple[str, ...] | None:
+    """Return the environment variables that code reads, or None if it computes a name."""
+    found = []
+    for steps in map(instructions_of, nested_code(code)):
+        for place, step in enumerate(steps):
+            if step.opname in (*VARIABLE_LOADS, *ATTRIBUTE_LOADS) and step.argval in ("environ", "getenv"):
+                after = [s for s in steps[place + 1 : place + 8] if s.opname != "PUSH_NULL" and s.argval != "get"]
+                name, *rest = after or [step]
+                uses = (s for s in rest if not s.opname.startswith(("LOAD_CONST", "LOAD_SMALL_INT")))
+                use = next(uses, name)
+                is_lookup = "CALL" in use.opname or use.opname == "BINARY_SUBSCR" or use.argrepr == "[]"
+                if not (name.opname == "LOAD_CONST" and isinstance(name.argval, str) and is_lookup):
+                    return None
+                found.append(name.argval)
+    return tuple(found)
+
+
 def instructions_of(code: CodeType) -> list[dis.Instruction]:
     """Return the instructions of code, without those that only extend an argument."""
     return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]

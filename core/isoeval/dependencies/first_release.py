@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from isoeval.dependencies.bytecode import instructions_of, nested_code
@@ -36,6 +36,14 @@ class _FirstRelease(DependencySnapshot):
 
     def _besides_items(self, value: Any) -> list[Any]:
         return []
+
+    def _tensor(self, path: str, backend: Backend, tensor: Any) -> None:
+        namespaces = list(self._namespaces)
+        super()._tensor(path, backend, tensor)
+        self._namespaces = namespaces
+
+    def _look_for_dynamic_lookups(self, path: str, code: CodeType, captured: list[Any]) -> None:
+        return
 
     def _imports(self, function: FunctionType) -> list[Any]:
         return []

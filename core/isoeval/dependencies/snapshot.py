@@ -7,6 +7,8 @@ the ``words`` that a type produces invalidates the cache entries of earlier rele
 from __future__ import annotations
 
 import array
+import builtins
+import enum
 import importlib.util
 import os
 import sys
@@ -18,7 +20,7 @@ from functools import partial
 from types import CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 
-from isoeval.dependencies.bytecode import code_digest, imports_in, names_in
+from isoeval.dependencies.bytecode import code_digest, environment_names, imports_in, names_in
 from isoeval.dependencies.counters import Use, is_counter, uses_of_counters
 from isoeval.dependencies.libraries import import_with_version, is_library, module_name, package_of, qualified
 from isoeval.dependencies.objects import (
@@ -69,6 +71,7 @@ class DependencySnapshot:
         entries: The code of the roots, and of each module's ``forward``.
         helpers: The code of the user's functions that were found.
         codes: The code of all functions and methods that were found.
+        names: The names and strings in the user's code.
     """
 
     def __init__(
@@ -90,8 +93,9 @@ class DependencySnapshot:
         self._ignored_names = {item for item in ignore if isinstance(item, str)}
         self._ignored_ids = {id(item) for item in ignore if not isinstance(item, str)}
         self._counters = counters or {}
-        self._names: set[str] = set()
-        self._namespaces: list[tuple[str, ModuleType, set[str]]] = []
+        self.names: set[str] = set()
+        self._namespaces: list[tuple[str, Any, set[str]]] = []
+        self._items: dict[int, list[Any]] = {}
         self._events: list[threading.Event] = []
         self._registered: dict[int, bool] = {}
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -109,6 +113,14 @@ class DependencySnapshot:
             if not self._pending:
                 self._open_namespaces()
         self._read_on_request()
+
+    def first_change(self, earlier: DependencySnapshot) -> str | None:
+        """Return the first path whose value, or whose container's items, differ from an earlier snapshot's."""
+        for path, value in self.settings.items():
+            items, before = self._items.get(id(value), ()), earlier._items.get(id(value), ())
+            if earlier.settings.get(path, UNSET) is not value or list(map(id, items)) != list(map(id, before)):
+                return path
+        return None
 
     def _visit(self, path: str, value: Any) -> None:
         if type(value) in PLAIN:
@@ -142,7 +154,7 @@ class DependencySnapshot:
             self._namespaces += [] if is_library(value.__name__) else [(path, value, set())]
         elif (parts := parts_of(value)) is not None:
             self._note_package(module_name(value))
-            self._add(qualified(type(value)), path, parts)
+            self._add(qualified(type(value)), path, [*parts, *self._besides_items(value)])
         else:
             self._object(path, value)
 
@@ -188,6 +200,8 @@ class DependencySnapshot:
         else:
             self.words.append(f"{backend.name} tensor")
             self.tensors.setdefault(backend, []).append(tensor)
+            if getattr(tensor, "__dict__", None):  # Frameworks keep notes there, so only what the code names counts.
+                self._namespaces.append((path, tensor, {"__name__"}))
 
     def _module(self, path: str, backend: Backend, module: Any) -> None:
         if "caching" not in backend.capabilities:
@@ -223,13 +237,18 @@ class DependencySnapshot:
         items = [part for pair in container.items() for part in pair] if is_mapping else list(container)
         if isinstance(container, (set, frozenset)):
             items.sort(key=repr)
+        self._items[id(container)] = items
         if module_name(type(container)) not in ("builtins", "collections"):
             attributes = getattr(container, "__dict__", container)
-            items += [type(container), None if attributes is container else attributes]
+            items = [*items, type(container), None if attributes is container else attributes]
         self._add(type(container).__name__, path, [*items, *self._besides_items(container)])
 
     def _besides_items(self, value: Any) -> list[Any]:
         """Watch and return what a container or one of the user's functions holds in its attributes."""
+        if isinstance(value, enum.Enum):
+            members = (parts_of(member) or [member] for cls in type(value).__mro__ for member in vars(cls).values())
+            functions = (part for parts in members for part in parts if isinstance(part, FunctionType))
+            return [type(value)] if any(not is_library(module_name(function)) for function in functions) else []
         if isinstance(value, defaultdict):
             return [self.watchlist.binding(lambda: value.default_factory)]
         if isinstance(value, FunctionType):
@@ -264,7 +283,7 @@ class DependencySnapshot:
         more = [self.watchlist.binding(partial(getattr, function, name)) for name in ("__defaults__", "__kwdefaults__")]
         if not is_library(scope.get("__name__")):
             self.helpers.add(code)
-            self._names.update(names_in(code)[1])
+            self.names.update(names_in(code)[1])
             self.watchlist.binding(partial(getattr, function, "__code__"))
             for name in names_in(code)[0]:
                 getter = partial(scope.get, name, UNSET)
@@ -273,7 +292,19 @@ class DependencySnapshot:
                 else:  # A built-in, or a global that may be defined later.
                     self.watchlist.binding(getter)
             more += [*self._besides_items(function), *self._imports(function)]
+            self._look_for_dynamic_lookups(path, code, [getter() for getter in getters.values()])
         self._named(f"{qualified(function)} {code_digest(code)}", path, self._bound(path, getters, ""), more)
+
+    def _look_for_dynamic_lookups(self, path: str, code: CodeType, captured: list[Any]) -> None:
+        """Note code that finds values by names which it computes, and so does not show what it reaches."""
+        variables, names = names_in(code)
+        found = [name for name in ("globals", "eval", "exec", "__import__") if name in variables]
+        for name in [*found, *(["import_module"] if "import_module" in names else [])]:
+            if self._counts(path, name, lambda: None, ""):
+                self.unknown.append((name, getattr(builtins, name, importlib.import_module)))
+        if "getattr" in variables or "vars" in variables:
+            modules = [value for value in captured if isinstance(value, ModuleType) and not is_library(value.__name__)]
+            self.names.update(name for module in modules for name in vars(module))
 
     def _imports(self, function: FunctionType) -> list[Any]:
         """Return what a function imports at run time: a library as its version, and a user module once it is loaded."""
@@ -294,18 +325,19 @@ class DependencySnapshot:
             members = vars(namespace)
             if not done:
                 self.watchlist.length(members)
-            names = sorted(name for name in self._names - done if name in members and not name.startswith("__"))
+            names = sorted(name for name in self.names - done if name in members and not name.startswith("__"))
             done.update(names, ["__name__"])
             if items := self._bound(path, {name: partial(members.get, name) for name in names}):
                 self._named("members", path, items)
 
     def _read_on_request(self) -> None:
         """Add the state that matters only if user code reads it: threading events and environment variables."""
-        if "is_set" in self._names:
+        if "is_set" in self.names:
             self.words += [str(self.watchlist.binding(event.is_set)) for event in self._events]
-        if not self._names.isdisjoint(("environ", "getenv")):
-            texts = {*self._names, *(value for value in self.settings.values() if type(value) is str)}
-            names = sorted(text for text in texts if text.isupper() and text.isidentifier())
+        read = [environment_names(code) for code in self.helpers]
+        if None in read:
+            self.words.append(ascii(self.watchlist.value(lambda: sorted(os.environ.items()))))
+        elif names := sorted({name for own in read for name in own or ()}):
             self.words.append(ascii(self.watchlist.value(lambda: list(map(os.environ.get, names)))))
 
     def _object(self, path: str, value: Any) -> None:
@@ -331,8 +363,11 @@ class DependencySnapshot:
             read = (lambda: list(map(id, value.flat))) if value.dtype == object else value.tolist
             self.watchlist.value(lambda: (value.shape, read()))
             self._add(f"array {value.dtype} {value.shape}", path, [value.ravel().tolist()])
+        elif cls.__name__ in ("finfo", "iinfo") and is_library(module_name(cls)):
+            self.words.append(repr(value))
         elif owner_of(value) is not None and package_of(cls) != "numpy":
-            self.unreadable = f"{path!r} is a {cls.__qualname__}, whose weights cannot be seen. Cache an eager module"
+            advice = f"Cache an eager module or, if no result depends on that state, give ignore={path!r}"
+            self.unreadable = f"{path!r} is a {cls.__qualname__}, whose state cannot be read. {advice}"
         else:
             self.unknown.append((path, value))
 

@@ -88,7 +88,8 @@ class Finder:
             else:
                 raise ModelError(
                     f"No weights were copied. {len(self._done(trail)):,} of the target's "
-                    f"{counted(len(self._targets), 'layer')} with weights fit, and then {problem}"
+                    f"{counted(len(self._targets), 'layer')} with weights fit, and then {problem.rstrip('.')}. "
+                    "To find the line at fault, copy by path or with a map in names=, and then call locate."
                 )
         return trail
 
