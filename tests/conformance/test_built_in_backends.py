@@ -22,7 +22,9 @@ EXPECTED_GAPS = {
 }
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize(
+    "name", ["numpy", *(pytest.param(name, marks=pytest.mark.slow) for name in ("torch", "paddle"))]
+)
 def test_every_rule_passes_or_is_for_something_that_the_backend_lacks(name):
     results = check_backend(name, nproc=3).results
     gaps = EXPECTED_GAPS[name]

@@ -309,6 +309,7 @@ def test_libraries_may_come_from_pythonpath_and_an_editable_project_is_not_one(f
         (target / name / "__init__.py").write_text("SCALE = 1\ndef scaled(x):\n    return x * SCALE\n")
         (target / f"{name}-1.dist-info").mkdir()
         (target / f"{name}-1.dist-info" / "RECORD").write_text(record)
+        (target / f"{name}-1.dist-info" / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
     root = Path(__file__).parents[2]
     paths = [root, root / "core", root / "backends", target, sysconfig.get_path("purelib")]
     command = [tmp_path / "bare" / "bin" / "python", "-c", ELSEWHERE, framework]
