@@ -47,6 +47,7 @@ from isoeval.text import summary_of
 MAX_VALUES = 2_000_000
 
 _CLASS_NOISE = frozenset({"__doc__", "__module__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__"})
+_CLASS_NOISE |= {"__annotate__", "__annotate_func__"}  # From Python 3.14 on, annotations are a function.
 _CONTAINERS = (dict, MappingProxyType, list, tuple, deque, set, frozenset)
 
 
