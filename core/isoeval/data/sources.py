@@ -13,6 +13,8 @@ from isoeval.data import digests
 from isoeval.data.roles import Roles
 from isoeval.host import Array
 
+EMPTY_DATA = "The data is empty: it has no samples. Check its source; an iterator can be used only once."
+
 _T = TypeVar("_T")
 
 # For each batch, its samples' positions in the data.

@@ -37,10 +37,8 @@ class _FirstRelease(DependencySnapshot):
     def _besides_items(self, value: Any) -> list[Any]:
         return []
 
-    def _tensor(self, path: str, backend: Backend, tensor: Any) -> None:
-        namespaces = list(self._namespaces)
-        super()._tensor(path, backend, tensor)
-        self._namespaces = namespaces
+    def _tensor_attributes(self, path: str, tensor: Any) -> None:
+        return
 
     def _look_for_dynamic_lookups(self, path: str, code: CodeType, captured: list[Any]) -> None:
         return

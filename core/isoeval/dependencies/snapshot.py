@@ -201,8 +201,11 @@ class DependencySnapshot:
         else:
             self.words.append(f"{backend.name} tensor")
             self.tensors.setdefault(backend, []).append(tensor)
-            if getattr(tensor, "__dict__", None):  # Frameworks keep notes there, so only what the code names counts.
-                self._namespaces.append((path, tensor, {"__name__"}))
+            self._tensor_attributes(path, tensor)
+
+    def _tensor_attributes(self, path: str, tensor: Any) -> None:
+        if getattr(tensor, "__dict__", None):  # Frameworks keep notes there, so only what the code names counts.
+            self._namespaces.append((path, tensor, {"__name__"}))
 
     def _module(self, path: str, backend: Backend, module: Any) -> None:
         if "caching" not in backend.capabilities:

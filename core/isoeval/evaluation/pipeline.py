@@ -20,7 +20,7 @@ from isoeval.data.adapters import Source, made_data, open_source
 from isoeval.data.options import DataOptions
 from isoeval.data.padding import DEFAULT_MASK, with_masks
 from isoeval.data.schema import Step
-from isoeval.data.sources import Stream
+from isoeval.data.sources import EMPTY_DATA, Stream
 from isoeval.errors import DataError, IsoevalWarning
 from isoeval.evaluation import overlap, stages
 from isoeval.evaluation.consumers import Consumer, RunConsumer, WriterConsumer
@@ -235,7 +235,7 @@ def _consume(
 def _check_samples(run: Run, source: Source, job: Evaluation, has_index: bool) -> None:
     options = job.options
     if not len(run):
-        raise DataError("The data is empty: it has no samples. Check its source; an iterator can be used only once.")
+        raise DataError(EMPTY_DATA)
     if has_index and not options.allow_gaps and options.limit is None and (gaps := describe_gaps(run.index, None)):
         raise DataError(f"In the data's 'index', {gaps}. Pass allow_gaps=True or --allow-gaps if that is meant.")
     if isinstance(source, Stream) and source.length is not None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
+from isoeval.comparison.verdict import ROLES
 from isoeval.data.schema import Step
 from isoeval.errors import UnsupportedError
 from isoeval.host import Array, dtype_name
@@ -25,7 +26,6 @@ from isoeval.text import counted
 from isoeval.weights.names import outer_paths
 
 Side = Running | Recording
-_ROLES = ("reference", "candidate")
 _UNEXPLAINED = (
     "no operation is beyond the tolerance, but the outputs are: the errors add up, or an engine's optimisations "
     "change the result, which load_model(file, optimization=0) would show"
@@ -40,7 +40,7 @@ class ValueSearch:
         self.layers: list[LayerComparison] = []
         self.notes = [
             f"the {role}'s backend shows no operations, so only its innermost layers were compared"
-            for role, side in zip(_ROLES, sides, strict=True)
+            for role, side in zip(ROLES, sides, strict=True)
             if not side.shows_operations
         ]
         self.is_ranked = False

@@ -15,6 +15,7 @@ from isoeval.data.options import DataOptions, Preprocess
 from isoeval.data.padding import DEFAULT_MASK, mask_of
 from isoeval.data.roles import Key, Keys
 from isoeval.data.schema import Step, check_arguments
+from isoeval.data.sources import EMPTY_DATA
 from isoeval.errors import DataError, ModelError
 from isoeval.evaluation.picking import first_steps
 from isoeval.host import Array, dtype_name, is_float
@@ -143,7 +144,7 @@ def _copy(source: Any, loss: Any, optimizer: Any, role: str) -> tuple[LiveCallee
 def _steps(data: Any, options: DataOptions, count: int, size: int, callee: LiveCallee) -> Iterator[Step]:
     steps = first_steps(made_data(data), options, count * max(size, 4096)).steps
     if (first := next(steps, None)) is None:
-        raise DataError("The data is empty: it has no samples. Check its source; an iterator can be used only once.")
+        raise DataError(EMPTY_DATA)
     if callee.signature is not None:
         check_arguments(first, callee.signature)
     return itertools.islice(itertools.cycle(itertools.chain([first], steps)), count)

@@ -12,6 +12,7 @@ from isoeval.data.adapters import made_data
 from isoeval.data.options import DataOptions
 from isoeval.data.padding import mask_name, mask_of
 from isoeval.data.schema import Step, check_arguments
+from isoeval.data.sources import EMPTY_DATA
 from isoeval.errors import DataError
 from isoeval.evaluation.picking import first_steps, steps_at
 from isoeval.host import Array
@@ -65,7 +66,5 @@ class Batches:
                 break
             size = max(size // 4, 1)
         if not count:
-            raise DataError(
-                "The data is empty: it has no samples. Check its source; an iterator can be used only once."
-            )
+            raise DataError(EMPTY_DATA)
         return count, is_masked

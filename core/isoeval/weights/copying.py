@@ -10,6 +10,7 @@ from typing import Any
 from isoeval.data.options import DataOptions
 from isoeval.data.padding import DEFAULT_MASK, mask_of
 from isoeval.data.schema import check_arguments
+from isoeval.data.sources import EMPTY_DATA
 from isoeval.errors import DataError, IsoevalWarning, ModelError, UnsupportedError
 from isoeval.evaluation.picking import first_steps
 from isoeval.models.live import LiveCallee
@@ -103,7 +104,7 @@ def _copy_as_found(
     callees = [callee for model in models if isinstance(callee := loaded_of(load_model(model)).callee, LiveCallee)]
     step = next(first_steps(data, DataOptions.of(callees[0], allow_gaps=True), _SAMPLES).steps, None)
     if step is None:
-        raise DataError("The data is empty: it has no samples. Check its source; an iterator can be used only once.")
+        raise DataError(EMPTY_DATA)
     if callees[0].signature is not None:
         check_arguments(step, callees[0].signature)
     with suppress(UnsupportedError):  # Rounding would hide a wrong choice.
