@@ -80,12 +80,14 @@ def test_a_quantised_file_has_the_node_with_an_outlier_first(tmp_path, kind):
     model = net()
     model.blocks[1].up.weight.data[0, 0], model.blocks[1].down.weight.data[:, 0] = 12, 0
     source, target = exported(model, tmp_path / "fp32.onnx"), tmp_path / "int8.onnx"
+    # With all 8 bits, the products saturate on a CPU that has AVX2 and no VNNI.
+    options = {"op_types_to_quantize": ["MatMul"], "reduce_range": True}
     if kind == "dynamic":
-        quantization.quantize_dynamic(source, target, op_types_to_quantize=["MatMul"])
+        quantization.quantize_dynamic(source, target, **options)
     else:
         batches = iter([{"x": X}])
         reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})
-        quantization.quantize_static(source, target, reader(), op_types_to_quantize=["MatMul"])
+        quantization.quantize_static(source, target, reader(), **options)
     for reference in (source, model):
         found = isoeval.locate(reference, target, X)
         errors = [layer.error for layer in found.layers]
