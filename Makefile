@@ -10,8 +10,8 @@ OLD := .venv-megengine
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python; do \
 	"$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 NEW := .venv-newest
-CORE_TESTS := $(addprefix tests/,accumulate cache/test_stores.py cache/test_memoize.py cache/test_dependencies.py comparison/test_compare.py \
-	comparison/test_verdict.py data evaluation metrics plugins ranks/test_merge.py runs tensors)
+CORE_TESTS := $(addprefix tests/,cache/test_stores.py cache/test_memoize.py cache/test_dependencies.py comparison/test_compare.py \
+	comparison/test_verdict.py data evaluation metrics plugins ranks/test_merge.py store tensors)
 
 export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, and each would compile the source again.

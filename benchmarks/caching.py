@@ -1,6 +1,5 @@
 """Hashing, and a cached module's hits and misses."""
 
-import hashlib
 import itertools
 import tempfile
 import time
@@ -45,18 +44,22 @@ def hashing(framework: str) -> Iterator[Figure]:
     yield Figure(f"{framework}, fingerprint of 64 MiB, vs raw xxh3", ms["ours"], ms["raw"], at_most=1.25)
 
 
-def hit(framework: str, count: int, goal: float) -> Figure:
+def hit(framework: str, count: int, verify: str = "full") -> Figure:
     net, x = net_of(framework), images(count, framework)
-    expected, table = net(x), {}
+    expected, arrays = net(x), isoeval.convert([x, *net.parameters()], "numpy")
 
-    def usual() -> Any:
-        return table.setdefault(hashlib.sha256(x.numpy().tobytes()).digest(), expected)
+    def one_pass() -> bytes:
+        hasher = xxhash.xxh3_128()
+        for array in arrays:
+            hasher.update(array)
+        return hasher.digest()
 
-    with isoeval.cache_module(net) as handle:
-        assert isoeval.fingerprint([net(x), net(x)]) == isoeval.fingerprint([usual(), usual()])
-        ms = medians({"ours": lambda: net(x), "usual": usual}, 31 if count > 1 else 1001)
+    with isoeval.cache_module(net, verify=verify) as handle:
+        assert isoeval.fingerprint([net(x), net(x)]) == isoeval.fingerprint([expected] * 2)
+        ms = medians({"ours": lambda: net(x), "pass": one_pass}, 31 if count > 1 else 501)
     assert (handle.stats.misses, handle.stats.bypasses) == (1, 0)
-    return Figure(f"{framework}, a hit on {count}×3×224×224, vs bytes and SHA-256", *ms.values(), at_least=goal)
+    title = f"{framework}, a hit on {count}×3×224×224, {verify}, vs one xxh3 pass over the weights and the input"
+    return Figure(title, *ms.values(), at_most=1.5)
 
 
 def disk_hit(framework: str) -> Figure:
@@ -118,8 +121,9 @@ def figures() -> Iterator[Figure]:
 
     for framework in ("torch", "paddle"):
         yield from hashing(framework)
-        yield hit(framework, 32, goal=10)
-        yield hit(framework, 1, goal=1)
+        yield hit(framework, 32)
+        yield hit(framework, 1)
+        yield hit(framework, 1, "sampled")
         yield disk_hit(framework)
     dino = AutoModel.from_pretrained("facebook/dinov2-small").eval().requires_grad_(False)
     yield miss("DINOv2-small's forward pass", dino, "torch")

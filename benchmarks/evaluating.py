@@ -56,7 +56,25 @@ def side_by_side(name: str, model: Any, bare: Callable[[Any], Any], images: Any,
         ratios.append(((time.perf_counter() - start - sum(spent)) * 1000, sum(spent) * 1000))
         isoeval.assert_same(np.concatenate(expected), run)
     ours, theirs = sorted(ratios[1:], key=lambda pair: pair[0] / pair[1])[1]
-    return Figure(f"{name}, {len(images)} images into a folder, vs a bare loop", ours, theirs, at_most=1.03)
+    return Figure(f"{name}, {len(images)} images into a folder, vs a bare loop", ours, theirs, at_most=1.02)
+
+
+def per_batch(size: int, metric: str) -> Figure:
+    random = np.random.default_rng(0)
+    x, labels = random.random((50_000, 10), "float32"), random.integers(10, size=50_000)
+    starts = range(0, len(x), size)
+
+    def ours() -> float:
+        run = isoeval.evaluate(lambda rows: 2 * rows, (x, labels), metrics={"score": metric}, batch_size=size)
+        return run.metrics["score"]
+
+    def bare() -> float:
+        return sum(((2 * x[at : at + size]).argmax(1) == labels[at : at + size]).sum() for at in starts) / len(x)
+
+    assert abs(ours() - bare()) < 1e-9
+    ms = medians({"ours": ours, "bare": bare})
+    title = f"a batch of {size} of 50,000 × 10 with {metric}, beyond a bare loop, vs the goal"
+    return Figure(title, (ms["ours"] - ms["bare"]) * 1000 / len(starts), 150, "µs", at_most=1)
 
 
 class Pointwise(torch.nn.Module):
@@ -84,6 +102,9 @@ def auto(title: str, net: Any, x: Any) -> Figure:
 
 
 def figures() -> Iterator[Figure]:
+    yield per_batch(32, "accuracy")
+    yield per_batch(256, "accuracy")
+    yield per_batch(256, "f1,average=micro")
     with tempfile.TemporaryDirectory() as folder:
         yield from overhead(Path(folder))
     yield auto("pointwise", Pointwise(), torch.rand(64, 16384))

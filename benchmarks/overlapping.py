@@ -24,7 +24,7 @@ def slow_loader() -> Figure:
         return float(np.mean([(net(rows).argmax(1) == own).numpy() for rows, own in batches()]))
 
     def ours() -> float:
-        return isoeval.evaluate(net, batches(), metrics="accuracy").metrics["accuracy"]
+        return isoeval.evaluate(net, batches(), metrics="accuracy", overlap=True).metrics["accuracy"]
 
     assert ours() == plain()
     ms = medians({"ours": ours, "plain": plain}, 3)

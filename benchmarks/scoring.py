@@ -11,8 +11,8 @@ import torchmetrics
 from timing import Figure, medians, memory_of
 
 import isoeval
+from isoeval.evaluation.run import sections_of
 from isoeval.metrics.scorecards import scorecard
-from isoeval.runs.run import sections_of
 
 RANDOM = np.random.default_rng(0)
 

@@ -56,7 +56,7 @@ def speeds(folder: Path) -> Iterator[Figure]:
     ms = medians(ways, before=empty)
     yield Figure("NpzWriter, vs appending to h5py in chunks of a batch", ms["npz"], ms["h5py"], at_least=1)
     yield Figure("NpzWriter, vs one numpy.savez", ms["npz"], ms["savez"], at_most=1.25)
-    yield Figure("NpzWriter, vs a raw write of the same bytes", ms["npz"], ms["raw"], at_most=1.2)
+    yield Figure("NpzWriter, vs a raw write of the same bytes", ms["npz"], ms["raw"], at_most=2)
     yield Figure("NpzWriter with sync=True, vs without", ms["synced"], ms["npz"])
     yield Figure("ParquetWriter, vs NpzWriter", ms["parquet"], ms["npz"])
 

@@ -47,21 +47,6 @@ class PaddleCaching(Caching):
             settings["_data_format"] = settings["_data_format"].startswith("NC")
         return settings
 
-    def state_of(self, value: Any) -> Mapping[str, Any] | None:
-        """Return the state of a value to compare when resuming a run, if that is not just its attributes."""
-        if isinstance(value, paddle.nn.Layer):
-            hooks = [*value._forward_pre_hooks.values(), *value._forward_post_hooks.values()]
-            # Weight norm and spectral norm compute a weight anew before each call.
-            derived = {hook.name for hook in hooks if type(hook).__module__.startswith("paddle.nn.utils.")}
-            state = self.settings_of(value, vars(value))
-            return {name: state[name] for name in state if name not in derived} | ({"hooks": hooks} if hooks else {})
-        if isinstance(value, paddle.Tensor) and value.is_sparse():
-            places = [value.indices()] if value.is_sparse_coo() else [value.crows(), value.cols()]
-            return {"shape": list(value.shape), "places": places, "values": value.values()}
-        if isinstance(value, paddle.jit.dy2static.program_translator.StaticFunction):  # It keeps programs as it runs.
-            return {"function": value.dygraph_function}
-        return {} if isinstance(value, (paddle.base.core.Place, paddle.CPUPlace, paddle.CUDAPlace)) else None
-
     def is_training(self, module: Any) -> bool:
         return bool(module.training)
 
@@ -78,6 +63,9 @@ class PaddleCaching(Caching):
     def needs_gradient(self, tensors: Sequence[Any]) -> bool:
         return paddle.is_grad_enabled() and not all(map(attrgetter("stop_gradient"), tensors))
 
+    def gradient_of(self, tensor: Any) -> Any | None:
+        return tensor.grad if tensor.is_leaf and not tensor.stop_gradient else None
+
     def random_state(self) -> Any:
         devices = dict.fromkeys(("cpu", paddle.get_device()))
         return [state.__getstate__() for device in devices for state in paddle.get_rng_state(device)]
@@ -88,6 +76,16 @@ class PaddleCaching(Caching):
         away = [tensor for tensor in filled if not tensor.place.is_cpu_place()]
         positions = [paddle.to_tensor(sample_positions(t._numel()), place=t.place) for t in away]
 
+        def read() -> tuple[Any, ...]:
+            taken = (tensor.detach().flatten()[where] for tensor, where in zip(away, positions, strict=True))
+            versions = list(map(paddle.Tensor._inplace_version, tensors))
+            return versions, on_host(), [_tensors.to_host(samples).tobytes() for samples in taken]
+
+        is_in_place, before = self.watch_memory(tensors), read()
+        return lambda: is_in_place() and read() == before
+
+    def watch_memory(self, tensors: Sequence[Any]) -> Callable[[], bool]:
+        filled = [tensor for tensor in tensors if 0 not in tensor.shape]
         # An alias that shares a tensor's very implementation shows any assignment to .data, a view of it too.
         aliases = [tensor.detach() for tensor in filled]
         for tensor, alias in zip(filled, aliases, strict=True):
@@ -95,14 +93,10 @@ class PaddleCaching(Caching):
 
         def places() -> tuple[Any, ...]:
             same = all(map(paddle.Tensor._is_shared_underline_tensor_with, filled, aliases))
-            return same, list(map(paddle.Tensor.data_ptr, filled)), list(map(paddle.Tensor._inplace_version, tensors))
+            return same, list(map(paddle.Tensor.data_ptr, filled)), list(map(attrgetter("shape"), tensors))
 
-        def on_devices() -> list[bytes]:
-            taken = (tensor.detach().flatten()[where] for tensor, where in zip(away, positions, strict=True))
-            return [_tensors.to_host(samples).tobytes() for samples in taken]
-
-        before = places(), on_host(), on_devices()
-        return lambda: places() == before[0] and on_host() == before[1] and on_devices() == before[2]
+        before = places()
+        return lambda: places() == before
 
     def take_rows(self, tensor: Any, rows: Sequence[int]) -> Any:
         return self.join_rows([tensor[row : row + 1] for row in rows])

@@ -36,6 +36,7 @@ class PaddleLoaders:
             stacks=data.collate_fn in (None, _collating.default_collate_fn),
             batch_size=getattr(data.batch_sampler, "batch_size", None),
             picks=picks_of(data.batch_sampler, len(data.dataset)),
+            workers=data.num_workers,
             keeps_batches=not only_batches(data.batch_sampler),
             own_loop=partial(_replay, data) if _has_own_loop(data) else None,
         )

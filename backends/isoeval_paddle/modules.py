@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from isoeval.plugin_api import Around, Compiled, Layer, Modules, checked_options, intercept_method
+from isoeval.plugin_api import Around, Compiled, Layer, Modules, checked_options, intercept_method, watching_calls
 from isoeval_paddle.devices import PaddleDevices, place_of
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.layers import describe_layer, walk
@@ -42,21 +42,24 @@ class PaddleModules(Modules):
     @contextmanager
     def inference(self, module: Any | None) -> Iterator[None]:
         modes = [] if module is None else [(inner, inner.training) for _, inner in walk("", module)]
-        # eval() and train() also switch a flag that is global to the process.
-        tracer = paddle.base.framework._dygraph_tracer()
-        tracing = tracer._train_mode
         try:
             if module is not None:
-                module.eval()
+                _switch(module.eval)
             with paddle.no_grad(), _default_device_of(module):
                 yield
         finally:
             # Through train(), because adapters such as LoRA merge and unmerge their weights there.
             if modes and modes[0][1]:
-                modes[0][0].train()
+                _switch(modes[0][0].train)
             for inner, training in modes:
                 inner.training = training
-            tracer._train_mode = tracing
+
+    def watch_training_calls(self, on_call: Callable[[Any], None]) -> AbstractContextManager[None]:
+        def on_any(module: Any, *_: Any) -> None:
+            if getattr(module, "training", False):
+                on_call(module)
+
+        return watching_calls(paddle.nn.Layer, "__call__", on_any, paddle.base.dygraph.base.in_sot_simulation_mode)
 
     @contextmanager
     def threads(self, count: int) -> Iterator[None]:
@@ -124,6 +127,16 @@ class PaddleModules(Modules):
             return {"graphs": len(programs), "operations": operations} if own.get("full_graph", True) else {}
 
         return Compiled(compiled, counts, seconds=0.5)
+
+
+def _switch(set_mode: Callable[[], Any]) -> None:
+    """Call a layer's ``eval`` or ``train``, but keep the flag for the whole process that they switch too."""
+    tracer = paddle.base.framework._dygraph_tracer()
+    before = tracer._train_mode
+    try:
+        set_mode()
+    finally:
+        tracer._train_mode = before
 
 
 @contextmanager

@@ -31,9 +31,6 @@ class PaddleTransfers:
     def on_other_thread(self, device: str) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def thread_modes(self) -> Any:
-        return paddle.is_grad_enabled(), paddle.is_autocast_enabled(), paddle.in_dynamic_mode()
-
     def mark(self, device: str) -> float:
         _devices.synchronize(device)
         return time.perf_counter()

@@ -9,7 +9,6 @@ from typing import Any
 
 from isoeval.plugin_api import Caching, HostSamples, sample_positions
 from isoeval_torch.framework import torch
-from isoeval_torch.state import script_state, state_of, without_loading_notes
 from isoeval_torch.tensors import TorchTensors
 
 _tensors = TorchTensors()
@@ -35,20 +34,6 @@ class TorchCaching(Caching):
         # A graph is also there as its class's code, without the fake tensors of its tracing.
         left_out = _BOOKKEEPING | _OF_GRAPHS if isinstance(module, torch.fx.GraphModule) else _BOOKKEEPING
         return {name: value for name, value in attributes.items() if name not in left_out}
-
-    def state_of(self, value: Any) -> Mapping[str, Any] | None:
-        """Return the state of a value to compare when resuming a run, if that is not just its attributes."""
-        if isinstance(value, torch.jit.ScriptModule):
-            return script_state(value)
-        if not isinstance(value, torch.nn.Module):
-            return state_of(value)
-        hooks = [hook for hooks in (value._forward_pre_hooks, value._forward_hooks) for hook in hooks.values()]
-        hooks = [hook for hook in hooks if getattr(hook, "__module__", None) != _COLLECTING]
-        # Weight norm and pruning compute a weight anew before each call.
-        deriving = [vars(hook) for hook in hooks if type(hook).__module__.startswith("torch.nn.utils.")]
-        derived = {hook.get("name", hook.get("_tensor_name")) for hook in deriving}
-        state = without_loading_notes(value, self.settings_of(value, vars(value)))
-        return {name: state[name] for name in state if name not in derived} | ({"hooks": hooks} if hooks else {})
 
     def is_training(self, module: torch.nn.Module) -> bool:
         # An exported module has its mode fixed in its graph, its own eval(), and bare modules for its weights.
@@ -85,6 +70,9 @@ class TorchCaching(Caching):
     def needs_gradient(self, tensors: Sequence[torch.Tensor]) -> bool:
         return torch.is_grad_enabled() and any(map(_requires_grad, tensors))
 
+    def gradient_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+
     def random_state(self) -> Any:
         on_gpu = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
         states = [generator.get_state() for generator in (torch.default_generator, *on_gpu)]
@@ -96,13 +84,17 @@ class TorchCaching(Caching):
         on_host = HostSamples([_tensors.to_host(tensor) for tensor in tensors if tensor.is_cpu])
         on_devices = _device_samples([tensor for tensor in tensors if not tensor.is_cpu])
 
-        def places() -> list[Any]:
-            readers: tuple[Any, ...] = torch.Tensor.data_ptr, torch.Tensor.stride, _layout
-            return [*(list(map(read, tensors)) for read in readers), list(map(_version, counted))]
+        def read() -> tuple[Any, ...]:
+            return list(map(_version, counted)), on_host(), on_devices()
 
-        before = places(), on_host(), on_devices()
-        # The places first: a storage that was resized has no memory where it had.
-        return lambda: places() == before[0] and on_host() == before[1] and on_devices() == before[2]
+        is_in_place, before = self.watch_memory(tensors), read()
+        # The memory first: a storage that was resized has none where it had.
+        return lambda: is_in_place() and read() == before
+
+    def watch_memory(self, tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
+        readers: tuple[Any, ...] = torch.Tensor.data_ptr, torch.Tensor.stride, _layout
+        before = [list(map(read, tensors)) for read in readers]
+        return lambda: [list(map(read, tensors)) for read in readers] == before
 
     def take_rows(self, tensor: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
         return tensor[list(rows)]

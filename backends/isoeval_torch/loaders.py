@@ -34,6 +34,7 @@ class TorchLoaders:
             stacks=data.collate_fn is io.default_collate,
             batch_size=getattr(batches, "batch_size", None),
             picks=picks_of(batches, len(data.dataset)),
+            workers=data.num_workers,
             keeps_batches=not only_batches(batches),
             own_loop=partial(_replay, data) if _has_own_loop(data) else None,
         )

@@ -7,12 +7,21 @@ import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
 
-from isoeval.plugin_api import Around, Compiled, Layer, ModelError, Modules, checked_options, intercept_method
+from isoeval.plugin_api import (
+    Around,
+    Compiled,
+    Layer,
+    ModelError,
+    Modules,
+    checked_options,
+    intercept_method,
+    watching_calls,
+)
 from isoeval_torch.framework import torch
 from isoeval_torch.layers import compiled_from, describe_layer, is_fabric_wrapper, walk
 from isoeval_torch.precision import AUTOCAST_DEVICES
@@ -76,6 +85,14 @@ class TorchModules(Modules):
             for inner, training in modes:
                 if inner.training != training:
                     _set_mode(inner, training)
+
+    def watch_training_calls(self, on_call: Callable[[Any], None]) -> AbstractContextManager[None]:
+        def on_any(module: Any, *_: Any) -> None:
+            if getattr(module, "training", False):
+                on_call(module)
+
+        # Not a global forward hook, of which torch.compile warns, and which a cache has to let run.
+        return watching_calls(torch.nn.Module, "__call__", on_any, torch.compiler.is_dynamo_compiling)
 
     @contextmanager
     def threads(self, count: int) -> Iterator[None]:

@@ -59,10 +59,6 @@ class TorchTransfers:
             return nullcontext()
         return _queueing_on(_cuda.current_stream(device), _cuda.current_device())
 
-    def thread_modes(self) -> Any:
-        autocast = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
-        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, str(torch.get_default_device())
-
     def mark(self, device: str) -> Any:
         if device.startswith("cuda"):
             return _cuda.current_stream(device).record_event(_cuda.Event(enable_timing=True))

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.text import summary_of
 from isoeval.plugin_api import CARRIERS, Array
-from isoeval.text import summary_of
 
 
 class Violation(Exception):

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from isoeval import IsoevalError
-from isoeval.text import aligned, printable
+from isoeval.base.text import aligned, printable
 
 PASSED, FAILED, UNSUPPORTED = "passed", "failed", "unsupported"
 KNOWN_FAILURE, NOW_PASSES = "known failure", "known failure passes"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from isoeval import UnsupportedError
-from isoeval.text import summary_of
+from isoeval.base.text import summary_of
 from isoeval_conformance.expectations import NotApplicable, Violation, expect_refusal
 from isoeval_conformance.results import FAILED, PASSED, UNSUPPORTED, Result
 from isoeval_conformance.subject import Subject

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import isoeval
 from isoeval import DataError
+from isoeval.base.sizes import whole_number
+from isoeval.base.text import quoted
 from isoeval.ranks.group import checked_timeout
-from isoeval.sizes import whole_number
-from isoeval.text import quoted
 from isoeval_conformance.isolation import Isolated
 from isoeval_conformance.kit import find_kit
 from isoeval_conformance.results import (

@@ -270,7 +270,7 @@ def test_bad_arguments_are_named():
     assert "forward" not in vars(net)
 
 
-def per_sample_net(framework):
+def per_sample_net(framework, verify="full"):
     sizes = []
 
     def forward(self, x, mask=None, table=None, names=None):
@@ -278,14 +278,17 @@ def per_sample_net(framework):
         return self.fc(x) * (1 if mask is None else mask) + (0 if table is None else table.sum())
 
     net = module(framework, forward)
-    return net, copy.deepcopy(net), cache_module(net, per_sample=True), sizes
+    return net, copy.deepcopy(net), cache_module(net, per_sample=True, verify=verify), sizes
 
 
-def test_only_the_missing_rows_are_computed_as_one_batch(framework):
-    net, twin, handle, sizes = per_sample_net(framework)
+@pytest.mark.parametrize(
+    ("verify", "computed"), [("sampled", [3, 1, 1, 2]), ("full", [3, 1, 1, 1, 2, 1, 1, 2])], ids=["sampled", "full"]
+)
+def test_only_the_missing_rows_are_computed_as_one_batch_and_checked(framework, verify, computed):
+    net, twin, handle, sizes = per_sample_net(framework, verify)
     calls = [(batch(framework, rows), batch(framework, rows) * 2) for rows in ([0, 1, 2], [4, 1, 4, 3], [3, 0], [2])]
     results = [host(net(x, mask=mask)) for x, mask in calls]
-    assert (sizes, counts(handle)) == ([3, 1, 1, 2], (5, 5, 0))  # Two rows alone check the promise.
+    assert (sizes, counts(handle)) == (computed, (5, 5, 0))
     for result, call in zip(results, calls, strict=True):
         np.testing.assert_allclose(result, host(twin(*call)), atol=1e-6)
 
@@ -309,7 +312,7 @@ def test_a_result_without_rows_is_computed_whole(framework):
 
 
 def test_threads_with_overlapping_batches_compute_each_row_once(framework):
-    net, twin, _, sizes = per_sample_net(framework)
+    net, twin, _, sizes = per_sample_net(framework, "sampled")
     batches = [batch(framework, np.random.default_rng(seed).permutation(12)[:6]) for seed in range(40)]
     net(batches[0])
     with ThreadPoolExecutor(4) as pool:

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import isoeval
-from isoeval.host import DTYPES, as_numbers, host_dtype
-from isoeval.runs.exporting import export_run
+from isoeval.base.host import DTYPES, as_numbers, host_dtype
+from isoeval.evaluation.exporting import export_run
 from tests.support import cli, contents, run_python
 
 ENDINGS = ["csv", "tsv", "jsonl", "parquet"]
@@ -184,7 +184,7 @@ def test_text_formats_load_no_other_library(tmp_path):
     stored(tmp_path, outputs={"score": [0.5]})
     code = """
         import sys, isoeval
-        from isoeval.runs.exporting import export_run
+        from isoeval.evaluation.exporting import export_run
         for file in ("table.csv", "table.jsonl"):
             export_run(isoeval.open_run(f"{sys.argv[1]}/run"), f"{sys.argv[1]}/{file}")
         assert not {"pyarrow", "pandas", "torch", "paddle"} & set(sys.modules)

@@ -256,13 +256,14 @@ def test_one_value_anywhere_in_a_very_large_row_is_found(place, value):
 def test_the_outputs_of_models_go_to_disk_only_past_a_limit(tmp_path, monkeypatch, room, has_files):
     monkeypatch.setattr(import_module("isoeval.comparison.compare"), "IN_MEMORY_BYTES", room)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    files = []
+    files, made, make = [], [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: made.append(options) or make(**options))
 
     def wide(x):
         return np.repeat(x, 2**18, 1)
 
     def port(x):
-        files.extend(tmp_path.rglob("*.npz"))
+        files.extend(made)
         return wide(x + ((x == 3) | (x == 70)))
 
     (field,) = compare(wide, port, data=np.arange(80, dtype=f32)[:, None], batch_size=8).fields.values()

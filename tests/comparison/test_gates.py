@@ -7,11 +7,11 @@ import pytest
 
 import isoeval
 from isoeval import compare, evaluate
+from isoeval.base.columns import Column
 from isoeval.metrics.definitions import Metric
 from isoeval.metrics.intervals import interval_of, paired_interval
 from isoeval.metrics.shares import Scorer
 from isoeval.metrics.totals import shares_of
-from isoeval.tensors.columns import Column
 from tests.support import cli
 
 LABELS = np.arange(1000) % 4

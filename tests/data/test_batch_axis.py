@@ -110,5 +110,5 @@ def test_the_first_batch_settles_an_axis_that_a_later_one_fits_by_chance():
     run = evaluate(lambda x: x.sum(0), [(TIME_FIRST[:, :7], labels[:7]), (TIME_FIRST[:, 7:], labels[7:])], batch_axis=1)
     np.testing.assert_allclose(run.read("output"), SAMPLES.sum(1), atol=1e-6)
     np.testing.assert_array_equal(run.read("labels"), labels)
-    with pytest.raises(isoeval.ModelError, match="axis 0 could too"):
-        evaluate(lambda x: x.sum(0), TIME_FIRST, batch_axis=1, batch_size=4)
+    square = evaluate(lambda x: x.sum(0), TIME_FIRST, batch_axis=1, batch_size=4)
+    np.testing.assert_allclose(square.read("output"), SAMPLES.sum(1), atol=1e-6)

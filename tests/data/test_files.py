@@ -166,5 +166,5 @@ def test_tables_as_pandas_writes_them(tmp_path):
         2,
         3,
     ]
-    with pytest.warns(IsoevalWarning, match="'y' is taken for the labels"):
+    with pytest.raises(DataError, match="'y' could be the labels or a coordinate"):
         evaluate(lambda points: points, pd.DataFrame(X[:, :3], columns=list("xyz")))

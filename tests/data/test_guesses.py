@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import isoeval
-from isoeval import DataError, IsoevalWarning, evaluate
+from isoeval import DataError, evaluate
 from tests.support import samples
 
 X, Y = samples(24)
@@ -15,11 +15,9 @@ def same(x):
     return x
 
 
-def test_two_halves_of_one_array_are_batches_and_two_arrays_are_a_pair():
-    with pytest.warns(IsoevalWarning, match="two batches.*labels=1"):
-        assert len(evaluate(same, tuple(np.split(X, 2)))) == 24
-    with pytest.warns(IsoevalWarning, match="inputs and labels"):
-        assert "labels/labels" in evaluate(same, (X, -X)).fields
+def test_two_like_arrays_are_a_pair_or_batches_as_stated():
+    with pytest.raises(DataError, match=r"two batches.*labels=1"):
+        evaluate(same, (X, -X))
     assert len(evaluate(same, tuple(np.split(X, 2)), labels=False)) == 24
     assert len(evaluate(same, tuple(np.split(X, 2)), labels=1)) == 12
     assert evaluate(same, (X, X + 1), metrics="mae").metrics == {"mae": pytest.approx(1)}
@@ -28,15 +26,16 @@ def test_two_halves_of_one_array_are_batches_and_two_arrays_are_a_pair():
 def test_the_second_of_a_pair_is_an_input_if_the_model_requires_it():
     mask = (X > 0).astype("float32")
     np.testing.assert_array_equal(evaluate(lambda ids, mask: ids * mask, (X, mask)).read("output"), X * mask)
-    with pytest.warns(IsoevalWarning, match="could be the model's 'mask'"):
+    with pytest.raises(DataError, match="or the model's 'mask'"):
         evaluate(lambda ids, mask=1: ids * mask, [(X, mask)])
 
 
 @pytest.mark.parametrize("items", [list(X), SENTENCES, list(np.ones((2, 3, 8, 8)))])
-def test_items_that_could_be_samples_are_said_to_be_taken_for_batches(items):
-    with pytest.warns(IsoevalWarning, match="taken for a batch.*batch_axis=0") as caught:
-        run = evaluate(same, items)
-    assert (len(caught), len(evaluate(same, items, batch_axis=0))) == (1, len(run))
+def test_items_that_could_be_samples_are_refused_unless_said_to_be_batches(items):
+    with pytest.raises(DataError, match=r"one sample, or a batch.*batch_axis=0"):
+        evaluate(same, items)
+    rows = [item["tokens"] if isinstance(item, dict) else item for item in items]
+    assert len(evaluate(same, items, batch_axis=0)) == sum(map(len, rows))
 
 
 @pytest.mark.frameworks
@@ -120,5 +119,5 @@ def test_texts_with_their_classes_are_samples():
     assert evaluate(lambda texts: [len(t) - 1 for t in texts], pairs, classes="no,yes", metrics="accuracy").metrics == {
         "accuracy": 1
     }
-    with pytest.warns(IsoevalWarning, match="taken for a batch"):
+    with pytest.raises(DataError, match="one sample, or a batch"):
         evaluate(same, pairs)

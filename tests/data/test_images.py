@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from isoeval.base.errors import DataError
 from isoeval.data.images import open_image_folder
-from isoeval.errors import DataError
 
 pytestmark = pytest.mark.frameworks
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import isoeval
-from isoeval import DataError, IsoevalWarning, evaluate
+from isoeval import DataError, evaluate
 from tests.support import run_python
 
 pytestmark = pytest.mark.frameworks
@@ -165,7 +165,7 @@ def test_a_collate_function_that_cannot_be_traced_says_so(framework):
 
     with pytest.raises(DataError, match=r"cannot be traced.*'index'"):
         run(noisy(sort_and_pad), sample)
-    with pytest.warns(IsoevalWarning, match="taken to keep its samples in order"):
+    with pytest.raises(DataError, match="rows whose samples cannot be traced"):
         run(noisy(pad), lambda i: (sample(i)[0], 0))
 
 
@@ -199,7 +199,7 @@ def test_a_stream_of_ready_batches_or_of_random_samples_is_not_read_twice(framew
     [
         (9, nullcontext()),
         (10, pytest.raises(DataError, match="gave 9 samples, and its length is 10")),
-        (8, pytest.warns(IsoevalWarning, match="gave 9 samples, and its length is 8")),
+        (8, pytest.raises(DataError, match="gave 9 samples, and its length is 8")),
     ],
 )
 def test_the_count_is_checked_against_the_length(framework, length, outcome):
@@ -218,7 +218,7 @@ def test_a_loop_of_its_own_that_cannot_be_steered_is_checked(framework):
     assert_own_rows(run(), range(9))
     with pytest.raises(DataError, match=r"gave 8 samples.*drop_last"):
         run(drop_last=True)
-    with pytest.warns(IsoevalWarning, match="numbered as they come"):
+    with pytest.raises(DataError, match="nothing tells which sample"):
         run(shuffle=True)
 
 
@@ -300,7 +300,9 @@ def test_a_collate_function_may_join_chunks_filter_a_stream_or_number_its_sample
     assert evaluate(last, loader(dataset(framework, 7), collate_fn=numbering)).index.tolist() == list(range(7))
 
 
-def test_a_batch_sampler_that_drops_its_last_batch_is_a_warning(framework):
-    loader = io_of(framework).DataLoader(dataset(framework, 7), batch_sampler=[[0, 1, 2], [3, 4, 5]], collate_fn=pad)
-    with pytest.warns(IsoevalWarning, match="leaves out 1 sample"):
+@pytest.mark.parametrize("batches", [[[0, 1, 2], [3, 4, 5]], [[0, 1, 2], [4, 5]]], ids=["last batch", "buckets' tails"])
+def test_a_batch_sampler_that_leaves_samples_out_is_refused_unless_that_is_meant(framework, batches):
+    loader = io_of(framework).DataLoader(dataset(framework, 7), batch_sampler=batches, collate_fn=pad)
+    assert_own_rows(evaluate(last, loader, allow_gaps=True), np.concatenate(batches))
+    with pytest.raises(DataError, match=r"leaves out \d of the dataset's 7 samples.*allow_gaps"):
         evaluate(last, loader)

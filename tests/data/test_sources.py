@@ -174,10 +174,10 @@ def test_bad_data_says_what_is_wrong(data, message):
         evaluate(lambda x: x, data)
 
 
-def test_doubtful_data_gets_a_warning():
-    with pytest.warns(isoeval.IsoevalWarning, match="taken for a batch"):
+def test_doubtful_data_is_refused():
+    with pytest.raises(DataError, match="batch_size=8 has no effect"):
         evaluate(lambda x: x, list(X), batch_size=8)
-    with pytest.warns(isoeval.IsoevalWarning, match="Index 0 came twice with different inputs"):
+    with pytest.raises(DataError, match="Index 0 came twice with different inputs"):
         evaluate(lambda x: x, {"x": X[:4], "index": [0, 1, 0, 1]})
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from isoeval import IsoevalWarning
+from isoeval.base.errors import DataError, UnsupportedError
 from isoeval.data.frames import is_frame, is_hf_dataset, open_frame, open_hf_dataset
 from isoeval.data.table_files import open_csv, open_jsonl, open_parquet
-from isoeval.errors import DataError, UnsupportedError
 
 pytestmark = pytest.mark.frameworks
 

@@ -173,13 +173,6 @@ def test_a_stock_causal_language_model_evaluates_and_takes_named_inputs_by_keywo
             evaluate(model, {"e": vectors}, inputs={"embeds": "e"})
 
 
-def test_a_list_that_could_be_rows_or_outputs_is_a_warning_until_another_batch_size_tells():
-    with pytest.warns(isoeval.IsoevalWarning, match="list of 2 tensors.*several outputs"):
-        evaluate(lambda x: [x, -x], X[:4], batch_size=2)
-    with pytest.raises(ModelError, match="was taken for several outputs"):
-        evaluate(lambda x: [row[:2] for row in x], X[:3], batch_size=2)
-
-
 @pytest.mark.parametrize("url", ["memory://bucket/run", "s3://bucket/run", "https://example.org/run"])
 def test_a_url_never_becomes_a_local_folder(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -3,7 +3,6 @@
 import multiprocessing
 import random
 import sqlite3
-import sys
 import threading
 import time
 from contextlib import nullcontext
@@ -42,7 +41,7 @@ def no_thread_is_left():
     return not any(thread.name == "isoeval-ahead" for thread in threading.enumerate())
 
 
-@pytest.mark.parametrize("overlap", [None, False])
+@pytest.mark.parametrize("overlap", [None, False, True])
 def test_a_refilled_buffer_gives_its_rows_and_the_model_stays_on_this_thread(overlap):
     loads, calls = [], []
 
@@ -57,15 +56,15 @@ def test_a_refilled_buffer_gives_its_rows_and_the_model_stays_on_this_thread(ove
         numbers.tolist(),
     )
     assert {thread for thread, _ in calls} == {threading.current_thread()}
-    assert (loads[-1] is not threading.current_thread()) == (overlap is None)
-    assert max(lead for _, lead in calls) <= 1 + BATCHES_AHEAD * (overlap is None)
+    assert (loads[-1] is not threading.current_thread()) == bool(overlap)
+    assert max(lead for _, lead in calls) <= 1 + BATCHES_AHEAD * bool(overlap)
     assert no_thread_is_left()
 
 
 @pytest.mark.parametrize("error", [OSError("the disk is gone"), KeyboardInterrupt()])
 def test_a_loaders_error_comes_as_it_is_after_the_batches_before_it(tmp_path, error):
     with pytest.raises(type(error)) as caught:
-        evaluate(slow, refilled(7, error=error), out=tmp_path)
+        evaluate(slow, refilled(7, error=error), out=tmp_path, overlap=True)
     assert (caught.value, len(isoeval.open_run(tmp_path)), no_thread_is_left()) == (error, 28, True)
 
 
@@ -78,22 +77,98 @@ def test_a_models_error_stops_the_loader(tmp_path):
         return slow(x)
 
     with pytest.raises(KeyboardInterrupt):
-        evaluate(model, refilled(1000, loads), out=tmp_path)
+        evaluate(model, refilled(1000, loads), out=tmp_path, overlap=True)
     assert (len(isoeval.open_run(tmp_path)), len(loads) <= 6 + BATCHES_AHEAD, no_thread_is_left()) == (20, True, True)
 
 
-def test_data_that_is_tied_to_its_thread_stays_there():
-    connection = sqlite3.connect(":memory:")
+def test_a_dataset_a_generator_and_preprocess_stay_on_this_thread():
+    connection, threads = sqlite3.connect(":memory:"), set()
 
-    def rows():
-        for number in range(6):
+    def row(number):
+        time.sleep(PAUSE)
+        return np.array(connection.execute("select ?", (number,)).fetchall())
+
+    class Rows:
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, number):
+            return row(number)
+
+    class Lazy(np.ndarray):
+        def __getitem__(self, span):
+            return row(span.start)
+
+    def preprocess(x):
+        threads.add(threading.current_thread())
+        return slow(x) // 2
+
+    for data, options in [
+        (map(row, range(6)), {}),
+        (Rows(), {"batch_size": 1}),
+        (np.zeros((6, 1), int).view(Lazy), {"batch_size": 1}),
+        (np.arange(6), {"batch_size": 1, "preprocess": preprocess}),
+    ]:
+        assert evaluate(slow, data, **options).read("output").ravel().tolist() == [0, 2, 4, 6, 8, 10]
+    assert threads == {threading.current_thread()}
+
+
+def test_a_model_sees_what_the_loader_has_set_for_its_own_batch():
+    state = SimpleNamespace()
+
+    def batches():
+        for state.scale in range(8):
+            yield slow(np.ones((2, 1)))
+
+    assert evaluate(lambda x: slow(x) * state.scale, batches()).read("output")[::2, 0].tolist() == list(range(0, 32, 4))
+
+
+@pytest.mark.parametrize(("overlap", "is_ahead"), [(None, True), (False, False)])
+def test_our_own_reader_runs_ahead_of_preprocess(overlap, is_ahead, tmp_path):
+    from PIL import Image
+
+    seen = []
+    for number in range(8):
+        Image.effect_noise((700, 700), 50).save(tmp_path / f"{number}.png")
+
+    def preprocess(images):
+        seen.append((threading.current_thread() is threading.main_thread(), not no_thread_is_left()))
+        return np.ones((len(images), 1))
+
+    evaluate(slow, tmp_path, batch_size=1, preprocess=preprocess, overlap=overlap)
+    assert (all(is_main for is_main, _ in seen), any(has_thread for _, has_thread in seen)) == (True, is_ahead)
+
+
+def test_the_speed_line_names_the_option_when_loading_takes_long(tmp_path):
+    for name, overlap in (("plain", None), ("ahead", True)):
+        evaluate(lambda x: x, (slow(np.ones((2, 1))) for _ in range(5)), out=tmp_path / name, overlap=overlap)
+    plain, ahead = (cli("show", tmp_path / name).stdout for name in ("plain", "ahead"))
+    assert ("in loading: overlap=True" in plain, "in loading" in ahead, "overlap=True" in ahead) == (True, True, False)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("overlap", [None, True])
+def test_a_frameworks_loader_and_preprocess_run_without_gradients(framework, workers, overlap):
+    library, seen, before = __import__(framework), [], set(multiprocessing.active_children())
+    data = library.utils.data if framework == "torch" else library.io
+
+    class Numbers(data.Dataset):
+        def __len__(self):
+            return 37
+
+        def __getitem__(self, number):
             time.sleep(PAUSE)
-            yield np.array(connection.execute("select ?", (number,)).fetchall())
+            return np.full(2, number, "float32")
 
-    assert evaluate(slow, rows()).read("output").ravel().tolist() == [0, 2, 4, 6, 8, 10]
-    with pytest.raises(sqlite3.ProgrammingError) as caught:
-        evaluate(slow, rows(), overlap=True)
-    assert sys.version_info < (3, 11) or "overlap=False" in caught.value.__notes__[0]
+    def preprocess(x):
+        seen.append((threading.current_thread().name == "isoeval-ahead", library.is_grad_enabled()))
+        return slow(x)
+
+    loader = data.DataLoader(Numbers(), batch_size=4, num_workers=workers)
+    run = evaluate(slow, loader, backend=framework, preprocess=preprocess, overlap=overlap)
+    assert run.read("output")[:, 0].tolist() == list(range(0, 148, 4))
+    assert (seen[-1], library.is_grad_enabled()) == ((bool(overlap), False), True)
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_random_draws_keep_their_order():
@@ -130,29 +205,6 @@ def test_a_frameworks_mode_holds_for_every_batch_and_ends(framework, is_inside, 
     with nullcontext() if is_inside else library.no_grad():
         evaluate(slow, batches(), backend=framework if model_has_framework else None)
     assert (seen, library.is_grad_enabled()) == ([False] * 6, True)
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_frameworks_loader_goes_on_from_the_thread_without_gradients(framework, workers):
-    library, seen, before = __import__(framework), [], set(multiprocessing.active_children())
-    data = library.utils.data if framework == "torch" else library.io
-
-    class Numbers(data.Dataset):
-        def __len__(self):
-            return 37
-
-        def __getitem__(self, number):
-            return np.full(2, number, "float32")
-
-    def preprocess(x):
-        seen.append((threading.current_thread().name, library.is_grad_enabled()))
-        return slow(x)
-
-    loader = data.DataLoader(Numbers(), batch_size=4, num_workers=workers)
-    run = evaluate(slow, loader, backend=framework, preprocess=preprocess)
-    assert run.read("output")[:, 0].tolist() == list(range(0, 148, 4))
-    assert (seen[-1], library.is_grad_enabled()) == (("isoeval-ahead", False), True)
-    assert set(multiprocessing.active_children()) <= before
 
 
 def test_work_is_finished_one_behind_and_before_an_error():

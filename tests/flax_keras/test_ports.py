@@ -89,8 +89,7 @@ def test_evaluating_is_inference_and_changes_nothing(build, data, ported):
 
 def test_a_run_resumes_with_the_same_model_and_no_other(ported, tmp_path):
     isoeval.evaluate(randomised(cnn(ported)), IMAGES, out=tmp_path / "run", resume=True)
-    with pytest.warns(isoeval.IsoevalWarning, match="only weights and usual settings"):
-        isoeval.evaluate(randomised(cnn(ported)), IMAGES, out=tmp_path / "run", resume=True)
+    isoeval.evaluate(randomised(cnn(ported)), IMAGES, out=tmp_path / "run", resume=True)
     with pytest.raises(isoeval.RunError):
         isoeval.evaluate(cnn(ported), IMAGES, out=tmp_path / "run", resume=True)
 

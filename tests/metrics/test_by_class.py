@@ -113,10 +113,10 @@ def test_nan_scores_predict_no_class():
     assert measured(["recall", "confusion"], scores, np.zeros((2, 70), int))["recall"] == 0.5
 
 
-def test_doubtful_values_get_a_warning():
-    with pytest.warns(isoeval.IsoevalWarning, match="look like probabilities"):
+def test_scores_that_do_not_fit_are_refused():
+    with pytest.raises(MetricError, match="the scores are probabilities"):
         measured("cross_entropy", np.float32([[0.2, 0.8]]), [1])
-    with pytest.warns(isoeval.IsoevalWarning, match="3 scores, and the data 2 classes"):
+    with pytest.raises(MetricError, match="3 scores, and the data 2 classes"):
         measured("accuracy", np.ones((1, 3)), ["a"], classes="a,b")
     with pytest.warns(isoeval.IsoevalWarning, match="No output equals its label"):
         measured("accuracy", ["POS", "NEG"], ["pos", "neg"])

@@ -199,3 +199,17 @@ def test_arguments_go_by_their_names_and_in_the_form_that_a_metric_reads():
     assert of(torchmetrics.text.SacreBLEUScore(), same, same) == of(torchmetrics.text.BLEUScore(), same, same) == 1
     labels = np.array([[0, 0, 1]])
     assert of(Metric(torchmetrics.Accuracy("multiclass", num_classes=3), axis=2), np.eye(3)[labels], labels) == 1
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("outputs", [None, False])
+def test_an_object_that_looks_for_logits_in_each_batch_gets_all_rows_at_once(outputs):
+    import torchmetrics
+    from sklearn.metrics import roc_auc_score
+
+    random = np.random.default_rng(0)
+    logits = np.sort(random.normal(size=3000)).astype("float32")  # Hundreds in a row are between 0 and 1.
+    labels = (logits + random.normal(size=3000) > 0).astype("int64")
+    metric = {"auc": torchmetrics.AUROC("binary")}
+    run = evaluate(lambda x: x, {"x": logits, "labels": labels}, batch_size=2, metrics=metric, outputs=outputs)
+    assert run.metrics["auc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-6)

@@ -78,7 +78,7 @@ def test_a_run_without_outputs_resumes_and_keeps_each_samples_share(format, tmp_
         with pytest.raises(RunError, match=message):
             run_of(tmp_path, **{"outputs": False, **change}, resume=True)
     (model, seen), whole = stopping_at(None), run_of()
-    assert (run_of(tmp_path, model, outputs=False, resume=True).metrics, sum(seen)) == (whole.metrics, 136)
+    assert (run_of(tmp_path, model, outputs=False, resume=True).metrics, sum(seen)) == (whole.metrics, 136 + 64)
     run = open_run(tmp_path)
     assert list(run.fields) == ["labels/label", "keep/source"]
     assert run.score(["iou", "perplexity", "accuracy"], by="source") == whole.score(

@@ -16,12 +16,13 @@ import numpy as np
 import pytest
 
 import isoeval
-from isoeval import IsoevalWarning, RunError, evaluate
+from isoeval import RunError, evaluate
 from tests.models import unfinished
 from tests.models.unfinished import FIXTURES, X, begin, linked_onnx, resume
 from tests.support import nn_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*(quantize|[Ss]parse):UserWarning")
+RELEASES = ["59f0302", "16304b2"]
 TOKENS = np.arange(32).reshape(8, 4)
 
 
@@ -59,7 +60,12 @@ def build(framework):
 
         def forward(self, x):
             self.note(x)
-            return self.squash(self.act(self.norm(self.fc(x)))) * self.scale * self.scaling["default"]
+            return (
+                self.squash(self.act(self.norm(self.fc(x))))
+                * self.scale
+                * self.scaling["default"]
+                / self.options.temperature
+            )
 
         def note(self, x):
             self.calls += 1
@@ -77,24 +83,22 @@ def refused(model, folder, message, x=X):
 
 @pytest.mark.frameworks
 @pytest.mark.parametrize("wrap", [lambda net: net, lambda net: lambda x: net(x)], ids=["module", "function"])
-def test_a_changed_setting_is_refused_by_name(framework, wrap, tmp_path):
-    library, nn, eps = seed(framework), nn_of(framework), "eps" if framework == "torch" else "_epsilon"
+def test_a_changed_setting_is_refused(framework, wrap, tmp_path):
+    nn, eps = nn_of(framework), "eps" if framework == "torch" else "_epsilon"
     changes = {
         "scale": lambda net: setattr(type(net), "scale", 0.5),
         "scaling": lambda net: net.scaling.update(default=1.0),
-        eps: lambda net: setattr(net.norm, eps, 0.1),
+        eps: lambda net: setattr(net.norm, eps, 1e-3),
         "act": lambda net: setattr(net, "act", nn.Tanh()),
         "squash": lambda net: setattr(net, "squash", nn.functional.relu),
-        "pooling": lambda net: setattr(net, "pooling", Pooling.MAX),
         "options.temperature": lambda net: setattr(net.options, "temperature", 2.0),
-        "precision": lambda net: setattr(net, "precision", library.float16),
         "hooks": lambda net: net.fc.register_forward_pre_hook(lambda layer, inputs: inputs[0] * 2),
     }
     options = {"out": tmp_path, "backend": framework}
     evaluate(wrap(build(framework)), X, **options)
-    for name, change in changes.items():
+    for change in changes.values():
         change(net := build(framework))
-        with pytest.raises(RunError, match=f"Cannot resume.*settings? .*'{name}'"):
+        with pytest.raises(RunError, match=r"Cannot resume.*The model has changed"):
             evaluate(wrap(net), X, resume=True, **options)
     evaluate(wrap(build(framework)), X, resume=True, **options)
 
@@ -110,15 +114,6 @@ def test_what_a_module_changes_as_it_runs_is_no_setting(framework, tmp_path):
     resume(net, tmp_path)
     with isoeval.cache_module(net.norm):
         resume(net, tmp_path)
-
-
-@pytest.mark.frameworks
-def test_the_mode_counts_for_a_module_that_a_plain_function_calls(tmp_path):
-    net = build("torch")
-    evaluate(lambda x: net(x), X, out=tmp_path, backend="torch")
-    net.eval()
-    with pytest.raises(RunError, match="setting 'training'"):
-        evaluate(lambda x: net(x), X, out=tmp_path, backend="torch", resume=True)
 
 
 def stock_layers(framework):
@@ -166,7 +161,7 @@ def test_a_transformers_model_resumes_from_another_path_but_not_with_another_con
     net(isoeval.convert(TOKENS, "torch"), output_hidden_states=True)
     for same in (net, load(tmp_path / "b"), made):
         resume(same, folder, TOKENS)
-    refused(load(tmp_path / "a", layer_norm_eps=0.1), folder, "'config.layer_norm_eps'", TOKENS)
+    refused(load(tmp_path / "a", layer_norm_eps=0.1), folder, "The model has changed", TOKENS)
 
 
 def small(number=0, eps=1e-5):
@@ -190,8 +185,8 @@ def test_torchscript_modules_evaluate_and_resume(how, tmp_path):
     expected = net(isoeval.convert(X, "torch")).detach().numpy()
     np.testing.assert_allclose(evaluate(net, {"input": X, "labels": np.zeros(8)}).read("output"), expected, atol=1e-5)
     begin(net, tmp_path)
-    refused(scripted(how, small(1)), tmp_path, "weights")
-    refused(scripted(how, small(eps=0.1)), tmp_path, "setting")
+    refused(scripted(how, small(1)), tmp_path, "weights have changed|The model has changed")
+    refused(scripted(how, small(eps=0.1)), tmp_path, "The model has changed")
     resume(net, tmp_path)
     resume(scripted(how, small()), tmp_path)
 
@@ -231,43 +226,22 @@ def sparse(number):
 @pytest.mark.parametrize("make", [dynamic, static, sparse, lambda number: scripted("traced", dynamic(number))])
 def test_quantised_and_sparse_weights_are_checked(make, tmp_path):
     begin(net := make(0), tmp_path)
-    refused(make(1), tmp_path, "weights")
+    refused(make(1), tmp_path, "weights have changed|The model has changed")
     resume(net, tmp_path)
     resume(make(0), tmp_path)
-
-
-class Hostile:
-    def __getattribute__(self, name):
-        raise RuntimeError("no")
-
-
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [(Hostile, "cannot be read"), (lambda: [{"n": [n]} for n in range(100_000)], "holds too many values")],
-)
-def test_what_cannot_be_read_is_said_on_resuming_and_the_rest_is_still_checked(make, reason, tmp_path):
-    held, weights = make(), [{"scale": np.ones(4)}]
-
-    def model(x):
-        return x * weights[0]["scale"] * (held is not None)
-
-    begin(model, tmp_path)
-    with pytest.warns(IsoevalWarning, match=f"not checked.*'held' {reason}"):
-        resume(model, tmp_path)
-    weights[0]["scale"] += 1
-    refused(model, tmp_path, "other tensors")
 
 
 @pytest.mark.parametrize(
     "name",
     ["numpy_closure", *(pytest.param(n, marks=pytest.mark.frameworks) for n in ("torch_module", "paddle_layer"))],
 )
-def test_a_run_that_the_first_release_left_resumes_unless_a_tensor_has_changed(name, tmp_path):
-    make, folder = getattr(unfinished, name), shutil.copytree(FIXTURES / name, tmp_path / "run")
-    refused(make(3.0), folder, "other tensors that the model uses have changed")
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_run_that_a_release_left_resumes_unless_a_tensor_has_changed(name, release, tmp_path):
+    make, folder = getattr(unfinished, name), shutil.copytree(FIXTURES / release / name, tmp_path / "run")
+    refused(make(3.0), folder, "The model has changed")
     isoeval.assert_same(resume(make(2.0), folder), evaluate(make(2.0), unfinished.batches()))
     resume(make(2.0), folder)
-    refused(make(3.0), folder, "other tensors that the model uses have changed")
+    refused(make(3.0), folder, "The model has changed")
 
 
 @pytest.mark.frameworks
@@ -275,8 +249,17 @@ def test_external_data_behind_a_link_counts(tmp_path):
     begin(model := linked_onnx(tmp_path, 2.0), tmp_path / "run")
     refused(linked_onnx(tmp_path, 3.0), tmp_path / "run", "the model file has changed")
     resume(model, tmp_path / "run")
-    with pytest.warns(IsoevalWarning, match="external data"):
-        resume(model, shutil.copytree(FIXTURES / "linked_onnx", tmp_path / "released"))
+    for release in RELEASES:
+        folder = shutil.copytree(FIXTURES / release / "linked_onnx", tmp_path / release)
+        refused(linked_onnx(tmp_path / f"{release}-other", 3.0), folder, "model (file )?has changed")
+        resume(model, folder)
+
+
+def test_a_run_without_outputs_that_a_release_left_resumes(tmp_path):
+    folder = shutil.copytree(FIXTURES / "16304b2" / "no_outputs", tmp_path / "run")
+    with pytest.raises(RunError, match="The model has changed"):
+        unfinished.without_outputs(3.0, folder, resume=True)
+    assert unfinished.without_outputs(2.0, folder, resume=True).metrics == unfinished.without_outputs(2.0, None).metrics
 
 
 ELSEWHERE = """

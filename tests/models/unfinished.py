@@ -1,7 +1,8 @@
-"""Models and interrupted runs. With the first release on its path, running this writes fixtures/unfinished-v1."""
+"""Models and interrupted runs. With a release on its path, running this with its name writes that one's fixtures."""
 
 import contextlib
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -63,6 +64,11 @@ def numpy_closure(value):
     return lambda x: x @ weight
 
 
+def without_outputs(value, folder, stop=False, **options):
+    data = ({**batch, "labels": batch["x"]} for batch in batches(stop=stop))
+    return isoeval.evaluate(numpy_closure(value), data, out=folder, outputs=False, metrics="mse", **options)
+
+
 def linked_onnx(folder, value):
     """Lay a model out as Hugging Face's cache does: each file is a link to a blob."""
     import onnx
@@ -83,7 +89,9 @@ def linked_onnx(folder, value):
 
 if __name__ == "__main__":
     for make in (torch_module, paddle_layer, numpy_closure):
-        begin(make(2.0), FIXTURES / make.__name__)
+        begin(make(2.0), FIXTURES / sys.argv[1] / make.__name__)
+    with contextlib.suppress(InterruptedError):
+        without_outputs(2.0, FIXTURES / sys.argv[1] / "no_outputs", stop=True)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        begin(str(linked_onnx(Path.cwd(), 2.0).relative_to(Path.cwd())), FIXTURES / "linked_onnx")
+        begin(str(linked_onnx(Path.cwd(), 2.0).relative_to(Path.cwd())), FIXTURES / sys.argv[1] / "linked_onnx")

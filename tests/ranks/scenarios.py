@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from contextlib import nullcontext
 from pathlib import Path
 
 import ml_dtypes
@@ -98,7 +97,7 @@ def accumulating():
     accumulator = ResultsAccumulator(200, max_bytes="16MiB")
     for number in range(RANK, 200, SIZE):
         accumulator.update([199 - number], preds=own(np.full((1, 2**18), 199 - number, "float32")))
-        assert accumulator._store.recent.nbytes <= 16 * 2**20
+        assert accumulator._store.nbytes <= 16 * 2**20
     seen = [(b["index"].tolist(), host(b["preds"]).mean(1).tolist()) for b in accumulator.batches(3)]
     assert [i for index, _ in seen for i in index] == [v for _, values in seen for v in values] == list(range(200))
 
@@ -198,14 +197,51 @@ class Cropped:
         return np.random.default_rng().random(2), self.labels[place]
 
 
+class NumberedCrops(Cropped):
+    def __getitem__(self, place):
+        return dict(zip(["x", "labels"], super().__getitem__(place), strict=True), index=place)
+
+
+def other_models():
+    library = __import__("paddle" if ENGINE == "paddle" else "torch")
+    norm = (library.nn.BatchNorm1D if ENGINE == "paddle" else library.nn.BatchNorm1d)(4)
+    mean = host(norm._mean if ENGINE == "paddle" else norm.running_mean)
+    right = evaluate(norm, X, group=False).read("output")
+    if ENGINE == "torch":  # Training leaves each rank of a data-parallel wrapper with statistics of its own.
+        wrapped = library.nn.parallel.DistributedDataParallel(norm)
+        mean += RANK
+        np.testing.assert_array_equal(evaluate(wrapped, X).read("output"), right)
+        assert mean.tolist() == [RANK] * 4
+    mean[:] = RANK
+    for model in (norm, lambda x: norm(x)):
+        with pytest.raises(isoeval.ModelError, match="weights differ between rank 0 and rank 1"):
+            evaluate(model, X, backend=library.__name__)
+
+    def batches(starts):
+        return ({"index": np.arange(start, start + 10), "x": X[start : start + 10]} for start in starts)
+
+    def interrupted():
+        yield from batches([0, 10])
+        raise KeyboardInterrupt
+
+    if RANK == 0:
+        with pytest.raises(KeyboardInterrupt):
+            evaluate(lambda x: x, interrupted(), out=FOLDER / "run", group=False)
+    isoeval.gather(None)
+    # Only rank 0 meets stored samples, and yet rank 1 must keep no row of the changed model.
+    with pytest.raises(isoeval.IsoevalError, match="The model has changed"):
+        evaluate(lambda x: -x, batches([[0, 10], [20, 30]][RANK]), out=FOLDER / "run", resume=True)
+    assert not list((FOLDER / "run").glob(f"*-a1-r{RANK}*"))
+
+
 def uneven_data():
     order = np.arange(100)
     order[[10, 11]] = order[[10, 11]] if RANK == 0 else order[[11, 10]]
-    for data in ((X[order], Y[order]), Cropped([RANK] * 9)):
-        with pytest.raises(DataError, match="The data differs between rank 0"):
-            evaluate(lambda x: x, data)
-    with pytest.warns(isoeval.IsoevalWarning, match="cannot be checked") if RANK == 0 else nullcontext():
-        assert len(evaluate(lambda x: x, Cropped([0] * 9))) == 9
+    with pytest.raises(DataError, match="The data differs between rank 0"):
+        evaluate(lambda x: x, (X[order], Y[order]))
+    with pytest.raises(DataError, match="differ each time they are loaded"):
+        evaluate(lambda x: x, Cropped([0] * 9))
+    assert len(evaluate(lambda x: x, NumberedCrops([0] * 9), batch_size=3)) == 9
     # Rank 1's only batch has two rows of two values, which could as well be two outputs.
     assert evaluate(lambda x: [row[:2] for row in x], X[:34]).read("output").tolist() == X[:34, :2].tolist()
     with pytest.raises(DataError, match="ignore=1"):

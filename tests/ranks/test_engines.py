@@ -19,6 +19,12 @@ def test_data_and_options_that_differ_between_ranks_are_noticed(engine, tmp_path
     assert not any(codes), output
 
 
+@pytest.mark.frameworks
+def test_other_weights_on_a_rank_and_a_changed_model_are_refused(engine, tmp_path):
+    codes, output = run_scenario(engine, 2, "other_models", tmp_path)
+    assert not any(codes), output
+
+
 @pytest.mark.parametrize(
     ("scenario", "count", "message"),
     [

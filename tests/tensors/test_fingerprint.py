@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import isoeval
 from isoeval import fingerprint
-from isoeval.host import chunks_of
+from isoeval.base.host import chunks_of
 from tests.support import run_python
 
 Point = namedtuple("Point", "x y")

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isoeval
-from isoeval.tensors.columns import Column
-from isoeval.tensors.indices import first_copies
-from isoeval.tensors.slabs import Slabs, stretches_of
+from isoeval.base.columns import Column
+from isoeval.base.indices import first_copies
+from isoeval.base.slabs import Slabs, stretches_of
 
 
 @given(st.lists(st.integers(0, 39), min_size=1, max_size=60))

@@ -85,23 +85,6 @@ def clocks_and_memory(subject: Subject) -> None:
         expect(found is None or found >= subject.tensors.nbytes(tensor), str(found), "None, or at least 4 MiB")
 
 
-@rule("TRANSFER-005", "transfers", "modules", call="transfers.thread_modes()")
-def modes_are_told_apart(subject: Subject) -> None:
-    """A thread's modes are equal from one call to the next, and differ in inference and under autocast."""
-    transfers, modules = subject.backend.transfers, subject.backend.modules
-    usual, autocast = transfers.thread_modes(), modules.numeric_state().get("autocast")
-    subject.given("inference")
-    with modules.inference(None):
-        expect(transfers.thread_modes() != usual, f"{usual}, as without it", "other modes")
-    for setting, switched in subject.kit.numeric_switches().items():
-        subject.given(setting)
-        with switched():
-            is_changed = modules.numeric_state().get("autocast") != autocast
-            expect(not is_changed or transfers.thread_modes() != usual, f"{usual}, as without it", "other modes")
-    subject.given("the thread as it was")
-    expect_equal(transfers.thread_modes(), usual)
-
-
 @rule("REDUCE-001", "reductions", "transfers", "tensors", call="reductions.best_classes(), reductions.classes_ahead()")
 def classes_are_ranked(subject: Subject) -> None:
     """The best class, and the classes ahead of a label, put the lower class first in a tie, and are -1 beside a NaN."""

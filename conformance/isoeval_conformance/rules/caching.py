@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import warnings
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 import isoeval
 from isoeval.plugin_api import Array
-from isoeval_conformance.expectations import NotApplicable, expect, expect_close, expect_equal, expect_refusal
+from isoeval_conformance.expectations import NotApplicable, expect, expect_close, expect_equal
 from isoeval_conformance.inputs import array_of, model_inputs, model_outputs, model_weights
 from isoeval_conformance.rule import rule
 from isoeval_conformance.rules.modules import expect_outputs, new_model, weights_in
@@ -52,10 +53,10 @@ def repeats_are_hits(subject: Subject) -> None:
 @rule("GUARD-002", *NEEDS, call="model(x) after isoeval.cache_module(model)")
 def weight_changes_are_seen(subject: Subject) -> None:
     """After every way of changing a weight, a cached module gives the new result."""
-    for way, double in subject.kit.weight_updates().items():
+    for (way, double), verify in itertools.product(subject.kit.weight_updates().items(), ("full", "sampled")):
         model = new_model(subject)
-        subject.given(f"the kit's model, cached, before and after {way}")
-        with isoeval.cache_module(model) as handle:
+        subject.given(f"the kit's model, cached with verify={verify!r}, before and after {way}")
+        with isoeval.cache_module(model, verify=verify) as handle:
             for _ in range(2):
                 expect_outputs(subject, model, model_weights())
             double(model)
@@ -233,16 +234,15 @@ def noted_changes_are_seen(subject: Subject) -> None:
         expect_equal({"holds before": before, "after": holds()}, {"holds before": True, "after": False})
 
 
-@rule("GUARD-014", *NEEDS, call="isoeval.evaluate(model, x, out=folder, resume=True)")
-def unusual_state_is_compared(subject: Subject) -> None:
-    """A run resumes with an equal model, and not with one whose scripted, packed or derived state differs."""
-    x = np.ones((3, 4), "float32")
+@rule("GUARD-014", *NEEDS, call="model(x) after isoeval.cache_module(model)")
+def unusual_state_gives_no_stale_result(subject: Subject) -> None:
+    """Models whose scripted, packed or derived state differs get their own results from one store."""
+    x, store = subject.tensor(np.ones((3, 4), "float32")), isoeval.MemoryCache()
     for name, make in subject.kit.odd_models().items():
-        evaluate = partial(isoeval.evaluate, data=x, out=subject.folder() / "run", resume=True)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", isoeval.IsoevalWarning)
-            subject.given(f"{name}: the same again, and an equal one")
-            for model in (first := make(1), first, make(1)):
-                evaluate(model)
-            subject.given(f"{name}: a different one")
-            expect_refusal(isoeval.RunError, evaluate, make(2))
+        subject.given(name)
+        for model in (make(1), make(2)):
+            with warnings.catch_warnings(), subject.backend.modules.inference(model):
+                warnings.simplefilter("ignore", isoeval.IsoevalWarning)  # It may bypass.
+                expected = isoeval.fingerprint(model(x))
+                with isoeval.cache_module(model, store):
+                    expect_equal([isoeval.fingerprint(model(x)) for _ in range(2)], [expected] * 2)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import DataError
+from isoeval.base.errors import DataError
+from isoeval.base.trees import MAX_DEPTH, Structure, flatten, kind_of, rebuild
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
-from isoeval.trees import MAX_DEPTH, Structure, flatten, kind_of, rebuild
 
 # What a value counts for at least, so that a bound in bytes also bounds the number of entries.
 LEAST_BYTES = 64

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.host import Array
+from isoeval.base.host import Array
 from isoeval.plugins.backend import Backend
 
 # Words of 16 bits times a key of 22, added over 2**14 words, stay below 2**53. So float64 is exact, in any order.

@@ -10,14 +10,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from isoeval.base.errors import DataError, IsoevalError, IsoevalWarning
+from isoeval.base.paths import PathLike, as_path
+from isoeval.base.protocols import CacheStats
+from isoeval.base.sizes import Size, parse_size
 from isoeval.cache.entries import decode_entry, encode_entry
 from isoeval.cache.folder import Folder
 from isoeval.cache.locks import LOCK
 from isoeval.cache.memory import MemoryCache, checked_key, owner_of_key
-from isoeval.errors import DataError, IsoevalError, IsoevalWarning
-from isoeval.paths import PathLike, as_path
-from isoeval.protocols import CacheStats
-from isoeval.sizes import Size, parse_size
 
 _log = logging.getLogger("isoeval")
 _ABSENT = object()

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from cachetools import LRUCache
+
+from isoeval.base.errors import DataError, IsoevalWarning, UnsupportedError
+from isoeval.base.protocols import Cache, CacheStats
 from isoeval.cache import flights
+from isoeval.cache.conditions import Conditions, Observation, digest_of, still_hold
 from isoeval.cache.copies import copy_tree
 from isoeval.cache.flights import ABSENT
 from isoeval.cache.guard import Guard, Snapshot
+from isoeval.cache.keys import contents_of
 from isoeval.cache.locks import LOCK
 from isoeval.cache.memory import MemoryCache
-from isoeval.errors import DataError, IsoevalWarning, UnsupportedError
 from isoeval.plugins.backend import Backend
-from isoeval.protocols import Cache, CacheStats
 from isoeval.tensors.fingerprint import new_hasher
 from isoeval.tensors.leaves import tensor_backend
 
@@ -24,8 +29,20 @@ REFUSALS = (DataError, UnsupportedError)
 _log = logging.getLogger("isoeval")
 _BYPASSES_BEFORE_WARNING = 3
 
-# Given the places of the keys that are missing: their values, and why these must not be kept, if they must not.
-Compute = Callable[[list[int]], tuple[Sequence[Any], str | None]]
+# In place of a value, a dict of the value and of these conditions.
+_IF = "__isoeval_if__"
+
+
+class Computed(NamedTuple):
+    """Some computed values, why they must not be kept if they must not, and what must hold for them to be used."""
+
+    values: Sequence[Any]
+    problem: str | None
+    conditions: Conditions
+
+
+# Takes the places of the keys that are missing.
+Compute = Callable[[list[int]], Computed]
 
 
 class Key(NamedTuple):
@@ -80,7 +97,12 @@ class Engine:
         # Keys that may outlive the process keep the one hash that all processes share.
         self.hashes_on_device = self._is_private and algorithm != "sha256"
         self._salt = salt if self._is_private else ""
-        self._copy: Callable[[Any], Any] = (lambda value: value) if getattr(store, "_weak", False) else copy_tree
+        self._is_weak = getattr(store, "_weak", False)
+        self._copy: Callable[[Any], Any] = (lambda value: value) if self._is_weak else copy_tree
+        # A weak store holds the value alone.
+        self._weak_conditions: dict[str, Conditions] = {}
+        self._left_by_draws: deque[tuple[str, Any]] = deque(maxlen=32)
+        self._undrawn_in: LRUCache[tuple[str, ...], str] = LRUCache(1024)
         self._settings: tuple[Any, Any] | None = None
         self._owners: set[str] = set()
         self._hits = self._misses = self._bypasses = 0
@@ -99,7 +121,7 @@ class Engine:
             return
         snapshot = self.guard.snapshot()
         is_known = not (snapshot.dependencies.unreadable or snapshot.unknown)
-        forget({*self._owners, self._salt + snapshot.identity()} if is_known else self._owners)
+        forget({*self._owners, self._salt + snapshot.identity(reads_all=True)} if is_known else self._owners)
 
     def hasher(self, backends: Iterable[Backend]) -> Any:
         """Return a hash object already updated with the backends' versions and numeric settings."""
@@ -128,10 +150,12 @@ class Engine:
         """
         owner, calls = self._salt + key.identity, key.calls
         if lend and type(self.store) is MemoryCache and (lent := self.store.__isoeval_lend__(owner, calls)):
-            self.count(hits=len(lent))
-            return lent
+            lent = [self._if_valid("", entry) for entry in lent]
+            if all(value is not ABSENT for value in lent):
+                self.count(hits=len(lent))
+                return lent
         if self._is_private and len(calls) == 1 and (name := f"{owner}/{calls[0]}") in self.store:  # type: ignore[operator]
-            value = self.store.get(name, ABSENT)
+            value = self._get(name)
             if value is not ABSENT:
                 self.count(hits=1)
                 return [value]
@@ -156,6 +180,30 @@ class Engine:
             wanted = [place for place in followed if values[place] is ABSENT]
         return values
 
+    def observe(self, key: Key, call: Callable[[], Any], has_same_arguments: Callable[[], bool]) -> Computed:
+        """Make a call, and see whether a hit would do all that it does."""
+        with Observation(key.snapshot.texts) as observed:
+            result = call()
+        try:
+            conditions = observed.files()
+            if observed.has_drawn:
+                with LOCK:
+                    self._left_by_draws.extend(observed.moved.items())
+                raise DataError("it draws random numbers. Turn that off, or cache a part of it that draws none")
+            if not has_same_arguments():
+                raise DataError("it changes its arguments in place, or a file that they name. Have it work on a copy")
+            if gradient_flows(contents_of({"": result}).leaves):
+                raise DataError("its result needs a gradient")
+        except REFUSALS as error:
+            return Computed([result], str(error), {})
+        # A call that seeds and then draws seems to draw nothing, in the one state that it leaves behind. So its
+        # result holds only for that state, until the same call has left another one alone too.
+        with LOCK:
+            for name in (name for name, state in observed.before.items() if (name, state) in self._left_by_draws):
+                if self._undrawn_in.setdefault((name, *key.calls), digest := digest_of(name)) == digest:
+                    conditions[name] = digest
+        return Computed([result], self.guard.change_since(key.snapshot, key.identity), conditions)
+
     def count(self, hits: int, misses: int = 0) -> None:
         """Add hits and misses, of calls or of rows, to the statistics."""
         with LOCK:
@@ -169,13 +217,12 @@ class Engine:
     def _lead(self, key: Key, led: dict[int, flights.Flight], values: list[Any], compute: Compute) -> None:
         owner, calls = self._salt + key.identity, key.calls
         for place in led:
-            values[place] = self.store.get(f"{owner}/{calls[place]}", ABSENT)
+            values[place] = self._get(f"{owner}/{calls[place]}")
         if missing := [place for place in led if values[place] is ABSENT]:
-            computed, problem = compute(missing)
+            computed, problem, conditions = compute(missing)
             for place, value in zip(missing, computed, strict=True):
                 values[place] = value
-            problem = problem or self.guard.change_since(key.snapshot, key.identity)
-            if problem := problem or self._keep(key.snapshot, owner, {calls[p]: values[p] for p in missing}):
+            if problem := problem or self._keep({f"{owner}/{calls[p]}": values[p] for p in missing}, conditions):
                 self.bypass(problem)
                 return
         self._owners.add(owner)
@@ -184,14 +231,22 @@ class Engine:
             if flight.close():
                 flight.value = self._copy(values[place])
 
-    def _keep(self, snapshot: Snapshot, owner: str, values: dict[str, Any]) -> str | None:
+    def _get(self, name: str) -> Any:
+        return self._if_valid(name, self.store.get(name, ABSENT))
+
+    def _if_valid(self, name: str, entry: Any) -> Any:
+        """Return an entry's value, or ``ABSENT`` if a file that it was computed from has changed."""
+        value, conditions = entry, self._weak_conditions.get(name)
+        if type(entry) is dict and _IF in entry:
+            value, conditions = entry["value"], entry[_IF]
+        return value if not conditions or still_hold(conditions) else ABSENT
+
+    def _keep(self, values: dict[str, Any], conditions: Conditions) -> str | None:
         try:
-            if not self._is_private:
-                # A change that sampling has missed must not reach other processes under the old identity.
-                owner = snapshot.identity(afresh=True)
-                self._owners.add(owner)
-            for call, value in values.items():
-                self.store.put(f"{owner}/{call}", value)
+            for name, value in values.items():
+                if self._is_weak and (conditions or name in self._weak_conditions):
+                    self._weak_conditions[name] = conditions
+                self.store.put(name, {_IF: conditions, "value": value} if conditions and not self._is_weak else value)
         except REFUSALS as error:
             return f"its result cannot be kept: {error}"
         return None

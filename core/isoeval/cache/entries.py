@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from isoeval.errors import DataError
-from isoeval.host import Array
+from isoeval.base.errors import DataError
+from isoeval.base.host import Array
+from isoeval.base.trees import flatten, rebuild
 from isoeval.tensors.codec import decode_tree, encode_tree
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.trees import flatten, rebuild
 
 _MAGIC = b"isoeval-cache\n"
 _VERSION = 1

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import filelock
 import numpy as np
 
-from isoeval.host import Array
+from isoeval.base.host import Array
 
 LEDGER_BYTES = 16
 

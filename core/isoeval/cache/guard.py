@@ -2,42 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from operator import is_
+from pathlib import PurePath
+from typing import Any
 
+from isoeval.base.errors import DataError
+from isoeval.cache.dependencies.libraries import is_library, module_name, qualified
+from isoeval.cache.dependencies.snapshot import DependencySnapshot, snapshot_of
 from isoeval.cache.hashing import hash_tensor
-from isoeval.cache.keys import placement
-from isoeval.dependencies.libraries import is_library, module_name, qualified
-from isoeval.dependencies.snapshot import DependencySnapshot, snapshot_of
-from isoeval.plugins.backend import Backend
-from isoeval.sampling import HostSamples
+from isoeval.cache.keys import feed_arguments, gradient_of, placement
+from isoeval.cache.weights import TensorCheck
 from isoeval.tensors.fingerprint import new_hasher
 
-# A tensor without a version counter, such as NumPy's, is read in full at each call if it is at most this large.
-_READ_AT_EACH_CALL = 1024**2
-# The tensors that are no parameters are read in full after each computed call if together they are at most this large.
-_READ_AFTER_EACH_MISS = 64 * 1024**2
-
-_Tensors = list[tuple[Backend, Any]]
-
-
-class _Digests(NamedTuple):
-    identity: str
-    of_buffers: str
-    checks: list[Callable[[], bool]]
+# Part of every identity. It changes when keys come to cover more, so that older entries are misses.
+_KEY_VERSION = b"2"
 
 
 class Snapshot:
     """The dependencies, with the state of their tensors when the identity was last computed."""
 
-    def __init__(self, dependencies: DependencySnapshot, algorithm: str, classes: dict[str, type]) -> None:
+    def __init__(self, dependencies: DependencySnapshot, algorithm: str, roots: Sequence[Any], is_full: bool) -> None:
         self.dependencies = dependencies
-        self.classes = classes
+        self.roots = roots
         self._algorithm = algorithm
-        self._tensors = [(backend, tensor) for backend, found in dependencies.tensors.items() for tensor in found]
-        self._buffers = [pair for pair in self._tensors if id(pair[1]) not in dependencies.parameters]
-        self._digests: _Digests | None = None
+        self._is_full = is_full
+        self._known: tuple[TensorCheck, str] | None = None
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -62,79 +54,76 @@ class Snapshot:
         )
 
     @cached_property
-    def buffer_bytes(self) -> int:
-        """The total size of the tensors that are not parameters."""
-        return sum(backend.tensors.nbytes(tensor) for backend, tensor in self._buffers)
+    def texts(self) -> list[str]:
+        """The values of variables and attributes, and the strings in the code, that could name a file."""
+        values = (*self.dependencies.settings.values(), *self.dependencies.names)
+        texts = {os.fspath(value) for value in values if issubclass(type(value), (str, PurePath))}
+        return sorted(text for text in texts if "." in text or os.sep in text)
 
     def needs_gradient(self) -> bool:
         """Return whether gradients are enabled and any of the tensors requires one."""
         found = self.dependencies.tensors.items()
         return any("caching" in b.capabilities and b.caching.needs_gradient(tensors) for b, tensors in found)
 
-    def identity(self, afresh: bool = False) -> str:
-        """Return the digest. The tensors are rehashed in full only with ``afresh``, or if one appears changed."""
-        digests = self._digests
-        if afresh or digests is None or not all(check() for check in digests.checks):
-            # The checks first: a change in between then shows at the next call.
-            checks = [_check_for(backend, tensors) for backend, tensors in self.dependencies.tensors.items()]
-            digests = self._digests = _Digests(self._digest(self._tensors), self._digest(self._buffers), checks)
-        return digests.identity
-
-    def buffers_have_changed(self) -> bool:
-        """Rehash the non-parameter tensors, and return whether they changed since the identity was computed."""
-        return self._digests is not None and self._digest(self._buffers) != self._digests.of_buffers
-
-    def _digest(self, tensors: _Tensors) -> str:
-        hasher = self._of_words.copy()
-        for backend, tensor in tensors:
-            hasher.update(placement(backend, tensor))
-            hash_tensor(backend, tensor, hasher)
+    def identity(self, reads_all: bool = False) -> str:
+        """Return the digest. With ``verify="sampled"`` it may miss a change to few values, unless it ``reads_all``."""
+        tensors, known = self.dependencies.tensors, self._known
+        if known is None or not known[0].holds(reads_all or self._is_full):
+            # The check first: a change in between then shows at the next call.
+            check, hasher = TensorCheck(tensors, self._is_full), self._of_words.copy()
+            for backend, own in tensors.items():
+                for tensor in own:
+                    hasher.update(placement(backend, tensor))
+                    hash_tensor(backend, tensor, hasher)
+            known = self._known = check, hasher.hexdigest()
+        if "grad" not in self.dependencies.names:
+            return known[1]
+        hasher = new_hasher(self._algorithm)
+        feed_arguments({known[1]: [gradient_of(b, tensor) for b, own in tensors.items() for tensor in own]}, hasher)
         return str(hasher.hexdigest())
 
     @cached_property
     def _of_words(self) -> Any:
         hasher = new_hasher(self._algorithm)
-        hasher.update("\n".join(self.dependencies.words).encode("utf-8", "surrogatepass"))
+        hasher.update(_KEY_VERSION + "\n".join(self.dependencies.words).encode("utf-8", "surrogatepass"))
         return hasher
 
 
 class Guard:
-    """Keeps an up-to-date snapshot of a module, or of a function and its ``key``. ``full`` retakes it on each call."""
+    """Keeps an up-to-date snapshot of a module, or of a function and its ``key``."""
 
-    def __init__(self, roots: Sequence[Any], ignore: Any, algorithm: str, full: bool = False) -> None:
+    def __init__(self, roots: Sequence[Any], ignore: Any, algorithm: str, verify: str) -> None:
+        if verify not in ("sampled", "full"):
+            raise DataError(f"verify must be 'sampled' or 'full', not {verify!r}.")
+        self.is_full = verify == "full"
         self._roots = roots
         self._ignore = list(ignore) if type(ignore) in (list, tuple, set, frozenset) else [ignore]
         self._algorithm = algorithm
-        self._full = full
         self._snapshot: Snapshot | None = None
         self._classes: dict[str, type] = {}
-        self._has_computed = self._writes_buffers = False
 
-    def snapshot(self, classes: Iterable[type] = ()) -> Snapshot:
-        """Return a snapshot of the current dependencies. The user's argument ``classes`` join them for good."""
+    def snapshot(self, classes: Iterable[type] = (), objects: Sequence[Any] = ()) -> Snapshot:
+        """Return a snapshot of the dependencies and of a call's ``objects``. The user's ``classes`` join for good."""
         new = {qualified(cls): cls for cls in classes if not is_library(module_name(cls))}
         if new := {name: cls for name, cls in new.items() if self._classes.get(name) is not cls}:
             self._classes = dict(sorted({**self._classes, **new}.items()))
-        snapshot, known = self._snapshot, self._classes
-        if (
-            snapshot is None
-            or self._full
-            or snapshot.classes is not known
-            or not snapshot.dependencies.watchlist.holds()
-        ):
-            roots = [*self._roots, *known.values()]
-            dependencies = snapshot_of(roots, self._ignore)
-            if dependencies.unknown and (read_by_key := self._unknown_read_by_key()):
-                dependencies = snapshot_of(roots, [*self._ignore, *read_by_key])
-            snapshot = self._snapshot = Snapshot(dependencies, self._algorithm, known)
+        return self._current([*self._roots, *objects, *self._classes.values()], self._snapshot)
+
+    def _current(self, roots: Sequence[Any], last: Snapshot | None) -> Snapshot:
+        has_roots = last is not None and len(roots) == len(last.roots) and all(map(is_, roots, last.roots))
+        if last is not None and has_roots and last.dependencies.watchlist.holds():
+            return last
+        dependencies = snapshot_of(roots, self._ignore)
+        if dependencies.unknown and (read_by_key := self._unknown_read_by_key(dependencies)):
+            dependencies = snapshot_of(roots, [*self._ignore, *read_by_key])
+        snapshot = self._snapshot = Snapshot(dependencies, self._algorithm, roots, self.is_full)
         return snapshot
 
-    def _unknown_read_by_key(self) -> list[Any]:
+    def _unknown_read_by_key(self, found: DependencySnapshot) -> list[Any]:
         """Return the objects of unknown types that the code of ``key`` names, and so stands for."""
-        found = snapshot_of(self._roots[1:], self._ignore)
-        names = {*found.names, *(name for code in found.helpers for name in code.co_freevars)}
-        outer_names = [_outermost(found, path, value)[0].rpartition(".")[2] for path, value in found.unknown]
-        return [value for name, (_, value) in zip(outer_names, found.unknown, strict=True) if name in names]
+        of_key = snapshot_of(self._roots[1:], self._ignore)
+        names = {*of_key.names, *(name for code in of_key.helpers for name in code.co_freevars)}
+        return [value for path, value in found.unknown if _outermost(found, path, value)[0].rpartition(".")[2] in names]
 
     @property
     def unknown(self) -> str | None:
@@ -144,14 +133,9 @@ class Guard:
 
     def change_since(self, before: Snapshot, identity: str) -> str | None:
         """After a computed call, describe what changed since ``identity`` was computed, or return None."""
-        after, is_first, self._has_computed = self.snapshot(), not self._has_computed, True
-        if not after.obstacle:
-            # A call may write a few values into a large buffer, such as a preallocated KV cache.
-            is_worth_it = is_first or self._writes_buffers or after.buffer_bytes <= _READ_AFTER_EACH_MISS
-            is_written = is_worth_it and after.buffers_have_changed()
-            self._writes_buffers |= is_written
-            if after.identity(afresh=is_written) == identity:
-                return None
+        after = self._current(before.roots, before)
+        if not after.obstacle and after.identity(reads_all=True) == identity:
+            return None
         if (changed := after.dependencies.first_change(before.dependencies)) is None:
             return (
                 "it changes its state as it runs, which a hit would not do. Have it write into no tensor that it keeps"
@@ -175,22 +159,6 @@ def _outermost(dependencies: DependencySnapshot, path: str, value: Any) -> tuple
         if id(holder) not in modules and origin not in ("builtins", "types") and is_library(origin):
             return outer, holder
     return path, value
-
-
-def _check_for(backend: Backend, tensors: list[Any]) -> Callable[[], bool]:
-    if "caching" in backend.capabilities:
-        return backend.caching.watch(tensors)
-    small = [tensor for tensor in tensors if backend.tensors.nbytes(tensor) <= _READ_AT_EACH_CALL]
-    samples = HostSamples([backend.tensors.to_host(tensor) for tensor in tensors])
-
-    def read() -> tuple[Any, ...]:
-        hasher = new_hasher("xxh3")
-        for tensor in small:
-            hash_tensor(backend, tensor, hasher)
-        return [placement(backend, tensor) for tensor in tensors], hasher.digest(), samples()
-
-    before = read()
-    return lambda: read() == before
 
 
 def _called(path: str) -> str:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from isoeval.base.threads import map_on_threads
 from isoeval.cache.device_hashing import row_digests
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.fingerprint import new_hasher
 from isoeval.tensors.on_device import reducing_backend
-from isoeval.tensors.threads import map_on_threads
 
 _PIECE_BYTES = 1024**2
 _WORTH_IT = 4 * _PIECE_BYTES

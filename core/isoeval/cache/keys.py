@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from isoeval.base.errors import DataError
+from isoeval.base.signatures import signature_of
+from isoeval.base.trees import Structure, flatten
+from isoeval.cache.conditions import digest_of_named
+from isoeval.cache.dependencies.libraries import qualified
+from isoeval.cache.dependencies.objects import is_stateless, own_attributes
 from isoeval.cache.hashing import hash_tensor
-from isoeval.dependencies.libraries import qualified
-from isoeval.errors import DataError
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
-from isoeval.signatures import signature_of
 from isoeval.tensors.fingerprint import feed_leaf, fingerprint
-from isoeval.tensors.leaves import tensor_backend
-from isoeval.trees import Structure, flatten
+from isoeval.tensors.leaves import is_listlike_array, tensor_backend
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -32,6 +37,7 @@ class Binder:
         self._skipped = sum(p.kind is p.POSITIONAL_ONLY for p in parameters)
         self._defaults = {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
         first = parameters[0] if parameters else None
+        self.first = first and first.name
         self._lone = first and first.kind is first.POSITIONAL_OR_KEYWORD and first.default is first.empty and first.name
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
@@ -70,7 +76,7 @@ def feed_structure(node: Structure, hasher: Any) -> None:
     plain = node.cls in (dict, list, tuple)
     keys = node.keys if all(type(key) in _PLAIN for key in node.keys) else fingerprint(node.keys)
     hasher.update(ascii((node.kind if plain else qualified(node.cls), keys, len(node.children))).encode())
-    feed_arguments({name: _state_value(value) for name, value in node.state}, hasher)
+    _feed_values({name: _state_value(value) for name, value in node.state}, hasher)
     for child in node.children:
         feed_structure(child, hasher)
 
@@ -80,19 +86,65 @@ def feed_argument(leaf: Any, hasher: Any, on_device: bool) -> None:
     if backend := tensor_backend(leaf):
         hasher.update(placement(backend, leaf))
         hash_tensor(backend, leaf, hasher, on_device)
+        _feed_values(attachments_of(backend, leaf), hasher)
         return
     if type(leaf) not in _PLAIN:
         hasher.update(qualified(type(leaf)).encode())
-        if isinstance(leaf, enum.Enum):
+        if _is_object(leaf):  # Its state is part of the identity.
+            return
+        if isinstance(leaf, os.PathLike):
+            leaf = os.fsdecode(leaf)
+        elif isinstance(leaf, enum.Enum):
             leaf = leaf.name or repr(leaf)
-        elif type(leaf).__name__ in ("dtype", "device") and owner_of(leaf) is not None:
+        elif _is_named_by_repr(leaf):
             leaf = repr(leaf)
     feed_leaf(leaf, hasher.update)
+    for text in leaf.ravel().tolist() if is_listlike_array(leaf) else [leaf]:
+        if isinstance(text, str):
+            hasher.update(digest_of_named(text).encode())
 
 
-def leaves_of(arguments: dict[Any, Any]) -> list[Any]:
-    """Return the leaves of all arguments."""
-    return [leaf for value in arguments.values() for leaf in flatten(value)[0]]
+def attachments_of(backend: Backend, tensor: Any) -> dict[str, Any]:
+    """Return what a tensor carries beside its values: its attributes and its gradient."""
+    gradient = gradient_of(backend, tensor)
+    return own_attributes(tensor) if gradient is None else {**own_attributes(tensor), "grad": gradient}
+
+
+def gradient_of(backend: Backend, tensor: Any) -> Any:
+    """Return the gradient that a tensor holds, or None."""
+    return backend.caching.gradient_of(tensor) if "caching" in backend.capabilities else None
+
+
+class Contents(NamedTuple):
+    """What arguments hold: all leaves, all classes, and the objects that count by their state, such as ``self``."""
+
+    leaves: list[Any]
+    classes: set[type]
+    objects: list[Any]
+
+
+def contents_of(arguments: dict[Any, Any]) -> Contents:
+    """Return what the arguments hold. One that is no tree is left out, and refused when it is hashed."""
+    leaves, nodes = [], []
+    for value in arguments.values():
+        with suppress(DataError):
+            own, structure = flatten(value)
+            leaves += own
+            nodes.append(structure)
+    for node in nodes:
+        nodes += filter(None, node.children) if node else ()
+    classes = {*map(type, leaves), *(node.cls for node in nodes if node)}
+    return Contents(leaves, classes, [leaf for leaf in leaves if type(leaf) not in _PLAIN and _is_object(leaf)])
+
+
+def _is_object(leaf: Any) -> bool:
+    """Return whether a leaf is neither a value nor something that a call is given to act on, such as a stream."""
+    is_value = isinstance(leaf, (*_PLAIN, bytearray, enum.Enum, os.PathLike, np.ndarray)) or _is_named_by_repr(leaf)
+    return not (tensor_backend(leaf) or is_value or type(leaf) is object or is_stateless(leaf))
+
+
+def _is_named_by_repr(leaf: Any) -> bool:
+    return type(leaf).__name__ in ("dtype", "device") and owner_of(leaf) is not None
 
 
 def placement(backend: Backend, tensor: Any, first_axis: int = 0) -> bytes:
@@ -104,24 +156,15 @@ def placement(backend: Backend, tensor: Any, first_axis: int = 0) -> bytes:
     return f"{backend.name} {type(tensor).__name__} {backend.device_of(tensor)} {dtype} {shape} {strides}".encode()
 
 
+def _feed_values(attributes: dict[str, Any], hasher: Any) -> None:
+    if attributes and (objects := contents_of(attributes).objects):
+        raise DataError(f"An attribute holds a {type(objects[0]).__qualname__}. Pass that as an argument of its own.")
+    feed_arguments(attributes, hasher)
+
+
 def _state_value(value: Any) -> Any:
     return qualified(value) if isinstance(value, type) else value
 
 
 def _same(value: Any, default: Any) -> bool:
     return type(value) in _PLAIN and type(value) is type(default) and repr(value) == repr(default)
-
-
-def classes_in(arguments: dict[Any, Any]) -> set[type]:
-    """Return the classes of the arguments and of all that they contain."""
-    found: set[type] = set()
-    for value in arguments.values():
-        with suppress(DataError):
-            leaves, structure = flatten(value)
-            found.update(map(type, leaves))
-            nodes = [structure]
-            while nodes:
-                if (node := nodes.pop()) is not None:
-                    found.add(node.cls)
-                    nodes += node.children
-    return found

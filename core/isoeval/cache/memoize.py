@@ -6,21 +6,19 @@ import functools
 import inspect
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from isoeval.cache.engine import REFUSALS, Engine, Key, checked_store, gradient_flows, lacking, obstacle_to
+from isoeval.base.errors import DataError
+from isoeval.base.protocols import Cache, CacheStats
+from isoeval.base.stand_ins import StandIn, mark
+from isoeval.cache.engine import REFUSALS, Engine, Key, checked_store, lacking, obstacle_to
 from isoeval.cache.guard import Guard, Snapshot
-from isoeval.cache.keys import Binder, classes_in, feed_arguments
-from isoeval.errors import DataError
+from isoeval.cache.keys import Binder, contents_of, feed_arguments
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import imported_backends, module_backend
-from isoeval.protocols import Cache, CacheStats
-from isoeval.stand_ins import StandIn, mark
 from isoeval.tensors.fingerprint import new_hasher
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.trees import flatten
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -32,7 +30,13 @@ class Memoized(StandIn, Generic[_P, _R]):
     __qualname__: str
 
     def __init__(
-        self, function: Callable[_P, _R], store: Cache, key: Callable[..., Any] | None, ignore: Any, algorithm: str
+        self,
+        function: Callable[_P, _R],
+        store: Cache,
+        key: Callable[..., Any] | None,
+        ignore: Any,
+        algorithm: str,
+        verify: str,
     ) -> None:
         if not callable(function) or inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
             raise DataError(f"memoize takes a function that returns its result, not {function!r}.")
@@ -43,8 +47,11 @@ class Memoized(StandIn, Generic[_P, _R]):
         self._function = function
         self._key = key
         self._binder = Binder(function)
+        self._is_method = self._binder.first in ("self", "cls")  # Behind another decorator, nothing else tells.
         name = str(getattr(function, "__qualname__", type(function).__qualname__))
-        self._engine = Engine(name, store, Guard([function, key], ignore, algorithm), algorithm, uuid.uuid4().hex)
+        self._engine = Engine(
+            name, store, Guard([function, key], ignore, algorithm, verify), algorithm, uuid.uuid4().hex
+        )
 
     @property
     def stats(self) -> CacheStats:
@@ -54,6 +61,9 @@ class Memoized(StandIn, Generic[_P, _R]):
     def clear(self) -> None:
         """Remove this function's entries from the cache."""
         self._engine.clear()
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._is_method = True
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -68,11 +78,15 @@ class Memoized(StandIn, Generic[_P, _R]):
             engine.bypass("its key is None", quietly=True)
             return self._function(*args, **kwargs)
         arguments = self._binder.bind(args, kwargs)
-        snapshot, leaves = engine.guard.snapshot(classes_in({**arguments, None: own})), _leaves_of(arguments)
+        given = contents_of(arguments)
+        if own is not None:  # The key stands for the arguments, but not for a method's instance.
+            arguments = {"": own, **({"self": args[0]} if self._is_method and args else {})}
+        keyed = given if own is None else contents_of(arguments)
+        snapshot, leaves = engine.guard.snapshot(given.classes | keyed.classes, keyed.objects), given.leaves
 
         def digest() -> str:
             hasher = engine.hasher(backends)
-            feed_arguments(arguments if own is None else {"": own}, hasher, engine.hashes_on_device)
+            feed_arguments(arguments, hasher, engine.hashes_on_device)
             return str(hasher.hexdigest())
 
         try:
@@ -89,13 +103,8 @@ class Memoized(StandIn, Generic[_P, _R]):
             engine.bypass(str(reason))
             return self._function(*args, **kwargs)
 
-        def compute(places: list[int]) -> tuple[Sequence[Any], str | None]:
-            result = self._function(*args, **kwargs)
-            if own is None and digest() != key.calls[0]:
-                return [result], "it changes its arguments in place. Have it work on a copy"
-            return [result], "its result needs a gradient" if gradient_flows(_leaves_of(result)) else None
-
-        result: _R = engine.fetch(key, compute)[0]
+        call, known = functools.partial(self._function, *args, **kwargs), key
+        result: _R = engine.fetch(key, lambda _: engine.observe(known, call, lambda: digest() == known.calls[0]))[0]
         return result
 
 
@@ -121,10 +130,20 @@ def _backends_that_count(snapshot: Snapshot, leaves: Sequence[Any]) -> list[Back
 def memoize(cache: Callable[_P, _R], /) -> Memoized[_P, _R]: ...
 @overload
 def memoize(
-    cache: Cache | None = None, *, key: Callable[..., Any] | None = None, algorithm: str = "xxh3", ignore: Any = ()
+    cache: Cache | None = None,
+    *,
+    key: Callable[..., Any] | None = None,
+    algorithm: str = "xxh3",
+    ignore: Any = (),
+    verify: str = "full",
 ) -> Callable[[Callable[_P, _R]], Memoized[_P, _R]]: ...
 def memoize(
-    cache: Any = None, *, key: Callable[..., Any] | None = None, algorithm: str = "xxh3", ignore: Any = ()
+    cache: Any = None,
+    *,
+    key: Callable[..., Any] | None = None,
+    algorithm: str = "xxh3",
+    ignore: Any = (),
+    verify: str = "full",
 ) -> Any:
     """Return a decorator that caches a function of trees, and adds ``.stats`` and ``.clear()`` to it.
 
@@ -135,6 +154,8 @@ def memoize(
         algorithm: ``"xxh3"``, or ``"sha256"`` for arguments that an adversary may choose.
         ignore: State that no result depends on: the name or dotted path of a variable or attribute, an object, or a
             list of those.
+        verify: How each call checks the tensors that the function uses: ``"full"`` hashes every element, and
+            ``"sampled"`` is faster and can miss a change to few of them.
 
     >>> import numpy as np
     >>> @memoize()
@@ -147,13 +168,7 @@ def memoize(
         raise DataError(f"key= takes a function of the call's arguments, not {key!r}.")
     new_hasher(algorithm)
     if callable(cache) and not isinstance(cache, Cache):  # As @memoize, without the parentheses.
-        return Memoized(cache, checked_store(None), key, ignore, algorithm)
+        return Memoized(cache, checked_store(None), key, ignore, algorithm, verify)
     if cache is not None:
         checked_store(cache)
-    return lambda function: Memoized(function, checked_store(cache), key, ignore, algorithm)
-
-
-def _leaves_of(tree: Any) -> list[Any]:
-    with suppress(DataError):
-        return flatten(tree)[0]
-    return []
+    return lambda function: Memoized(function, checked_store(cache), key, ignore, algorithm, verify)

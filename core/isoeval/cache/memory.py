@@ -9,11 +9,11 @@ from typing import Any
 
 import cachetools
 
+from isoeval.base.errors import DataError
+from isoeval.base.protocols import CacheStats
+from isoeval.base.sizes import Size, parse_size
 from isoeval.cache.copies import copy_tree, size_of
 from isoeval.cache.locks import LOCK
-from isoeval.errors import DataError
-from isoeval.protocols import CacheStats
-from isoeval.sizes import Size, parse_size
 
 
 def checked_key(key: object) -> str:

@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from isoeval.base.errors import DataError, ModelError
+from isoeval.base.protocols import Cache, CacheStats
 from isoeval.cache.engine import Engine, checked_store
 from isoeval.cache.forward import CachedForward
 from isoeval.cache.guard import Guard
-from isoeval.errors import DataError, ModelError
 from isoeval.plugins.registry import module_backend
-from isoeval.protocols import Cache, CacheStats
 
 # By the module's id. Each holds its module, so the id stays that module's.
 _cached: weakref.WeakValueDictionary[int, CachedForward] = weakref.WeakValueDictionary()
@@ -54,7 +54,7 @@ def cache_module(
     cache: Cache | None = None,
     *,
     per_sample: bool = False,
-    verify: str = "sampled",
+    verify: str = "full",
     algorithm: str = "xxh3",
     ignore: Any = (),
 ) -> CacheHandle:
@@ -63,8 +63,10 @@ def cache_module(
     Args:
         module: A framework module, which may be a submodule of a larger one.
         cache: The store, which several modules may share. By default a new ``MemoryCache``.
-        per_sample: Whether to cache each row of a batch separately. The rows must be independent of each other.
-        verify: How each call checks the weights: ``"sampled"``, or ``"full"``, which reads every element.
+        per_sample: Whether to cache each row of a batch separately. If rows turn out to depend on each other, whole
+            calls are cached.
+        verify: ``"full"`` hashes every weight at each call, and with ``per_sample`` checks every new row.
+            ``"sampled"`` checks a few of each, which is faster and can miss a change.
         algorithm: ``"xxh3"``, or ``"sha256"`` for inputs that an adversary may choose.
         ignore: State that no result depends on: the name or dotted path of a variable or attribute, an object, or a
             list of those.
@@ -84,12 +86,10 @@ def cache_module(
             f"cache_module takes a live module, such as a torch.nn.Module or a paddle.nn.Layer, not a "
             f"{type(module).__qualname__}. For a function, use memoize."
         )
-    if verify not in ("sampled", "full"):
-        raise DataError(f"verify must be 'sampled' or 'full', not {verify!r}.")
     store = checked_store(cache)
     if getattr(store, "_weak", False):
         raise DataError("A weak cache hands out one object to all callers, so it is for memoize. Leave weak=True out.")
-    guard = Guard([module], ignore, algorithm, full=verify == "full")
+    guard = Guard([module], ignore, algorithm, verify)
     engine = Engine(type(module).__qualname__, store, guard, algorithm)
     calls = CachedForward(backend, module, engine, per_sample)
     if earlier := _cached.get(id(module)):

@@ -7,18 +7,26 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.closeness import MASK_CEILING, default_tolerance
+from isoeval.base.errors import DataError, IsoevalError
+from isoeval.base.host import as_numbers, dtype_name, feed_array, is_float
+from isoeval.base.text import summary_of
+from isoeval.base.trees import flatten, items_of, kind_of, leaf_paths, map_leaves, rebuild
 from isoeval.cache.device_hashing import row_digests
-from isoeval.cache.keys import feed_argument, feed_structure, placement
-from isoeval.errors import DataError
-from isoeval.host import as_numbers, dtype_name, feed_array, is_float
+from isoeval.cache.keys import attachments_of, feed_argument, feed_structure, placement
 from isoeval.plugins.backend import Backend
-from isoeval.tensors.closeness import MASK_CEILING, default_tolerance
 from isoeval.tensors.leaves import is_listlike_array, shape_of, tensor_backend
 from isoeval.tensors.on_device import reducing_backend
-from isoeval.trees import flatten, items_of, kind_of, leaf_paths, map_leaves, rebuild
 
 # A GPU chooses its kernels by the batch size, and may compute float32 with 10 bits.
 _TF32_NOISE = 2e-3
+
+
+class DependentRowsError(Exception):
+    """A module cannot be cached row by row."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(cause if isinstance(cause, IsoevalError) else f"part of a batch fails ({summary_of(cause)})")
 
 
 class Rows:
@@ -26,6 +34,7 @@ class Rows:
 
     Attributes:
         count: The number of rows, or 0 if it is unclear which arguments are batched.
+        kind: After ``digests``, a digest of all that the rows share. Calls of one kind can be joined.
     """
 
     def __init__(self, backend: Backend, arguments: dict[Any, Any], shared: set[str]) -> None:
@@ -38,14 +47,9 @@ class Rows:
         shared.update(path for path, length in zip(paths, lengths, strict=True) if length not in (None, self.count))
         self._batched = [place for place, length in enumerate(lengths) if length == self.count]
         unclear = any(paths[p] in shared or tensor_backend(self._leaves[p]) is not backend for p in self._batched)
+        unclear = unclear or any(attachments_of(backend, self._leaves[place]) for place in self._batched)
         if unclear or _has_list(arguments, self.count):
             self.count = 0
-
-    def kind(self) -> str:
-        """Describe what may decide whether rows are independent: the options, and each tensor's number of axes."""
-        shapes = map(shape_of, self._leaves)
-        parts = [repr(leaf) if shape is None else len(shape) for leaf, shape in zip(self._leaves, shapes, strict=True)]
-        return repr((list(leaf_paths(self._structure)), parts, self._batched))
 
     def digests(self, hasher: Any, on_device: bool) -> list[str]:
         """Return each row's digest, given a hash object that holds what all rows share."""
@@ -55,6 +59,7 @@ class Rows:
                 hasher.update(b"rows " + placement(self._backend, leaf, first_axis=1))
             else:
                 feed_argument(leaf, hasher, on_device)
+        self.kind = hasher.hexdigest()
         hashers = [hasher.copy() for _ in range(self.count)]
         for place in self._batched:
             leaf = self._leaves[place]
@@ -67,10 +72,17 @@ class Rows:
                 feed_array(array[row : row + 1], own.update)
         return [own.hexdigest() for own in hashers]
 
-    def take(self, tree: Any, rows: list[int]) -> Any:
-        """Return the call's arguments with only some of the rows."""
-        batched = {id(self._leaves[place]): self._leaves[place] for place in self._batched}
-        taken = {number: self._backend.caching.take_rows(leaf, rows) for number, leaf in batched.items()}
+    def inputs_of(self, row: int) -> list[Any]:
+        """Return a copy of one row of each batched argument."""
+        return [self._backend.caching.take_rows(self._leaves[place], [row]) for place in self._batched]
+
+    def take(self, tree: Any, rows: list[int], before: list[Any] | None = None) -> Any:
+        """Return the call's arguments with only some of the rows, after one that ``inputs_of`` gave earlier."""
+        caching, batched = self._backend.caching, [self._leaves[place] for place in self._batched]
+        parts = [caching.take_rows(leaf, rows) for leaf in batched]
+        if before is not None:
+            parts = [caching.join_rows(pair) for pair in zip(before, parts, strict=True)]
+        taken = dict(zip(map(id, batched), parts, strict=True))
         return map_leaves(lambda leaf: taken.get(id(leaf), leaf), tree)
 
 
@@ -90,7 +102,7 @@ def join_results(backend: Backend, rows: Sequence[Any]) -> Any:
         return backend.caching.join_rows(rows)
     flat = [flatten(row) for row in rows]
     if len({(*leaf_paths(structure), *map(shape_of, leaves)) for leaves, structure in flat}) > 1:
-        raise DataError("the shape of a row's result depends on its batch. Leave per_sample=True out")
+        raise DependentRowsError(DataError("the shape of a row's result depends on its batch"))
     columns = zip(*(leaves for leaves, _ in flat), strict=True)
     return rebuild(flat[0][1], [None if parts[0] is None else backend.caching.join_rows(parts) for parts in columns])
 
@@ -100,9 +112,11 @@ def are_close(backend: Backend, one: Any, other: Any) -> bool:
     leaves = [[backend.tensors.to_host(leaf) for leaf in flatten(tree)[0] if leaf is not None] for tree in (one, other)]
     if [leaf.shape for leaf in leaves[0]] != [leaf.shape for leaf in leaves[1]]:
         return False
+    on_host = all(backend.device_of(leaf) == "cpu" for leaf in flatten(one)[0] if leaf is not None)
+    noise = 0.0 if on_host else _TF32_NOISE
     for ours, theirs in zip(*leaves, strict=True):
         dtype = dtype_name(ours.dtype)
-        tolerance = max(default_tolerance(dtype), _TF32_NOISE) if is_float(dtype) or ours.dtype.kind == "c" else 0
+        tolerance = max(default_tolerance(dtype), noise) if is_float(dtype) or ours.dtype.kind == "c" else 0
         a, b = as_numbers(ours), as_numbers(theirs)
         scale = np.abs(a[np.isfinite(a) & (a.real > MASK_CEILING)]).max(initial=0)
         if not np.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True):

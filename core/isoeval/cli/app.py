@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import isoeval
+from isoeval.base.signals import unwind_on_sigterm
 from isoeval.cli.backends import backends
 from isoeval.cli.compare import compare
 from isoeval.cli.export import export
@@ -15,7 +16,7 @@ from isoeval.cli.options import Debug
 from isoeval.cli.record import record
 from isoeval.cli.run import run
 from isoeval.cli.score import score
-from isoeval.cli.shell import DIFFERENT, FAILED, discard, fail, print_result, unwind_on_sigterm
+from isoeval.cli.shell import DIFFERENT, FAILED, discard, fail, print_result
 from isoeval.cli.show import show
 
 app = typer.Typer(

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 import isoeval
+from isoeval.base.text import counted, printable
 from isoeval.cli.options import Debug, Json, option
 from isoeval.cli.shell import as_json, guarded, print_result
-from isoeval.text import counted, printable
 
 
 def export(
@@ -20,7 +20,7 @@ def export(
 ) -> None:
     """Write a run as one table, with a row for each sample."""
     with guarded(debug or context.obj):
-        from isoeval.runs.exporting import export_run
+        from isoeval.evaluation.exporting import export_run
 
         run = isoeval.open_run(path)
         columns = export_run(run, file, field or None)

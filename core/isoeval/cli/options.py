@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import isoeval
-from isoeval.paths import as_path
+from isoeval.base.paths import as_path
 
 
 def option(flag: str, metavar: str, text: str) -> Any:
@@ -26,7 +26,9 @@ Json = Annotated[bool, switch("--json", "Print the result as JSON.")]
 Mask = Annotated[str | None, option("--mask", "NAME", "The input that is 0 at padding: attention_mask by default.")]
 NoMask = Annotated[bool, switch("--no-mask", "Compare the padding too.")]
 NoFloat32 = Annotated[bool, switch("--no-check-float32", "Do not run low-precision modules in float32 too.")]
-NoOverlap = Annotated[bool, typer.Option("--no-overlap", help="Load the data on the thread that runs the model.")]
+Overlap = Annotated[
+    bool | None, typer.Option("--overlap/--no-overlap", help="Run your loading code ahead on a thread too; or nothing.")
+]
 Debug = Annotated[bool, switch("--debug", "Show the whole traceback of an error.")]
 Quiet = Annotated[bool, switch("--quiet", "Show no progress.")]
 BatchSize = Annotated[int | None, option("--batch-size", "N", "Samples in a batch: a loader's own, else 32.")]
@@ -101,7 +103,7 @@ def page_saver(path: str | None) -> Callable[[Callable[[], str]], None]:
     if path is None:
         return lambda page: None
     from isoeval.reports.pages import templates
-    from isoeval.runs.files import replacing
+    from isoeval.store.files import open_folder
 
     templates()
     file = as_path(path, "--html", isoeval.DataError)
@@ -109,7 +111,6 @@ def page_saver(path: str | None) -> Callable[[Callable[[], str]], None]:
         raise isoeval.DataError(f"--html {path!r} is not a file in a folder that exists. Give one such as report.html.")
 
     def save(page: Callable[[], str]) -> None:
-        with replacing(file, sync=False) as opened:
-            opened.write(page().encode())
+        open_folder(file.parent, "--html", sync=False).put(file.name, page().encode())
 
     return save

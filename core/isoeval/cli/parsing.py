@@ -6,8 +6,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from isoeval.errors import DataError
-from isoeval.tensors.closeness import Tolerance
+from isoeval.base.closeness import Tolerance
+from isoeval.base.errors import DataError
 
 Limit = float | str | Tolerance
 

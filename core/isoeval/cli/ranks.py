@@ -10,8 +10,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from isoeval.base.errors import DataError
 from isoeval.cli.shell import FAILED, divert_errors, say
-from isoeval.errors import DataError
 from isoeval.models.files import is_model_path
 from isoeval.plugins.registry import get_backend
 from isoeval.ranks.finding import choose_engine, engines, join_launch, launch_here

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import isoeval
+from isoeval.base.text import printable
 from isoeval.cli.options import (
     DATA_HELP,
     BatchAxis,
@@ -23,7 +24,6 @@ from isoeval.cli.options import (
     option,
 )
 from isoeval.cli.shell import guarded, print_result
-from isoeval.text import printable
 
 
 def record(
@@ -47,7 +47,7 @@ def record(
 ) -> None:
     """Store a model's intermediate values on one batch, for locate in another environment."""
     with guarded(debug or context.obj):
-        folder = isoeval.record(
+        isoeval.record(
             model,
             data,
             out=out,
@@ -60,5 +60,8 @@ def record(
             batch_axis=axes_of(batch_axis),
             **columns_of(inputs, labels, no_labels, keep, None),
         )
-        size = sum(file.stat().st_size for file in folder.iterdir())
+        from isoeval.store.files import open_folder
+
+        files = open_folder(out, "--out").files
+        size = sum(files.stat(name)[0] for name in files.names())
     print_result(printable(f"Recorded {model} in {out}: {size / 1024**2:,.1f} MiB."))

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import isoeval
+from isoeval.base.text import counted
 from isoeval.cli.options import (
     DATA_HELP,
     AllowGaps,
@@ -23,8 +24,8 @@ from isoeval.cli.options import (
     Limit,
     Metrics,
     NoLabels,
-    NoOverlap,
     Outputs,
+    Overlap,
     Preprocess,
     Quiet,
     axes_of,
@@ -34,7 +35,6 @@ from isoeval.cli.options import (
 )
 from isoeval.cli.shell import as_json, guarded, print_result
 from isoeval.reports import summaries
-from isoeval.text import counted
 
 
 def run(
@@ -46,6 +46,7 @@ def run(
     batch_size: BatchSize = None,
     format: Annotated[str, typer.Option("--format", metavar="npz|parquet", help="The format of the shards.")] = "npz",
     resume: Annotated[bool, switch("--resume", "Go on with the run in DIR, and compute only what it lacks.")] = False,
+    unchecked: Annotated[bool, switch("--resume-unchecked", "Resume, and compute no stored sample again.")] = False,
     backend: Annotated[
         str | None, option("--backend", "NAME", "A file's engine, or whose tensors a function takes.")
     ] = None,
@@ -72,7 +73,7 @@ def run(
     allow_gaps: AllowGaps = False,
     quiet: Quiet = False,
     json: Json = False,
-    no_overlap: NoOverlap = False,
+    overlap: Overlap = None,
     debug: Debug = False,
 ) -> None:
     """Evaluate a model on data, into a run folder. It also runs under torchrun, Paddle's launcher and mpiexec."""
@@ -109,10 +110,10 @@ def run(
                 device=device,
                 group=group,
                 format=format,
-                resume=resume,
+                resume="unchecked" if unchecked else resume,
                 allow_gaps=allow_gaps,
                 progress=not quiet,
-                overlap=False if no_overlap else None,
+                overlap=overlap,
                 preprocess=preprocess,
                 classes=classes,
                 limit=limit,
@@ -137,5 +138,7 @@ def _how_to_resume(out: str, arguments: Sequence[str]) -> str:
         run = isoeval.open_run(out)
     except isoeval.IsoevalError:
         return ""
-    command = shlex.join(["isoeval", *arguments, *([] if "--resume" in arguments else ["--resume"])])
+    command = shlex.join(
+        ["isoeval", *arguments, *([] if {"--resume", "--resume-unchecked"} & set(arguments) else ["--resume"])]
+    )
     return f"{counted(len(run), 'sample')} saved in {out}. To go on:\n  {command}"

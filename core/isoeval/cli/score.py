@@ -23,10 +23,10 @@ def score(
 ) -> None:
     """Compute metrics of stored runs, with no model, data or framework."""
     with guarded(debug or context.obj):
+        from isoeval.evaluation.run import sections_of
         from isoeval.metrics.definitions import is_built_in_name
         from isoeval.metrics.scorecards import scorecard
         from isoeval.reports.scores import scores_json, scores_page, scores_text
-        from isoeval.runs.run import sections_of
 
         save, cards = page_saver(html), []
         for path, run in [(path, isoeval.open_run(path)) for path in runs]:

@@ -6,7 +6,6 @@ import dataclasses
 import json
 import math
 import os
-import signal
 import sys
 import traceback
 import warnings
@@ -15,8 +14,9 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
-from isoeval.errors import IsoevalError, IsoevalWarning, RankError, RunError
-from isoeval.text import printable, summary_of
+from isoeval.base.errors import IsoevalError, IsoevalWarning, RankError, RunError
+from isoeval.base.signals import was_terminated
+from isoeval.base.text import printable, summary_of
 
 DIFFERENT, FAILED, INTERRUPTED, TERMINATED = 1, 2, 130, 143
 
@@ -26,15 +26,7 @@ _CORE = Path(__file__).parent.parent
 # Takes an error's text, whether it only passes on another rank's error, and the exit code.
 Reporter = Callable[[str, bool, int], None]
 
-_terminated: list[int] = []
 _reporters: list[Reporter] = [lambda text, secondhand, code: say(text)]
-
-
-class Terminated(KeyboardInterrupt):
-    """Raised on SIGTERM, to unwind a command as Ctrl-C does."""
-
-    def __str__(self) -> str:
-        return "the process was told to stop"
 
 
 def divert_errors(reporter: Reporter) -> None:
@@ -51,8 +43,8 @@ def guarded(debug: bool, after_interrupt: Callable[[], str] = str) -> Iterator[N
             yield
     except BaseException as error:  # The user's sys.exit(0) or sys.exit(1) must not pass for a verdict.
         # A signal to the whole job also ends a loader's workers, and its error may then take the signal's place.
-        if _terminated or isinstance(error, KeyboardInterrupt):
-            code = TERMINATED if _terminated else INTERRUPTED
+        if was_terminated() or isinstance(error, KeyboardInterrupt):
+            code = TERMINATED if was_terminated() else INTERRUPTED
             _reporters[-1](f"Interrupted. {after_interrupt()}".strip(), False, code)
             raise SystemExit(code) from None
         fail(error, debug)
@@ -64,22 +56,6 @@ def fail(error: BaseException, debug: bool) -> NoReturn:
     message = f"Error: {error if isinstance(error, IsoevalError) else summary_of(error)}"
     _reporters[-1](trace + message, isinstance(error, RankError), FAILED)
     raise SystemExit(FAILED) from None
-
-
-def unwind_on_sigterm() -> None:
-    """Make SIGTERM raise, so that finished work is saved and no process is left running."""
-    own = os.getpid()
-
-    def handle(number: int, frame: object) -> None:
-        if os.getpid() != own:  # A loader's worker, which has inherited this handler.
-            os._exit(0)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not break off the saving.
-        _terminated.append(number)
-        if hasattr(signal, "SIGCHLD"):  # Nor must a loader's complaint that its workers are gone.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        raise Terminated
-
-    signal.signal(signal.SIGTERM, handle)
 
 
 def print_result(text: object) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
+from isoeval.base.closeness import Tolerance, parse_tolerance
+from isoeval.base.errors import DataError
+from isoeval.base.sizes import whole_number
+from isoeval.base.text import quoted
 from isoeval.comparison.gates import checked_limits
 from isoeval.comparison.live import LiveSide, judge_modules, with_randomness_noted
 from isoeval.comparison.pairing import FieldChoice
@@ -17,17 +18,12 @@ from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import Side, is_model_source, open_side, title_of
 from isoeval.comparison.verdict import Criteria, judge
 from isoeval.data.padding import mask_name
-from isoeval.errors import DataError
 from isoeval.evaluation.evaluate import evaluation_of
-from isoeval.evaluation.pipeline import run_evaluation
+from isoeval.evaluation.pipeline import Destination, run_evaluation
 from isoeval.metrics.definitions import is_built_in_name, resolve_metrics
 from isoeval.ranks.finding import find_group
 from isoeval.ranks.group import TIMEOUT
-from isoeval.runs.sinks import SpillingSink
-from isoeval.sizes import whole_number
-from isoeval.tensors.closeness import Tolerance, parse_tolerance
 from isoeval.tensors.leaves import copy_tensors
-from isoeval.text import quoted
 
 # Of each model's outputs. The rest goes to a temporary folder.
 IN_MEMORY_BYTES = 1024**3
@@ -125,22 +121,20 @@ def compare(
     fields = fields if fields is None or isinstance(fields, (str, Mapping)) else list(fields)
     is_once = isinstance(data, Iterator) and len(models) == 1
     readings = _readings(data) if isinstance(data, Iterator) and not is_once else itertools.repeat(data)
-    with ExitStack() as stack:
-        live, alone = {}, find_group(False, TIMEOUT)
-        for role in models:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="isoeval-")))
-            job = evaluation_of(given[role], next(readings), alone, **options)
-            job = dataclasses.replace(job, mask=mask if isinstance(mask, str) else None)
-            run = run_evaluation(dataclasses.replace(job, sink=SpillingSink(alone, folder, IN_MEMORY_BYTES)))
-            sides[role] = Side(title_of(given[role], role), run)
-            live[role] = LiveSide(sides[role], job, readings.__next__)
-        only = None if limit is None else sides[(models or ["reference"])[0]].run.index[:limit]
-        criteria = Criteria(limits, fields, equal_nan, check_inputs, mask, drops, metrics, only, len(models) == 2)
-        if len(models) == 2 and check_float32 and not drops:
-            result = judge_modules(list(live.values()), criteria)
-        else:
-            result = judge(sides["reference"], sides["candidate"], criteria)
-        result = with_randomness_noted(result, {} if is_once else live, criteria)
+    live, alone = {}, find_group(False, TIMEOUT)
+    for role in models:
+        job = evaluation_of(given[role], next(readings), alone, **options)
+        job = dataclasses.replace(job, mask=mask if isinstance(mask, str) else None)
+        run = run_evaluation(job, Destination(max_bytes=IN_MEMORY_BYTES))
+        sides[role] = Side(title_of(given[role], role), run)
+        live[role] = LiveSide(sides[role], job, readings.__next__)
+    only = None if limit is None else sides[(models or ["reference"])[0]].run.index[:limit]
+    criteria = Criteria(limits, fields, equal_nan, check_inputs, mask, drops, metrics, only, len(models) == 2)
+    if len(models) == 2 and check_float32 and not drops:
+        result = judge_modules(list(live.values()), criteria)
+    else:
+        result = judge(sides["reference"], sides["candidate"], criteria)
+    result = with_randomness_noted(result, {} if is_once else live, criteria)
     speed = {role: sides[role].run.provenance["speed"] for role in given if "speed" in sides[role].run.provenance}
     return dataclasses.replace(result, speed=speed)
 

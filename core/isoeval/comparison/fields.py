@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.closeness import Tolerance
+from isoeval.base.columns import TEXT_DTYPES, Field, Rows, is_dense
+from isoeval.base.differences import Differences
+from isoeval.base.host import Array, is_float, is_inexact
+from isoeval.base.scales import Scale
+from isoeval.base.text import counted
 from isoeval.comparison.hints import hints_for
 from isoeval.comparison.masks import Mask, real_part
 from isoeval.comparison.results import FieldComparison
 from isoeval.comparison.sides import Side
-from isoeval.host import Array, is_float, is_inexact
+from isoeval.evaluation.run import sections_of
 from isoeval.models.precision import recorded_precision
-from isoeval.runs.run import sections_of
-from isoeval.tensors.closeness import Tolerance
-from isoeval.tensors.columns import TEXT_DTYPES, Field, Rows, is_dense
-from isoeval.tensors.differences import Differences
-from isoeval.tensors.scales import Scale
-from isoeval.text import counted
 
 _WINDOW_BYTES = 8 * 1024**2
 _WORST_SHOWN = 10

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.errors import DataError, MetricError
+from isoeval.base.host import Array
 from isoeval.comparison.results import MetricComparison
 from isoeval.comparison.sides import Side
-from isoeval.errors import DataError, MetricError
-from isoeval.host import Array
+from isoeval.evaluation.run import sections_of
 from isoeval.metrics.definitions import (
     LOSSES,
     Metric,
@@ -26,7 +27,6 @@ from isoeval.metrics.definitions import (
 from isoeval.metrics.fields import choose, labels_among, naming
 from isoeval.metrics.intervals import paired_interval
 from isoeval.metrics.scoring import built_in_states, classes_of, external_value, metrics_for
-from isoeval.runs.run import sections_of
 
 # In the name of a function or metric object, these say that lower is better, unless it also has one of the others.
 _LOSS_WORDS = re.compile(

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.host import Array, as_numbers, dtype_name, host_dtype, is_float
-from isoeval.tensors.closeness import MASK_CEILING, PRECISIONS
-from isoeval.tensors.differences import scaled_error
-from isoeval.text import first_few
+from isoeval.base.closeness import MASK_CEILING, PRECISIONS
+from isoeval.base.differences import scaled_error
+from isoeval.base.host import Array, as_numbers, dtype_name, host_dtype, is_float
+from isoeval.base.text import first_few
 
 Pairs = list[tuple[Array, Array]]
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from isoeval.base.host import Array
 from isoeval.data import digests
 from isoeval.data.padding import PLAIN_FIELD
-from isoeval.host import Array
-from isoeval.runs.run import Run, sections_of
-from isoeval.runs.sections import OWN_SECTION
+from isoeval.evaluation.run import Run, sections_of
+from isoeval.store.sections import OWN_SECTION
 
 _STEP = 65536
 

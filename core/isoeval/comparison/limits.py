@@ -6,13 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from isoeval.base.closeness import PRECISIONS, Tolerance, coarsest, is_low
+from isoeval.base.errors import DataError
+from isoeval.base.host import is_inexact
+from isoeval.base.indices import LABEL_KEYS
+from isoeval.base.text import quoted
 from isoeval.comparison.pairing import find
 from isoeval.comparison.sides import Side
-from isoeval.errors import DataError
-from isoeval.host import is_inexact
-from isoeval.tensors.closeness import PRECISIONS, Tolerance, coarsest, is_low
-from isoeval.tensors.indices import LABEL_KEYS
-from isoeval.text import quoted
 
 # A number, the name of a precision, or a rule.
 Stated = float | str | Tolerance

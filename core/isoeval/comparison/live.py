@@ -11,19 +11,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from isoeval.base.closeness import PRECISIONS, coarsest, is_low
+from isoeval.base.errors import IsoevalWarning
+from isoeval.base.text import first_line
 from isoeval.comparison.limits import Stated
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import Side
 from isoeval.comparison.verdict import ROLES, Criteria, judge
-from isoeval.errors import IsoevalWarning
 from isoeval.evaluation.picking import Rerun, first_steps, steps_with
 from isoeval.evaluation.pipeline import Evaluation
+from isoeval.evaluation.run import sections_of
 from isoeval.models.callees import Callee
 from isoeval.models.live import LiveCallee
 from isoeval.models.precision import FULL, in_float32, observed_precision, recorded_precision, with_rounding
-from isoeval.runs.run import sections_of
-from isoeval.tensors.closeness import PRECISIONS, coarsest, is_low
-from isoeval.text import first_line
 
 # How many samples are run in float32, unless their outputs take more than so many bytes.
 FEW_SAMPLES = 32

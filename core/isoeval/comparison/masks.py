@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.columns import TEXT_DTYPES, Field, Rows
+from isoeval.base.errors import DataError
+from isoeval.base.host import Array
+from isoeval.base.text import quoted
 from isoeval.comparison.pairing import find
 from isoeval.comparison.sides import Side
 from isoeval.data.padding import DEFAULT_MASK, MASK_FIELD, as_mask, mask_name, not_a_mask
-from isoeval.errors import DataError
-from isoeval.host import Array
-from isoeval.runs.run import sections_of
-from isoeval.runs.sections import OWN_SECTION
-from isoeval.tensors.columns import TEXT_DTYPES, Field, Rows
-from isoeval.text import quoted
+from isoeval.evaluation.run import sections_of
+from isoeval.store.sections import OWN_SECTION
 
 _STEP = 4096
 _PROBED = 4

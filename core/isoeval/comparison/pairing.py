@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
+from isoeval.base.errors import DataError
+from isoeval.base.host import is_inexact
+from isoeval.base.indices import LABEL_KEYS
+from isoeval.base.text import quoted
+from isoeval.base.trees import is_unnamed
 from isoeval.comparison.sides import Side
-from isoeval.errors import DataError
-from isoeval.host import is_inexact
-from isoeval.tensors.indices import LABEL_KEYS
-from isoeval.text import quoted
-from isoeval.trees import is_unnamed
 
 FieldChoice = str | Iterable[str] | Mapping[str, str | None]
 

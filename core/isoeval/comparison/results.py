@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from isoeval.tensors.closeness import Tolerance
-from isoeval.tensors.columns import Field
+from isoeval.base.closeness import Tolerance
+from isoeval.base.columns import Field
 
 
 @dataclass(frozen=True)

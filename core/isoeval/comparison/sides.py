@@ -10,23 +10,24 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.blocks import Block
+from isoeval.base.closeness import default_tolerance
+from isoeval.base.columns import Field, Rows
+from isoeval.base.differences import Differences
+from isoeval.base.errors import DataError
+from isoeval.base.host import Array
+from isoeval.base.references import is_reference
+from isoeval.base.trees import UNNAMED, flatten, items_of, kind_of
 from isoeval.data.array_files import is_array_file, load_arrays
-from isoeval.errors import DataError
-from isoeval.host import Array
+from isoeval.evaluation.run import Run, open_run, sections_of
 from isoeval.models.files import as_bytes, is_model_path
 from isoeval.models.loading import module_within
 from isoeval.models.model import Model
-from isoeval.references import is_reference
-from isoeval.runs.reader import open_run
-from isoeval.runs.run import Run, sections_of
-from isoeval.runs.shards import MemoryShard
+from isoeval.store.blocks import BlockShard
+from isoeval.store.manifest import Manifest
+from isoeval.store.sections import Sections
 from isoeval.tensors.batches import to_columns, to_index
-from isoeval.tensors.blocks import Block
-from isoeval.tensors.closeness import default_tolerance
-from isoeval.tensors.columns import Field, Rows
-from isoeval.tensors.differences import Differences
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.trees import UNNAMED, flatten, items_of, kind_of
 
 # These sections hold the data, not what a model made of it.
 DATA_SECTIONS = ("labels", "inputs", "keep")
@@ -80,8 +81,7 @@ def title_of(side: Any, role: str) -> str:
     if isinstance(side, (str, os.PathLike)):
         return os.fsdecode(side)
     if isinstance(side, Run) and side.path is not None:
-        here = side.path.is_relative_to(os.getcwd())
-        return str(side.path.relative_to(os.getcwd()) if here else side.path)
+        return str(side.path).removeprefix(os.path.join(os.getcwd(), ""))
     return side.name if isinstance(side, Model) and (is_reference(side.name) or is_model_path(side.name)) else role
 
 
@@ -98,7 +98,7 @@ def open_side(side: Any, role: str) -> Side:
     columns = to_columns(fields, None if index is None else len(index))
     rows = len(next(iter(columns.values()))) if columns else 0
     block = Block(np.arange(rows) if index is None else index, columns)
-    run = Run({_PLAIN: [MemoryShard(block)]} if rows else {})
+    run = Run(Sections({_PLAIN: [BlockShard(block)]} if rows else {}), Manifest(complete=True))
     for section in sections_of(run).values():
         section.check_repeats()
         for name, kind in section.fields.items():

@@ -9,6 +9,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from isoeval.base.closeness import PRECISIONS, coarsest, is_low
+from isoeval.base.host import Array
+from isoeval.base.text import counted, first_few, some_quoted
+from isoeval.base.trees import is_unnamed
 from isoeval.comparison.fields import FieldReader, compare_field
 from isoeval.comparison.gates import gate, labels_read
 from isoeval.comparison.inputs import check_inputs_of
@@ -19,12 +23,8 @@ from isoeval.comparison.pairing import FieldChoice, Pairing, pair_fields
 from isoeval.comparison.results import Comparison, FieldComparison
 from isoeval.comparison.sides import Side
 from isoeval.data import digests
-from isoeval.host import Array
 from isoeval.metrics.definitions import Metric
 from isoeval.models.precision import FULL, recorded_precision
-from isoeval.tensors.closeness import PRECISIONS, coarsest, is_low
-from isoeval.text import counted, first_few, some_quoted
-from isoeval.trees import is_unnamed
 
 ROLES = ("reference", "candidate")
 

@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from isoeval.errors import DataError, is_system_failure
-from isoeval.host import Array
-from isoeval.mapping import map_file
-from isoeval.runs import npz
-from isoeval.runs.files import unreadable
+from isoeval.base.errors import DataError, is_system_failure
+from isoeval.base.host import Array
+from isoeval.base.mapping import map_file
+from isoeval.store import npz
+from isoeval.store.files import unreadable
 
 
 def is_array_file(path: str) -> bool:
@@ -29,9 +29,9 @@ def load_arrays(path: str) -> dict[str, Array] | Array:
         with open(os.path.expanduser(path), "rb") as file:
             mapped = map_file(file.fileno())
             if bytes(mapped[:2]) != b"PK":
-                return _array(path, "its array", file, _lone_member(file), mapped)
-            members = npz.list_members(file)
-            arrays = {key: _array(path, f"the array {key!r}", file, m, mapped) for key, m in members.items()}
+                return _array(path, "its array", _lone_member(file), mapped)
+            members = npz.list_members(mapped)
+            arrays = {key: _array(path, f"the array {key!r}", m, mapped) for key, m in members.items()}
             npz.check_stored(file)
             return arrays
     except npz.READ_ERRORS as problem:
@@ -64,14 +64,14 @@ def _lone_member(file: BinaryIO) -> npz.Member:
     return npz.Member("", dtype, shape, fortran, file.tell())
 
 
-def _array(path: str, what: str, file: BinaryIO, member: npz.Member, mapped: memoryview) -> Array:
+def _array(path: str, what: str, member: npz.Member, mapped: memoryview) -> Array:
     if member.dtype.hasobject:
         raise DataError(
             f"In {path!r}, {what} holds pickled objects, which isoeval does not load because they can run code. "
             "Save numbers or strings, or load the file in a function and give file.py:name."
         )
     try:
-        return npz.read_member(file, member, mapped)
+        return npz.read_member(mapped, member, as_view=True)
     except npz.READ_ERRORS as problem:
         if is_system_failure(problem):
             raise

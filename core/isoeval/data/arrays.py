@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from isoeval.data.array_files import load_arrays, unchanged_check
+from isoeval.base.errors import DataError
+from isoeval.base.text import counted
+from isoeval.base.trees import flatten
 from isoeval.data.collating import stack_samples
 from isoeval.data.options import DataOptions
 from isoeval.data.roles import Roles, settle_layout
 from isoeval.data.shapes import length_of
 from isoeval.data.sources import Batch, Indexed, Plan
-from isoeval.errors import DataError, IsoevalWarning
+from isoeval.plugins.registry import registered_specs
 from isoeval.tensors.batches import as_column
 from isoeval.tensors.leaves import host_array, is_listlike_array, shape_of, tensor_backend
-from isoeval.text import counted
-from isoeval.trees import flatten
-
-
-def open_array_file(path: str, options: DataOptions) -> Indexed:
-    """Return the source for an .npz or .npy file."""
-    return open_columns(load_arrays(path), options, unchanged_check(path))
 
 
 def is_columns(data: Any) -> bool:
@@ -50,20 +44,10 @@ def is_tuple_of_columns(data: Any, roles: Roles) -> bool:
         return False
     if roles.needs_labels:
         return True
-    are_halves = _are_halves(*parts)
-    taken = "two batches, since they are the halves of one array" if are_halves else "inputs and labels"
-    message = (
-        f"The data's two arrays of one shape and dtype are taken for {taken}. "
+    raise DataError(
+        "The data's two arrays of one shape and dtype could be inputs and labels, or two batches. "
         "State it: labels=1 for a pair (inputs, labels), or labels=False for batches."
     )
-    warnings.warn(message, IsoevalWarning, stacklevel=2)
-    return not are_halves
-
-
-def _are_halves(first: Any, second: Any) -> bool:
-    one, other = np.asarray(host_array(first)), np.asarray(host_array(second))
-    distance = other.ctypes.data - one.ctypes.data
-    return bool(one.ndim and one.strides == other.strides and distance == len(one) * one.strides[0])
 
 
 def open_columns(data: Any, options: DataOptions, check_unchanged: Callable[[], None] = lambda: None) -> Indexed:
@@ -95,7 +79,11 @@ def open_columns(data: Any, options: DataOptions, check_unchanged: Callable[[], 
             yield Batch(_slice(data, "", slice(start, stop), axes), np.arange(start, stop), stacked=not axes)
             check_unchanged()
 
-    return Indexed(next(iter(lengths.values()), 0), load, options.roles, options.samples_per_batch, probes=1024)
+    # A subclass may have a __getitem__ of its own.
+    kinds = {type(column).__module__.partition(".")[0] for column in columns.values()}
+    is_plain = kinds <= {"builtins", *(module for spec in registered_specs() for module in spec.owns)}
+    length = next(iter(lengths.values()), 0)
+    return Indexed(length, load, options.roles, options.samples_per_batch, probes=1024, is_thread_safe=is_plain)
 
 
 def _as_column(value: Any) -> Any:
@@ -145,6 +133,8 @@ def _length(name: str, column: Any) -> int:
 
 
 def _slice(columns: Any, name: str, span: slice, axes: Mapping[str, int]) -> Any:
+    if type(columns) is np.ndarray and not axes and not is_listlike_array(columns):  # The commonest case.
+        return columns[span]
     if isinstance(columns, Mapping):
         return {key: _slice(value, _within(name, key), span, axes) for key, value in columns.items()}
     if isinstance(columns, tuple):

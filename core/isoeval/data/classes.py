@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import DataError
-from isoeval.host import Array, as_numbers
-from isoeval.paths import PathLike
-from isoeval.tensors.columns import TEXT_LIST, Column
-from isoeval.text import first_few
+from isoeval.base.columns import TEXT_LIST, Column
+from isoeval.base.errors import DataError
+from isoeval.base.host import Array, as_numbers
+from isoeval.base.paths import PathLike
+from isoeval.base.text import first_few
 
 Classes = PathLike | Iterable[Any] | Mapping[int, str]
 

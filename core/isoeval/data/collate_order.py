@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from isoeval.base.errors import IsoevalError
+from isoeval.base.host import Array, raw_bytes
+from isoeval.base.trees import flatten, items_of, kind_of
 from isoeval.data.shapes import SCALARS, is_flat_list, length_of
-from isoeval.errors import IsoevalError
-from isoeval.host import Array, raw_bytes
 from isoeval.tensors.batches import to_index
 from isoeval.tensors.leaves import copy_tensors, host_array, is_listlike_array
-from isoeval.trees import flatten, items_of, kind_of
 
 # In place of a row: the sample is in none; nothing shows which; it has moved, but nothing shows where.
 DROPPED, UNCHECKED, LOST = -1, -2, -3

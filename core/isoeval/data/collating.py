@@ -1,15 +1,18 @@
-"""The default collate function, which stacks samples into batches."""
+"""Stacking samples into a batch, and picking some of a batch's samples."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from isoeval.data.shapes import is_flat_list
-from isoeval.errors import DataError
+from isoeval.base.errors import DataError
+from isoeval.base.host import Array
+from isoeval.base.trees import flatten, items_of, kind_of, rebuild
+from isoeval.data.shapes import holds_rows, is_flat_list
+from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.batches import to_column
-from isoeval.tensors.leaves import tensor_backend
-from isoeval.trees import items_of, kind_of
+from isoeval.tensors.convert import convert_leaf
+from isoeval.tensors.leaves import is_listlike_array, tensor_backend
 
 _NUMBERS = (bool, int, float, complex)
 _SAMPLE = "sample"
@@ -45,6 +48,24 @@ def stack_samples(samples: Sequence[Any], name: str = _SAMPLE) -> Any:
         return tuple(stack_samples([v[place] for _, v in parts], f"{name}[{place}]") for place in range(len(values)))
     columns = {key: stack_samples([v[k.index(key)] for k, v in parts], str(key)) for key in keys}
     return type(first)(**columns) if kind == "namedtuple" else columns
+
+
+def resized(value: Any, rows: int, picks: Array, axes: BatchAxes, *names: str) -> Any:
+    """Return a part of a batch of ``rows`` samples, with only the picked ones. What has no rows stays as it is."""
+    if (backend := tensor_backend(value)) is not None:
+        array = backend.tensors.to_host(value)
+        if not array.ndim or array.shape[axis := axes.axis_of(array.shape, rows, *names)] != rows:
+            return value
+        return convert_leaf(array.take(picks, axis), backend, backend.device_of(value))
+    if is_listlike_array(value):
+        return value[picks] if value.shape[:1] == (rows,) else value
+    if (kind := kind_of(value)) is None:
+        return value
+    keys, items = items_of(value, kind)
+    if not keys and (isinstance(value, RowList) or holds_rows(items, rows)):
+        return type(value)(items[pick] for pick in picks)
+    parts = [resized(item, rows, picks, axes, *names, *map(str, keys[n : n + 1])) for n, item in enumerate(items)]
+    return rebuild(flatten(value)[1]._replace(children=(None,) * len(parts)), parts)  # type: ignore[union-attr]
 
 
 def _are_text_lists(rows: Sequence[Any]) -> bool:

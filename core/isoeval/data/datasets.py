@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from isoeval.base.errors import DataError
 from isoeval.data.collating import stack_samples
 from isoeval.data.options import DataOptions
 from isoeval.data.roles import settle_layout
 from isoeval.data.shapes import is_flat_list, is_sample, length_of, looks_like_sample
 from isoeval.data.sources import Batch, Indexed, Plan, Stream, peek
-from isoeval.errors import DataError, IsoevalWarning
 from isoeval.tensors.batches import to_index
 from isoeval.tensors.leaves import copy_tensors, shape_of
 
@@ -79,12 +78,15 @@ def open_iterable(data: Iterable[Any], options: DataOptions) -> Stream:
         return open_samples(items, options, claimed_length(data))
     rows = length_of(tuple(head[0]) if isinstance(head[0], list) else head[0])
     fix = "If the items are single samples, give them as a dataset, a loader or arrays."
-    if options.batch_size not in (None, rows) and not options.axes:
-        message = f"batch_size={options.batch_size} has no effect: each item of the data is taken for a batch"
-        warnings.warn(f"{message}, the first of {rows} samples. {fix}", IsoevalWarning, stacklevel=2)
-    elif stated is None and options.stated_axes.default is None and looks_like_sample(head[0]):
-        message = f"Each item of the data is taken for a batch, the first of {rows} samples"
-        warnings.warn(f"{message}. State that with batch_axis=0. {fix}", IsoevalWarning, stacklevel=2)
+    has_index = isinstance(head[0], Mapping) and "index" in head[0]
+    if stated is None and options.stated_axes.default is None and not has_index:
+        problem = f"Each item of the data could be one sample, or a batch, the first of {rows} samples"
+        if options.batch_size not in (None, rows) and not options.axes:
+            raise DataError(
+                f"{problem}. For batches, batch_size={options.batch_size} has no effect: leave it out. {fix}"
+            )
+        if looks_like_sample(head[0]):
+            raise DataError(f"{problem}. If they are batches, state that with batch_axis=0 or --batch-axis 0. {fix}")
     return Stream(map(Batch, items), options.roles, options.batch_size)
 
 

@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from isoeval.base.columns import TEXT_DTYPES
+from isoeval.base.errors import IsoevalError
+from isoeval.base.host import Array, dtype_name, is_float, raw_bytes
+from isoeval.base.threads import map_on_threads
+from isoeval.base.trees import items_of, kind_of
 from isoeval.data.shapes import holds_rows
-from isoeval.errors import IsoevalError
-from isoeval.host import Array, dtype_name, is_float, raw_bytes
-from isoeval.runs.sections import OWN_SECTION
+from isoeval.store.sections import OWN_SECTION
 from isoeval.tensors.batches import to_column
-from isoeval.tensors.columns import TEXT_DTYPES
 from isoeval.tensors.leaves import host_array
-from isoeval.tensors.threads import map_on_threads
-from isoeval.trees import items_of, kind_of
 
 FIELD = "input"
 # With preprocess=, the digest of the text that it was given, which no padding changes.
@@ -41,7 +41,7 @@ _WORTH_THREADS = 8 * 1024**2
 
 def digest_batch(inputs: Iterable[Any], rows: int) -> Array:
     """Return the digests of a batch's samples, given its inputs."""
-    digests = np.zeros((rows, 2), np.uint64)
+    digests, size = np.zeros((rows, 2), np.uint64), 0
     try:
         for value in _columns(inputs, rows):
             column = to_column("input", value)
@@ -49,12 +49,13 @@ def digest_batch(inputs: Iterable[Any], rows: int) -> Array:
                 return unknown(rows)
             if column.shapes is None:
                 digests[:, 0] += _hash_rows(column.values)
-                digests[:, 1] += np.uint64(column.values.size // rows)
+                size += column.values.size // rows
             else:
                 hashed = map(_digest_text if column.dtype in TEXT_DTYPES else _digest_array, column.rows())
                 digests += np.array(list(hashed), np.uint64)
     except IsoevalError:
         return unknown(rows)
+    digests[:, 1] += np.uint64(size)
     return digests.view(np.int64)
 
 
@@ -110,8 +111,10 @@ def _sample_leaves(values: Iterable[Any]) -> Iterable[Any]:
 def _canonical(array: Array) -> tuple[Array, int]:
     name = dtype_name(array.dtype)
     seed, dtype = (1, "<f4") if is_float(name) else (2, "<c8") if name.startswith("complex") else (3, "<i8")
+    if array.dtype == dtype:
+        return array, seed
     with np.errstate(over="ignore"):
-        return array.astype(dtype, copy=False), seed
+        return array.astype(dtype), seed
 
 
 def _hash_rows(array: Array) -> Array:

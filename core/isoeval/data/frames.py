@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.errors import DataError, IsoevalWarning
+from isoeval.base.text import quoted
 from isoeval.data.arrow_tables import ArrowTable, has_gaps
 from isoeval.data.tables import (
     Table,
@@ -22,8 +24,6 @@ from isoeval.data.tables import (
     require,
     unique_names,
 )
-from isoeval.errors import DataError, IsoevalWarning
-from isoeval.text import quoted
 
 
 def is_frame(data: object) -> bool:

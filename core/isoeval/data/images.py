@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.errors import DataError, is_system_failure
+from isoeval.base.paths import as_path
+from isoeval.base.text import first_few, summary_of
 from isoeval.data.tables import require
-from isoeval.errors import DataError, is_system_failure
-from isoeval.paths import as_path
-from isoeval.text import first_few, summary_of
 
 # Not Pillow's own list, which has .h5 and .pdf, and lacks the formats that would then be left out in silence.
 _ENDINGS = re.compile(

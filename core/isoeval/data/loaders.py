@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -12,6 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.errors import DataError
+from isoeval.base.host import Array
+from isoeval.base.indices import LABEL_KEYS
+from isoeval.base.references import importable_by_workers
 from isoeval.data import digests
 from isoeval.data.collate_order import (
     DROPPED,
@@ -28,15 +31,10 @@ from isoeval.data.options import BATCH_SIZE, DataOptions
 from isoeval.data.roles import Roles, settle_layout
 from isoeval.data.shapes import lengths_in
 from isoeval.data.sources import Batch, Indexed, Plan, Stream, peek
-from isoeval.errors import DataError, IsoevalWarning
-from isoeval.host import Array
 from isoeval.plugin_api import LoaderParts, Loaders, StreamParts
 from isoeval.plugins.registry import available_backends, is_imported, owner_of
-from isoeval.references import importable_by_workers
 from isoeval.tensors.batches import to_index
-from isoeval.tensors.indices import LABEL_KEYS
 from isoeval.tensors.leaves import host_array
-from isoeval.text import counted
 
 # A collated batch, and for each of its samples: its row, and two numbers of its digest.
 _Traced = tuple[Any, Array]
@@ -104,15 +102,6 @@ def _indexed(loaders: Loaders, loader: Any, parts: LoaderParts, options: DataOpt
     picked = None if parts.picks is None else _picked(parts.picks)
     largest = max(map(len, picked or ()), default=0)
     own_size = largest if parts.keeps_batches else parts.batch_size or largest
-    has_warned: set[str] = set()
-    if parts.keeps_batches and picked and not options.allow_gaps and {len(batch) for batch in picked} == {largest}:
-        missing = len(parts.dataset) - len(np.unique(np.concatenate(picked)))
-        if 0 < missing < largest:
-            message = (
-                f"The batch sampler leaves out {counted(missing, 'sample')}, less than a batch, which is taken to be "
-                "meant. Have it keep its last batch, or state that with allow_gaps=True or --allow-gaps."
-            )
-            warnings.warn(message, IsoevalWarning, stacklevel=2)
 
     def load(plan: Plan) -> Iterator[Batch]:
         def batches() -> Iterator[Batch]:
@@ -123,7 +112,7 @@ def _indexed(loaders: Loaders, loader: Any, parts: LoaderParts, options: DataOpt
                         f"The loader ended at the batch of sample {span[0]}, before its last. "
                         "Look for a StopIteration from its dataset or collate function."
                     )
-                batch = _in_row_order(found, to_index(span), parts.stacks, options, has_warned)
+                batch = _in_row_order(found, to_index(span), parts.stacks, options)
                 yield batch._replace(digests=None) if parts.stacks else batch
             next(traced, None)  # Only at its end does a Paddle loader stop its workers.
 
@@ -137,6 +126,7 @@ def _indexed(loaders: Loaders, loader: Any, parts: LoaderParts, options: DataOpt
         picked=picked,
         keeps_batches=parts.keeps_batches,
         stage=digests.SAMPLE if parts.stacks else digests.RAW,
+        is_thread_safe=parts.workers > 0 and parts.own_loop is None,
     )
 
 
@@ -154,13 +144,12 @@ def _picked(picks: Callable[[], Iterable[Iterable[int]]]) -> list[Array]:
 
 def _stream(loader: Any, parts: StreamParts, options: DataOptions) -> Stream:
     if parts.shuffles:
-        message = (
-            "The loader shuffles, and has a loop of its own that cannot be given other batches, so its samples are "
-            "numbered as they come. Turn shuffle off, or have each sample carry an 'index'."
-        )
         head, items = peek(loader)
         if not (head and isinstance(head[0], Mapping) and "index" in head[0]):
-            warnings.warn(message, IsoevalWarning, stacklevel=2)
+            raise DataError(
+                "The loader shuffles, and has a loop of its own that cannot be given other batches, so nothing tells "
+                "which sample a row is. Turn shuffle off, or have each sample carry an 'index'."
+            )
         loader = items
     if parts.load is None or parts.collate is None:
         stream = open_iterable(loader, options) if parts.length is None else None
@@ -176,7 +165,7 @@ def _stream(loader: Any, parts: StreamParts, options: DataOptions) -> Stream:
     are_chunks = any(min(lengths_in(data), default=0) > len(notes) for data, notes in head) and not options.axes
 
     def batches() -> Iterator[Batch]:
-        start, has_warned = 0, set[str]()
+        start = 0
         for data, notes in traced:
             if parts.length is None and (notes[:, 0] == DROPPED).any():
                 notes = notes[notes[:, 0] != DROPPED]  # With no length, a filter is part of what the stream is.
@@ -184,7 +173,7 @@ def _stream(loader: Any, parts: StreamParts, options: DataOptions) -> Stream:
                 yield Batch(data)
             elif len(notes):
                 positions, start = np.arange(start, start + len(notes)), start + len(notes)
-                yield _in_row_order((data, notes), positions, parts.stacks, options, has_warned)._replace(digests=None)
+                yield _in_row_order((data, notes), positions, parts.stacks, options)._replace(digests=None)
 
     ordered = batches() if parts.own_loop is None else _through(parts.own_loop, batches())
     return Stream(ordered, options.roles, options.batch_size, None if are_chunks else parts.length)
@@ -225,22 +214,14 @@ def _started(collated: Iterable[Any]) -> Iterator[_Traced]:
     return ((data, np.asarray(host_array(notes))) for data, notes in batches)
 
 
-def _in_row_order(found: _Traced, positions: Array, stacked: bool, options: DataOptions, has_warned: set[str]) -> Batch:
+def _in_row_order(found: _Traced, positions: Array, stacked: bool, options: DataOptions) -> Batch:
     """Return a batch with the positions and digests of its samples in the order of its rows."""
     data, notes = found
     rows = notes[:, 0]
     if rows[0] in (LOST, UNCHECKED):
-        has_index = isinstance(data, Mapping) and "index" in data
-        if rows[0] == LOST and not has_index:
-            raise DataError(
-                f"The collate function reorders or drops samples in a way that cannot be traced. {_ADD_INDEX}"
-            )
-        if not has_index and not has_warned:
-            has_warned.add("order")
-            message = (
-                f"The collate function is taken to keep its samples in order, which could not be checked. {_ADD_INDEX}"
-            )
-            warnings.warn(message, IsoevalWarning, stacklevel=2)
+        if not (isinstance(data, Mapping) and "index" in data):
+            problem = "reorders or drops samples in a way that" if rows[0] == LOST else "gives rows whose samples"
+            raise DataError(f"The collate function {problem} cannot be traced. {_ADD_INDEX}")
         return Batch(data, positions, notes[:, 1:])
     if (rows == DROPPED).any() and not options.allow_gaps:
         raise DataError(

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from isoeval.base.errors import DataError
+from isoeval.base.references import is_factory, is_reference, referenced
+from isoeval.base.signatures import signature_of
+from isoeval.base.sizes import whole_number
 from isoeval.data.classes import Classes, class_names
 from isoeval.data.roles import Key, Keys, Parameters, Roles
-from isoeval.errors import DataError
 from isoeval.models.callees import Callee
-from isoeval.references import is_factory, is_reference, referenced
-from isoeval.signatures import signature_of
-from isoeval.sizes import whole_number
 from isoeval.tensors.axes import BatchAxes, BatchAxis
 
 BATCH_SIZE = 32

@@ -7,14 +7,14 @@ from contextlib import suppress
 
 import numpy as np
 
+from isoeval.base.columns import Column
+from isoeval.base.errors import DataError, IsoevalError
+from isoeval.base.host import Array, as_numbers
+from isoeval.base.text import quoted
 from isoeval.data import digests
 from isoeval.data.schema import Step
-from isoeval.errors import DataError, IsoevalError
-from isoeval.host import Array, as_numbers
-from isoeval.runs.sections import OWN_SECTION
-from isoeval.tensors.columns import Column
+from isoeval.store.sections import OWN_SECTION
 from isoeval.tensors.leaves import host_array, shape_of
-from isoeval.text import quoted
 
 DEFAULT_MASK = "attention_mask"
 MASK_FIELD = "mask"

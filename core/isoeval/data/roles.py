@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from isoeval.base.errors import DataError
+from isoeval.base.indices import LABEL_KEYS
+from isoeval.base.text import first_few, quoted
+from isoeval.base.trees import items_of, kind_of
 from isoeval.data.collating import RowList
 from isoeval.data.shapes import holds_rows, is_flat_list, length_of
-from isoeval.errors import DataError
-from isoeval.tensors.indices import LABEL_KEYS
 from isoeval.tensors.leaves import shape_of
-from isoeval.text import first_few, quoted
-from isoeval.trees import items_of, kind_of
 
 Key = str | int
 Keys = Key | Iterable[Key]
@@ -96,7 +96,7 @@ class Layout:
         opens_first: Whether a batch is a pair of a dict and labels, whose columns are the dict's.
         skipped: The columns that are not inputs, unless the user has named the inputs.
         unpacks: Whether the one input column is a tuple or dict of the model's arguments.
-        guess: What was assumed, where the batch could be read in another way too.
+        doubt: What the user has to state, where the batch could be read in another way too.
     """
 
     roles: Roles
@@ -104,7 +104,7 @@ class Layout:
     labels: tuple[Key, ...]
     skipped: frozenset[Key]
     unpacks: bool = False
-    guess: str | None = None
+    doubt: str | None = None
 
     def split(self, batch: Any) -> Parts:
         """Return the parts of a batch or sample."""
@@ -155,13 +155,13 @@ def settle_layout(batch: Any, roles: Roles, rows: int | None = None) -> Layout:
     label = next(iter(parts.labels.values()), None)
     unpacks = _holds_arguments(packed, length_of(label) if rows is None else rows, label, parameters)
     may_be_input = len(columns) == 2 and len(parameters.names) > 1 and roles.labels is None and not roles.needs_labels
-    guess = None
+    doubt = None
     if may_be_input and len(shape_of(packed) or ()) > 1 and shape_of(packed) == shape_of(label):
-        guess = (
-            f"The second part of each batch is taken for the labels, though it could be the model's "
+        doubt = (
+            f"The second part of each batch could be the labels, or the model's "
             f"{parameters.names[1]!r}. State which it is: labels=1, or inputs=[0, 1]."
         )
-    return Layout(roles, False, labels, layout.skipped, unpacks, guess)
+    return Layout(roles, False, labels, layout.skipped, unpacks, doubt)
 
 
 def _skipped(columns: dict[Any, Any], labels: tuple[Key, ...], roles: Roles) -> frozenset[Key]:

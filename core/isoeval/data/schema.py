@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from isoeval.base.columns import Column
+from isoeval.base.errors import DataError
+from isoeval.base.host import Array, dtype_name, host_dtype
+from isoeval.base.text import first_few
 from isoeval.data import digests
 from isoeval.data.classes import ClassNumbers
 from isoeval.data.collating import Uneven, stack_samples
@@ -18,16 +22,13 @@ from isoeval.data.options import DataOptions
 from isoeval.data.roles import Layout, Parameters, Parts, settle_layout
 from isoeval.data.shapes import is_flat_list, length_of
 from isoeval.data.sources import Batch, Indexed, Stream
-from isoeval.errors import DataError, IsoevalWarning
-from isoeval.host import Array, dtype_name, host_dtype
 from isoeval.models.callees import Args, Kwargs
+from isoeval.models.modes import call_in_evaluation_mode
 from isoeval.plugin_api import TensorSpec
-from isoeval.runs.sections import OWN_SECTION
+from isoeval.store.sections import OWN_SECTION
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.batches import to_columns, to_index
-from isoeval.tensors.columns import Column
 from isoeval.tensors.leaves import host_array, shape_of
-from isoeval.text import first_few
 
 Columns = dict[str, dict[str, Column]]
 
@@ -146,8 +147,8 @@ class Schema:
         raise DataError("A batch of the data has no batch axis. Give tensors or lists with a row for each sample.")
 
     def _preprocessed(self, inputs: dict[Any, Any], by_keyword: bool) -> Any:
-        function, parameters = self.options.preprocess, self.layout.roles.parameters
-        assert function is not None
+        assert self.options.preprocess is not None
+        function, parameters = partial(call_in_evaluation_mode, self.options.preprocess), self.layout.roles.parameters
         has_names = all(isinstance(key, str) for key in inputs)
         if by_keyword or (len(inputs) > 1 and has_names and parameters.take(inputs)):
             return function(**inputs)
@@ -190,8 +191,8 @@ def settle_schema(first: Batch | None, source: Indexed | Stream, options: DataOp
     if first is None:
         return Schema(options, Layout(source.roles, False, (), frozenset()), False, (), (), (), classes)
     layout = settle_layout(first.data, source.roles, None if first.positions is None else len(first.positions))
-    if layout.guess is not None:
-        warnings.warn(layout.guess, IsoevalWarning, stacklevel=2)
+    if layout.doubt is not None:
+        raise DataError(layout.doubt)
     parts, stated = layout.split(first.data), source.roles.inputs
     inputs = tuple(map(str, parts.inputs))
     if stated is not None and not layout.unpacks:

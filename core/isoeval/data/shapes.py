@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from isoeval.tensors.indices import LABEL_KEYS
+from isoeval.base.indices import LABEL_KEYS
+from isoeval.base.trees import items_of, kind_of
 from isoeval.tensors.leaves import is_listlike_array, shape_of, tensor_backend
-from isoeval.trees import items_of, kind_of
 
 SCALARS = (bool, int, float, complex, str, bytes)
 
@@ -67,8 +67,6 @@ def looks_like_sample(item: Any) -> bool:
     """Return whether an item that could be a batch is as likely one sample: a vector, tagged tokens, an image."""
     if is_flat_list(item):
         return isinstance(item, tuple) and len(item) == 2
-    if isinstance(item, Mapping) and "index" in item:
-        return False
     kind = kind_of(item)
     columns = [item] if kind is None else items_of(item, kind)[1]
     shape = shape_of(columns[0]) if columns else None

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from isoeval.base.host import Array
 from isoeval.data import digests
 from isoeval.data.roles import Roles
-from isoeval.host import Array
 
 EMPTY_DATA = "The data is empty: it has no samples. Check its source; an iterator can be used only once."
 
@@ -48,6 +48,7 @@ class Indexed:
         stage: The stage at which the inputs are hashed: ``digests.SAMPLE`` or ``digests.RAW``.
         probes: How many samples ranks can afford to load, to check that they have the same data.
         classes: The names of the classes, if the data states them.
+        is_thread_safe: Whether loading runs none of the user's code in this process, and so may run ahead on a thread.
     """
 
     length: int
@@ -59,6 +60,7 @@ class Indexed:
     stage: str = digests.SAMPLE
     probes: int = 16
     classes: tuple[str, ...] | None = None
+    is_thread_safe: bool = False
 
     def plan(self, limit: int | None = None) -> Plan:
         """Return the batches of the first ``limit`` samples, or of all."""
@@ -85,6 +87,7 @@ class Stream:
     length: int | None = None
     stage = digests.BATCH
     classes = None
+    is_thread_safe = False
 
 
 class EvenBatches(Sequence[Sequence[int]]):

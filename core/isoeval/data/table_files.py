@@ -13,12 +13,12 @@ from itertools import accumulate, islice
 from statistics import multimode
 from typing import Any
 
+from isoeval.base.errors import DataError
+from isoeval.base.indices import LABEL_KEYS
+from isoeval.base.paths import as_path
+from isoeval.base.text import printable
 from isoeval.data.arrow_tables import ArrowTable
 from isoeval.data.tables import FORMATTED, MISSING, NUMBER, Table, bad_cell, require, runs_of, unique_names
-from isoeval.errors import DataError
-from isoeval.paths import as_path
-from isoeval.tensors.indices import LABEL_KEYS
-from isoeval.text import printable
 
 # Numbers that would not be written the same again: 007, +4420 and 1e5.
 _ID = r"-?0[0-9]+|\+[0-9]+|[0-9]+e[0-9]+"

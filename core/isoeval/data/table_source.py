@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.errors import DataError, IsoevalWarning
+from isoeval.base.indices import LABEL_KEYS
+from isoeval.base.text import first_few
 from isoeval.data import frames
 from isoeval.data.collating import Uneven, stack_samples
-from isoeval.data.images import open_image_folder
+from isoeval.data.images import ImageFolder
 from isoeval.data.options import DataOptions
 from isoeval.data.roles import Key, Roles, settle_layout
 from isoeval.data.sources import Batch, Indexed, Plan
 from isoeval.data.tables import Table
-from isoeval.errors import DataError, IsoevalWarning
 from isoeval.tensors.batches import to_index
-from isoeval.tensors.indices import LABEL_KEYS
-from isoeval.text import first_few
 
 
 def open_table(table: Table, options: DataOptions) -> Indexed:
@@ -35,8 +35,10 @@ def open_table(table: Table, options: DataOptions) -> Indexed:
         if options.preprocess is None or options.roles.inputs is None or roles.stacks:
             table.check(list(parts.inputs.values()), numbers=roles.stacks)
         if roles.labels is None and "y" in parts.labels and {"x", "z"} <= set(columns):
-            message = "The column 'y' is taken for the labels, though there are 'x' and 'z'. State it with labels=."
-            warnings.warn(message, IsoevalWarning, stacklevel=2)
+            raise DataError(
+                "Beside 'x' and 'z', the column 'y' could be the labels or a coordinate. State it: labels='y' "
+                "(--labels y), another column, or labels=False (--no-labels)."
+            )
         # Classes may be called 1, 2 and "other".
         labels = [] if options.classes else list(parts.labels.values())
         table.check([*labels, *([] if parts.index is None else [parts.index])], numbers=False)
@@ -47,12 +49,12 @@ def open_table(table: Table, options: DataOptions) -> Indexed:
             batch = {name: _marked(read[column]) for name, column in columns.items()}
             yield Batch(batch, to_index(span), stacked=True)
 
-    return Indexed(len(table), load, roles, options.samples_per_batch)
+    return Indexed(len(table), load, roles, options.samples_per_batch, is_thread_safe=True)
 
 
-def open_images(path: str, options: DataOptions) -> Indexed:
+def open_images(folder: ImageFolder, options: DataOptions) -> Indexed:
     """Return the source for a folder of images. Their file names are kept."""
-    folder, roles = open_image_folder(path), options.roles
+    roles = options.roles
     keep = tuple(dict.fromkeys([*roles.keep, "file"]))
     roles = dataclasses.replace(roles, keep=keep, inputs=roles.inputs or {"image": "image"})
     return dataclasses.replace(open_table(folder, dataclasses.replace(options, roles=roles)), classes=folder.classes)
@@ -82,7 +84,7 @@ def open_hf_dataset(data: Any, options: DataOptions) -> Indexed:
         for batch in source.load(plan):
             yield batch._replace(data={name: as_samples_give(name, rows) for name, rows in batch.data.items()})
 
-    return dataclasses.replace(source, load=load)
+    return dataclasses.replace(source, load=load, is_thread_safe=data.format["type"] != "custom")
 
 
 def _marked(rows: Any) -> Any:

@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import islice
 from numbers import Number
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from isoeval.errors import DataError, UnsupportedError
-from isoeval.text import quoted
+from isoeval.base.errors import DataError, UnsupportedError
+from isoeval.base.text import quoted
 
 # Both Python and Arrow match these patterns, against stripped cells and in any case.
 NUMBER = r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity)"
@@ -26,6 +26,7 @@ FORMATTED = (
 _NOT_AN_INPUT = "If it is no input, keep it with keep= (--keep), or name the inputs with inputs= (--input)."
 
 
+@runtime_checkable
 class Table(Protocol):
     """Rows under named columns. ``path`` is the file or folder as the user gave it, or None for a table in memory."""
 

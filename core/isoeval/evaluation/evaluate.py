@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
+from isoeval.base.errors import DataError
+from isoeval.base.paths import PathLike
+from isoeval.base.protocols import Writer
 from isoeval.data.classes import Classes
 from isoeval.data.options import DataOptions, Preprocess
 from isoeval.data.roles import Key, Keys
-from isoeval.errors import DataError
 from isoeval.evaluation.outputs import Choice, chosen_outputs
-from isoeval.evaluation.pipeline import Evaluation, run_evaluation
+from isoeval.evaluation.pipeline import Destination, Evaluation, run_evaluation
+from isoeval.evaluation.resuming import UNCHECKED
+from isoeval.evaluation.run import Run
 from isoeval.metrics.definitions import Metrics, resolve_metrics
 from isoeval.models.loading import load_model
 from isoeval.models.model import loaded_of
-from isoeval.paths import PathLike, as_path
 from isoeval.plugins.backend import Backend
-from isoeval.protocols import Writer
 from isoeval.ranks.finding import find_group
 from isoeval.ranks.group import TIMEOUT, Group
-from isoeval.runs.manifest import check_free
-from isoeval.runs.run import Run
-from isoeval.runs.shard_files import checked_format
+from isoeval.store.files import open_folder
+from isoeval.store.manifest import check_free
+from isoeval.store.shard_files import checked_format
 from isoeval.tensors.axes import BatchAxis
 
 
@@ -44,7 +45,7 @@ def evaluate(
     timeout: float = TIMEOUT,
     format: str = "npz",
     writer: Writer | None = None,
-    resume: bool = False,
+    resume: bool | Literal["unchecked"] = False,
     allow_gaps: bool = False,
     progress: bool | None = None,
     preprocess: Preprocess | None = None,
@@ -75,7 +76,8 @@ def evaluate(
         timeout: The seconds to wait for another rank.
         format: The format of the shards in ``out``: ``"npz"`` or ``"parquet"``.
         writer: A ``Writer`` that also gets every batch that is computed. It is flushed at the end, and left open.
-        resume: Whether to resume the run in ``out``, and compute only the missing samples.
+        resume: Whether to resume the run in ``out``, and compute only the missing samples. Some stored ones are
+            computed again, to check the model. ``"unchecked"`` leaves that out, for a model that samples.
         allow_gaps: Whether samples may be missing: skipped by an ``index`` column, or dropped by a collate function.
         progress: Whether to show progress on standard error. By default only on a terminal.
         preprocess: A function, or its ``"file.py:name"``, from a batch's input columns to the model's inputs.
@@ -83,8 +85,8 @@ def evaluate(
             commas, or a file with one on each line.
         limit: Evaluate only the first ``limit`` samples.
         batch_axis: The batch axis of the inputs and outputs, or a dict from their names to axes.
-        overlap: Whether slow data may be prefetched on a background thread. By default it is, unless
-            something shows that this could change the result.
+        overlap: With True, your dataset, iterable and ``preprocess`` may run ahead on another thread. By default only
+            isoeval's own readers do, and with False nothing does.
 
     >>> import numpy as np
     >>> data = {"x": np.array([[0.0, 1.0], [2.0, 1.0]]), "labels": np.array([1, 1])}
@@ -94,7 +96,9 @@ def evaluate(
     """
     ranks = find_group(group, timeout)
     with ranks.guard():
-        folder = None if out is None else as_path(out, "out")
+        folder = None if out is None else open_folder(out, "out")
+        if isinstance(resume, str) and resume != UNCHECKED:
+            raise DataError(f"resume must be True, False or {UNCHECKED!r}, not {resume!r}.")
         if folder is None and (resume or format != "npz"):
             raise DataError(f"{'resume' if resume else 'format'}= is about a folder. Give out= too.")
         if folder is not None and ranks.rank == 0 and not resume:
@@ -123,7 +127,7 @@ def evaluate(
             classes=classes,
             allow_gaps=allow_gaps,
         )
-    return run_evaluation(dataclasses.replace(job, folder=folder, shard_format=format, writer=writer, resume=resume))
+    return run_evaluation(job, Destination(folder, format, resume, writer))
 
 
 def evaluation_of(

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from isoeval.base.columns import Column, Field
+from isoeval.base.errors import DataError, IsoevalWarning, ModelError
+from isoeval.base.text import counted, first_line, quoted
+from isoeval.base.trees import MAX_DEPTH, UNNAMED, child_names, is_unnamed, items_of, kind_of
 from isoeval.data.roles import columns_of_rows
 from isoeval.data.shapes import holds_rows, is_flat_list
-from isoeval.errors import DataError, IsoevalWarning, ModelError
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.batches import as_column, to_column
-from isoeval.tensors.columns import Column, Field
 from isoeval.tensors.leaves import is_listlike_array, shape_of
-from isoeval.text import counted, quoted
-from isoeval.trees import MAX_DEPTH, UNNAMED, child_names, is_unnamed, items_of, kind_of
 
 Choice = str | int | Iterable[str | int] | Mapping[str, str | int]
-
-# A list of n tensors of n rows each, for a batch of n, is n outputs up to this n, and n rows above it.
-_MOST_OUTPUTS = 8
 
 
 def chosen_outputs(choice: Choice | bool | None) -> dict[str, str | int] | None:
@@ -34,21 +30,29 @@ def chosen_outputs(choice: Choice | bool | None) -> dict[str, str | int] | None:
     return {_name(key): key for key in ([choice] if isinstance(choice, (str, int)) else choice)}
 
 
+class _NoRows(NamedTuple):
+    """In place of an output that has no row for each sample."""
+
+    reason: str
+
+
 @dataclass(frozen=True)
 class OutputSchema:
     """How a model's results become fields: ``output``, ``output_0``, ``logits``, ``hidden_states.2``.
 
     Attributes:
         lists: For each list in the result, whether it holds the rows of one output, and not several outputs.
+        names: All the outputs, whether chosen or not.
         left_out: The outputs that are skipped because they cannot be stored.
-        guess: An assumption that was made, which a batch of another size will confirm or refute.
+        rowless: The outputs whose shapes would pass, with the reason that their rows are not the samples'.
     """
 
     choice: Mapping[str, str | int] | None
     axes: BatchAxes
     lists: Mapping[str, bool] = field(default_factory=dict)
+    names: tuple[str, ...] = ()
     left_out: frozenset[str] = frozenset()
-    guess: str | None = None
+    rowless: Mapping[str, str] = field(default_factory=dict)
 
     def fields(self, result: Any, rows: int) -> dict[str, Any]:
         """Return the chosen outputs of a batch of ``rows`` samples by name, with the batch axis first."""
@@ -56,8 +60,11 @@ class OutputSchema:
         for name, value in _walk(result, "", 0, lambda path, items: self._is_rows(path, items, rows)):
             if name in fields:
                 raise ModelError(f"Two of the model's outputs are both called {name!r}. Rename one.")
-            if name not in self.left_out:
-                fields[name] = self.axes.to_first(value, rows, name) if self.axes and shape_of(value) else value
+            if name in self.left_out:
+                continue
+            if name in self.rowless:
+                value = _NoRows(self.rowless[name])
+            fields[name] = self.axes.to_first(value, rows, name) if self.axes and shape_of(value) else value
         if self.choice is not None:
             fields = _chosen(fields, self.choice)
         if not fields:
@@ -73,7 +80,9 @@ class OutputSchema:
 
     def _column(self, name: str, value: Any, rows: int, several: bool) -> Column:
         more = " Or leave it out, by naming the others with outputs= or --output." if several else ""
-        more += "" if self.guess is None else f" {self.guess}"
+        if isinstance(value, _NoRows):
+            fix = "Return what belongs to each sample alone, such as its embedding."
+            raise ModelError(f"The output {name!r} {value.reason}. {fix}{more}")
         shape = () if isinstance(value, (int, float)) else shape_of(value)
         if shape is not None and shape[:1] != (rows,):
             fix = "Return a row for each: look for a mean() or squeeze(), also in preprocess=, or use postprocess=."
@@ -93,61 +102,90 @@ class OutputSchema:
         return column
 
 
-def settle_outputs(
-    result: Any, rows: int, start: OutputSchema, postprocessed: bool, stored: Mapping[str, Field]
-) -> OutputSchema:
-    """Infer the output schema from the model's first result. ``stored`` has the output fields of a resumed run."""
-    lists: dict[str, bool] = {}
+def is_ambiguous(result: Any, rows: int, axes: BatchAxes, postprocessed: bool) -> str | None:
+    """Say what leaves open where a result's samples are, so that only a batch of another size can tell; or None."""
     unsure: list[str] = []
 
-    def decide(path: str, items: Any) -> bool:
-        are_rows = _holds_rows(items, rows)
-        if are_rows is None:
-            are_rows = postprocessed or rows > _MOST_OUTPUTS
-            if (known := stored.get(path or UNNAMED)) is not None:
-                are_rows = len(known.shape) == len(shape_of(items[0]) or ())
-            elif stored:
-                are_rows = are_rows and start.choice is not None
-            elif not postprocessed and rows > 1:
-                taken = "the rows of one output" if are_rows else "several outputs"
-                unsure.append(
-                    f"The model's list of {rows} tensors, for a batch of {rows}, was taken for {taken}. "
-                    "State it: return outputs in a tuple, and rows from postprocess=."
-                )
-        lists[path] = are_rows
-        return are_rows
+    def is_rows(path: str, items: Any) -> bool:
+        if (are_rows := _holds_rows(items, rows)) is None and not postprocessed:
+            fix = "Return several outputs in a tuple, and one output's rows from postprocess="
+            unsure.append(f"The model's list of {rows} tensors could be outputs, or the rows of one. {fix}")
+        return are_rows is not False
 
-    outputs = dict(_walk(result, "", 0, decide))
-    for name, value in outputs.items():
-        shape = shape_of(value) or ()
-        if start.axes.default and rows > 1 and shape[:1] == (rows,) and start.axes.axis_of(shape, rows, name):
-            unsure += [] if start.axes.stated_name(name) else [_either_axis(name, shape, start.axes.default)]
-    reasons = {name: reason for name, value in outputs.items() if (reason := _cannot_be_stored(value, rows))}
+    for name, value in _walk(result, "", 0, is_rows):
+        if (shape := shape_of(value) or ()).count(rows) > 1 and axes.default != 0 and not axes.stated_name(name):
+            fix = f"State it, such as with batch_axis={{{name!r}: 0}}"
+            unsure.append(
+                f"More than one axis of the output {name!r}, of shape {shape}, could count the samples. {fix}"
+            )
+    return next(iter(unsure), None) if rows > 1 else None
+
+
+def unclear_rows(reason: str, rows: int, cause: Exception) -> ModelError:
+    """Return the error for an ambiguous result that a batch of another size could not settle."""
+    return ModelError(f"{reason}. A batch of {rows} would have told, but failed with {first_line(cause)}")
+
+
+def settle_outputs(
+    result: Any,
+    rows: int,
+    start: OutputSchema,
+    postprocessed: bool,
+    stored: Mapping[str, Field],
+    other: tuple[Any, int] | None,
+) -> OutputSchema:
+    """Return the output schema for the model's first result.
+
+    ``stored`` has the output fields of earlier rows. ``other`` is the result for a batch of another size, with that
+    size, if the first is ambiguous.
+    """
+    again, size = other or (None, 0)
+    resized = dict(_walk(again, "", 0, lambda path, items: _holds_rows(items, size) is not False))
+    lists: dict[str, bool] = {}
+
+    def decide(path: str, items: Any) -> bool:
+        are_rows, name = _holds_rows(items, rows), path or UNNAMED
+        if are_rows is None and other is not None:
+            are_rows = isinstance(resized.get(name), list)
+        elif are_rows is None and name in stored:
+            are_rows = len(stored[name].shape) == len(shape_of(items[0]) or ())
+        lists[path] = postprocessed if are_rows is None else are_rows
+        return lists[path]
+
+    outputs, axes = dict(_walk(result, "", 0, decide)), start.axes
+    found, rowless = {}, {}
+    for name in outputs.keys() & resized.keys():
+        shape, now = _shape(outputs[name]), _shape(resized[name])
+        if rows in shape and axes.default != 0 and not axes.stated_name(name):
+            moved = [axis for axis, pair in enumerate(zip(shape, now, strict=False)) if pair == (rows, size)]
+            if len(moved) == 1:
+                found[name] = moved[0]
+            else:
+                rowless[name] = (
+                    f"has the shape {shape} for {rows} samples and {now} for {size}, so no row is one sample's own"
+                )
+    reasons = {
+        name: reason
+        for name, value in outputs.items()
+        if (reason := rowless.get(name) or _cannot_be_stored(value, rows))
+    }
     if start.choice is not None or len(reasons) == len(outputs):
         reasons = {}
     if reasons:
         said = "; ".join(f"{name!r} {reason}" for name, reason in reasons.items())
         message = f"Outputs that cannot be stored are left out: {said}. Name the others with outputs= or --output."
         warnings.warn(message, IsoevalWarning, stacklevel=2)
-    return dataclasses.replace(
-        start,
-        axes=start.axes.settled(outputs, rows) if start.axes else start.axes,
-        lists=lists,
-        left_out=frozenset(reasons),
-        guess=next(iter(unsure), None),
-    )
+    axes = BatchAxes(axes.default, {**axes.named, **found})
+    axes = axes.settled(outputs, rows) if axes else axes
+    return OutputSchema(start.choice, axes, lists, tuple(outputs), frozenset(reasons), rowless)
 
 
-def output_names(result: Any, schema: OutputSchema) -> list[str]:
-    """Return the names of all the model's outputs, whether selected or not."""
-    return [name for name, _ in _walk(result, "", 0, lambda path, _: schema.lists.get(path, True))]
-
-
-def _either_axis(name: str, shape: tuple[int, ...], axis: int) -> str:
-    return (
-        f"Axis {axis} of the output {name!r}, of shape {shape}, was taken to count the samples, "
-        "though axis 0 could too. State it with a dict in batch_axis=."
-    )
+def _shape(output: Any) -> tuple[int, ...]:
+    """Return the shape of a tensor, or of a list of rows as far as they have one."""
+    if not isinstance(output, list):
+        return shape_of(output) or ()
+    shapes = {shape_of(row) or () for row in output}
+    return len(output), *(shapes.pop() if len(shapes) == 1 else ())
 
 
 def _cannot_be_stored(value: Any, rows: int) -> str | None:

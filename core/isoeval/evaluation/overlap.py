@@ -8,9 +8,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager
-from itertools import chain
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
+
+from isoeval.evaluation.forward import Uploaded
+from isoeval.models.callees import Callee
+from isoeval.models.live import LiveCallee
+from isoeval.tensors.leaves import copy_tensors
+from isoeval.tensors.on_device import is_accelerator
 
 _T = TypeVar("_T")
 
@@ -24,10 +29,7 @@ _END = object()
 
 
 def ahead(
-    items: Iterator[_T],
-    is_safe: Callable[[_T], bool],
-    own: Callable[[_T], _T],
-    context: Callable[[], AbstractContextManager[Any]],
+    items: Iterator[_T], context: Callable[[], AbstractContextManager[Any]], own: Callable[[_T], _T] = lambda item: item
 ) -> Generator[_T, None, None]:
     """Yield items, switching to prefetching on a thread once timings show a benefit. The generator must be closed.
 
@@ -35,21 +37,43 @@ def ahead(
 
     Args:
         items: What to yield.
-        is_safe: Called once with the latest item; returns whether a thread may load the rest.
-        own: Returns an item that shares no memory with its source, which may refill a buffer.
         context: Called on this thread; returns the context manager that the prefetch thread runs in.
+        own: Returns an item that shares no memory with its source, which may refill a buffer.
     """
     asked, loading, using = time.perf_counter(), 0.0, 0.0
     for number, item in enumerate(items):
         given = time.perf_counter()
         loading += (given - asked) * bool(number)
         if min(loading, using) > number * _WORTH_A_THREAD:
-            is_ahead = is_safe(item)
-            yield from _from_thread(own(item), map(own, items), context()) if is_ahead else chain([item], items)
+            yield from _from_thread(own(item), map(own, items), context())
             return
         yield item
         asked = time.perf_counter()
         using += asked - given
+
+
+def beside_the_model(callee: Callee) -> AbstractContextManager[Any]:
+    """Return a context manager that gives another thread the model's device queue and its no-gradient mode."""
+    backend, device = callee.backend, callee.device
+    queue = backend.transfers.on_other_thread(device) if is_accelerator(backend, device) else nullcontext()
+    is_live = isinstance(callee, LiveCallee) and "modules" in backend.capabilities
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        with queue, backend.modules.inference(None) if is_live else nullcontext():
+            yield
+
+    return context()
+
+
+def own_copy(callee: Callee, with_data: bool, batch: Uploaded) -> Uploaded:
+    """Return a batch with copies of all that is still to be read, and ``with_data`` of the batch as it came."""
+    step, arguments = batch
+    if not isinstance(callee, LiveCallee):
+        copies = copy_tensors(arguments())
+        batch = batch._replace(arguments=lambda: copies)
+    sections = {s: {name: c.copy() for name, c in columns.items()} for s, columns in step.sections.items()}
+    return batch._replace(step=step._replace(sections=sections, data=copy_tensors(step.data) if with_data else None))
 
 
 def _from_thread(first: _T, rest: Iterator[_T], context: AbstractContextManager[Any]) -> Iterator[_T]:
@@ -63,10 +87,6 @@ def _from_thread(first: _T, rest: Iterator[_T], context: AbstractContextManager[
                     ready.put((item, None))
             ready.put((_END, None))
         except BaseException as error:
-            if "thread" in str(error).lower() and hasattr(error, "add_note"):
-                error.add_note(
-                    "isoeval loads ahead on another thread. Turn that off with overlap=False or --no-overlap."
-                )
             ready.put((_END, error))
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=(load,), name="isoeval-ahead", daemon=True)

@@ -8,25 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from isoeval.base.columns import Field
+from isoeval.base.errors import DataError
 from isoeval.data.adapters import open_source
 from isoeval.data.options import DataOptions
+from isoeval.data.padding import DEFAULT_MASK, with_masks
 from isoeval.data.schema import Schema, Step, is_empty, settle_schema
 from isoeval.data.sources import EvenBatches, Stream, peek
-from isoeval.errors import DataError
-from isoeval.evaluation import stages
-from isoeval.evaluation.consumers import RunConsumer
-from isoeval.evaluation.metrics import MetricConsumer
-from isoeval.evaluation.outputs import OutputSchema
-from isoeval.evaluation.pipeline import Evaluation, noting_masks
+from isoeval.evaluation.forward import Forward
+from isoeval.evaluation.pipeline import Evaluation
+from isoeval.evaluation.run import Run
 from isoeval.evaluation.sharding import take_first
-from isoeval.evaluation.speed import SpeedMeter
+from isoeval.metrics.states import Scorers
 from isoeval.models.callees import Callee
 from isoeval.models.loaded import LoadedModel
-from isoeval.runs.run import Run
-from isoeval.runs.sinks import MemorySink
-from isoeval.runs.writer import RunWriter
+from isoeval.models.modes import watching_modules
+from isoeval.store.manifest import Manifest
+from isoeval.store.writer import MemoryWriter
 from isoeval.tensors.batches import to_index
-from isoeval.tensors.columns import Field
 from isoeval.tensors.leaves import copy_tensors
 
 
@@ -89,27 +88,19 @@ class Rerun:
 
     def __init__(self, job: Evaluation, picked: Picked, outputs: Mapping[str, Field]) -> None:
         self._job, self._schema, self._outputs = job, picked.schema, outputs
-        self.steps = list(map(_copied, noting_masks(picked.steps, job, None)))
+        self.steps = list(map(_copied, with_masks(picked.steps, job.mask or DEFAULT_MASK, job.mask is not None, None)))
 
     def run(self, callee: Callee) -> Run:
         """Return the rows that the evaluation would store with ``callee`` as its model."""
-        job, schema, model = self._job, self._schema, LoadedModel(self._job.model.name, callee, "eager", None, None)
-        store, meter = RunWriter(MemorySink(job.ranks)), SpeedMeter(callee.backend, callee.device)
-        scorers = MetricConsumer({}, None, job.ranks, True, True).scorers
-        try:
-            with callee.session():
-                batches = stages.to_device(map(_copied, self.steps), model)
-                results = stages.run_model(batches, model, schema, job.postprocess, None, meter)
-                start = OutputSchema(job.outputs, job.options.axes)
-                named = stages.name_outputs(results, schema, start, job.postprocess is not None, self._outputs)
-                for rows in stages.to_host(named, scorers, True, False):
-                    RunConsumer(store, True).update(*rows())
-            run = store.finish()
-        except BaseException:
-            store.abandon()
-            raise
-        run.complete = True
-        return run
+        job = self._job
+        forward = Forward(
+            LoadedModel(job.model.name, callee), self._schema, job.outputs, job.postprocess, Scorers({}, None)
+        )
+        forward.stored = self._outputs
+        with callee.session(), watching_modules(), MemoryWriter(job.ranks) as writer:
+            for indices, sections in map(forward.rows, map(_copied, self.steps)):
+                writer.write(indices, **sections)
+            return Run(writer.finish(), Manifest(complete=True))
 
 
 def _split(batches: Any, source: Any, options: DataOptions) -> Picked:

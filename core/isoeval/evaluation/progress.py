@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from isoeval.text import printable
+from isoeval.base.text import printable
 
 _LOG_SECONDS = 10.0
 

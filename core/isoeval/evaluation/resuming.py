@@ -1,119 +1,119 @@
-"""Resuming a run from an earlier attempt."""
+"""Resuming a run: checking the data against the stored rows, and the model by computing some of them again."""
 
 from __future__ import annotations
 
-import ast
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from isoeval.base.columns import Column, Field, same_row, widened
+from isoeval.base.errors import DataError, IsoevalWarning, RankError, RunError
+from isoeval.base.host import Array
+from isoeval.base.text import first_few, quoted
 from isoeval.data import digests, padding
 from isoeval.data.schema import Columns, Step
 from isoeval.data.sources import Batch, Indexed, Stream
-from isoeval.errors import DataError, IsoevalWarning, RunError
+from isoeval.evaluation.forward import TOP_SCORE, Forward, Uploaded
+from isoeval.evaluation.metrics import by_full_name
+from isoeval.evaluation.provenance import weights_change
+from isoeval.evaluation.recomputing import Setup, first_difference, samples_to_recompute
 from isoeval.evaluation.sharding import NEEDS_INDEX, RankShard
-from isoeval.host import Array
 from isoeval.metrics.definitions import Metric, is_built_in
-from isoeval.metrics.fields import SHARES, short_name
+from isoeval.metrics.fields import short_name
+from isoeval.metrics.scoring import classes_of
 from isoeval.metrics.shares import share_field
-from isoeval.models.identity import check_same_model
-from isoeval.models.live import LiveCallee
-from isoeval.models.loaded import LoadedModel
 from isoeval.models.loading import takes_tensors_of
+from isoeval.plugins.backend import Backend
 from isoeval.ranks.group import Group
 from isoeval.ranks.heartbeat import Heartbeat
 from isoeval.ranks.link import mark_announced
-from isoeval.runs.files import damaged
-from isoeval.runs.manifest import NAME, Manifest, check_free, names_in
-from isoeval.runs.occupancy import check_unoccupied
-from isoeval.runs.reader import load_run, pinned_manifest
-from isoeval.runs.run import sections_of
-from isoeval.runs.sections import OWN_SECTION
-from isoeval.tensors.columns import Field, Rows, same_row, widened
-from isoeval.text import first_few, quoted
-from isoeval.trees import is_unnamed
+from isoeval.store.attempt import check_unoccupied
+from isoeval.store.files import Folder
+from isoeval.store.manifest import NAME, Manifest, check_free, names_in
+from isoeval.store.reader import committed_rows, pinned_manifest
+from isoeval.store.sections import OWN_SECTION, SHARES
+
+UNCHECKED = "unchecked"
+_REFUSAL = "Cannot resume the run in "
+# A run has these only if its first batch gave them.
+_OPTIONAL = {f"{OWN_SECTION}/{name}" for name in (*padding.FIELDS, TOP_SCORE)}
+_RESULTS = ("outputs/", SHARES, f"{OWN_SECTION}/{TOP_SCORE}")
 
 
-def find_resume_state(folder: Path, group: Group) -> ResumeState | None:
-    """Return a folder's resume state as rank 0 sees it, or None if it is absent or empty. Every rank must call it."""
+def find_resumption(folder: Folder, group: Group, resume: bool | str, forward: Forward) -> Resumption | None:
+    """Return what a folder holds as rank 0 sees it, or None if it is absent or empty. Every rank must call it."""
 
     def look() -> dict[str, Any] | None:
         if NAME not in (names := names_in(folder)):
             if any(name.startswith("record-a") for name in names):
-                raise RunError(f"{str(folder / NAME)!r} is missing, and said what made the rows. Use a new folder.")
+                raise RunError(f"{folder / NAME!r} is missing, and said what made the rows. Use a new folder.")
             check_free(folder)
             return None
         check_unoccupied(folder)
         return vars(pinned_manifest(folder))
 
     found = group.run_on_rank0("evaluate(): the earlier attempts", look)
-    return None if found is None else ResumeState(Manifest(**found), folder, group)
+    return None if found is None else Resumption(folder, Manifest(**found), group, forward, resume != UNCHECKED)
 
 
-class ResumeState:
-    """The rows that earlier attempts stored. A failed check raises ``RunError``, saying what has changed."""
+class Resumption:
+    """The rows that earlier attempts stored. A failed check raises ``RunError``, saying what has changed.
 
-    def __init__(self, manifest: Manifest, folder: Path, group: Group) -> None:
+    Attributes:
+        kept: The samples that need not be computed again.
+        own_fields: The private fields of the stored rows, if there are any.
+    """
+
+    def __init__(self, folder: Folder, manifest: Manifest, group: Group, forward: Forward, recomputes: bool) -> None:
         self.manifest = manifest
-        self.run = run = load_run(folder, manifest)
-        self._sections = sections_of(run)
+        self.rows = rows = committed_rows(folder, manifest)
         # A run that was interrupted between two sections of its first batch lacks the last, and has no whole sample.
-        self.done: Array = run.index if OWN_SECTION in self._sections else run.index[:0]
-        self.stored_outputs: Mapping[str, Field] = (
-            self._sections["outputs"].fields if "outputs" in self._sections else {}
-        )
-        self._folder = folder
-        self._group = group
-        self._seen = np.zeros(len(self.done), bool)
-        self._stage = run.provenance.get("input_stage")
-        self.refused = False
-        self.repeats_all = False
-        self._exact = False
-        self._unchecked = False
+        self._done = self.kept = rows.index if OWN_SECTION in rows else rows.index[:0]
+        self.own_fields = rows[OWN_SECTION].fields if len(self._done) else None
+        self._folder, self._group, self._forward, self._recomputes = folder, group, forward, recomputes
+        self._seen = np.zeros(len(self._done), bool)
+        self._due: Array | None = None
+        self._is_refused = False
+        forward.stored = rows["outputs"].fields if "outputs" in rows else {}
 
-    def check_origin(self, provenance: Mapping[str, Any], model: LoadedModel, shard_format: str) -> None:
-        """Check that the model and the kind of data are unchanged, and that the stored rows are intact."""
-        old, rank = self.run.provenance, self._group.rank
-        if self._stage is None:
+    def check_origin(
+        self, now: Mapping[str, Any], backend: Backend, shard_format: str, metrics: Mapping[str, Metric]
+    ) -> None:
+        """Check what the provenance shows of the model and the data, and that the stored rows are intact."""
+        old = self.manifest.provenance
+        if "input_stage" not in old:
             raise self._refusal("evaluate did not write it, so it does not say what made its rows")
-        if not takes_tensors_of(model.callee.backend, str(old.get("backend"))):
-            raise self._refusal(f"the backend has changed from {old.get('backend')} to {provenance['backend']}")
-        function = model.callee.source if isinstance(model.callee, LiveCallee) else None
-        if problem := check_same_model(old, provenance, function, rank=rank):
-            raise self._refusal(problem)
-        counts = old.get("samples"), provenance["samples"]
+        if not takes_tensors_of(backend, str(old.get("backend"))):
+            raise self._refusal(f"the backend has changed from {old.get('backend')} to {now['backend']}")
+        if problem := weights_change(old, now):
+            if "schema" in old or not self._recomputes:
+                raise self._refusal(problem)
+            self._due = self._done  # A run without a schema has fingerprints of other parts, which prove nothing.
+        counts = old.get("samples"), now["samples"]
         if None not in counts and counts[0] != counts[1]:  # An iterable has no length.
             raise self._refusal("the data has changed from {} samples to {}".format(*counts))
-        try:
-            stored_schema = old.get("schema") or _first_schema(old, provenance["schema"])
-        except (ValueError, SyntaxError, AttributeError) as cause:
-            raise damaged(self._folder / NAME, f"its inputs or outputs are no dict ({cause})") from None
-        if problem := _schema_change(stored_schema, provenance["schema"], list(self.stored_outputs)):
-            raise self._refusal(problem)
-        stages = {self._stage, provenance["input_stage"]}
-        if digests.RAW in stages and len(stages) > 1:
+        if "schema" in old and classes_of(old) != classes_of(now):
+            raise self._refusal(f"classes= has changed from {classes_of(old)!s:.200} to {classes_of(now)!s:.200}")
+        if (old["input_stage"] == digests.RAW) != (now["input_stage"] == digests.RAW):
             raise self._refusal("the data came through a collate function of its own one time, and not the other")
-        self._exact = digests.BATCH not in stages
-        states = [
-            {**p["numeric_state"], "threads": 0, "device": p["device"].partition(":")[0]} for p in (old, provenance)
-        ]
-        changed = [key for key in states[1] if states[0].get(key) != states[1][key]]
-        if changed and self._group.rank == 0 and not self.run.complete:
-            message = f"The earlier rows were computed with other settings of {quoted(changed)}, so their bits differ."
-            warnings.warn(message, IsoevalWarning, stacklevel=4)
-        if shard_format not in ("npz", self.manifest.shard_format) and self._group.rank == 0:
-            message = f"The run goes on in its own format, {self.manifest.shard_format}, and not in {shard_format}."
-            warnings.warn(message, IsoevalWarning, stacklevel=3)
-        self._sections.verify(self._group.rank, self._group.size)
+        if (has_outputs := old.get("schema", {}).get("stores_outputs", True)) != now["schema"]["stores_outputs"]:
+            raise self._refusal(f"it was made {'with' if has_outputs else 'without'} outputs, and outputs= has changed")
+        if not has_outputs and len(self._done):
+            self._check_shares(metrics)
+        if shard_format not in ("npz", self.manifest.shard_format):
+            self._tell(f"The run goes on in its own format, {self.manifest.shard_format}, and not in {shard_format}.")
+        self._setup = Setup.of(self.manifest, now)
+        self.rows.verify(self._group.rank, self._group.size)
 
-    def remaining_batches(self, shard: RankShard, source: Indexed | Stream) -> Iterator[Batch]:
+    def remaining_batches(
+        self, shard: RankShard, source: Indexed | Stream, steps_of: Callable[[Iterator[Batch]], Iterator[Step]]
+    ) -> Iterator[Batch]:
         """Return the batches that may have missing samples. For indexable data, the finished ones are checked first."""
-        if isinstance(source, Stream) or shard.plan is None or self.repeats_all:
-            if len(self.done) and not (shard.has_positions or shard.schema.has_index):
+        if isinstance(source, Stream) or shard.plan is None or not len(self.kept):
+            if len(self._done) and not (shard.has_positions or shard.schema.has_index):
                 raise DataError(NEEDS_INDEX)
             return shard.batches
         # With an index column, only loading a sample tells which one it is.
@@ -121,11 +121,11 @@ class ResumeState:
         spans = list(itertools.compress(shard.plan, begun))
         left = [span for span, has_begun in zip(shard.plan, begun, strict=True) if not has_begun]
         # In its own batch a sample gets the bits of an unbroken run. Another batch size has given that up.
-        whole = source.batch_size == self.run.provenance.get("batch_size")
+        whole = source.batch_size == self.manifest.provenance.get("batch_size")
         heartbeat = Heartbeat(self._group)
         with heartbeat.running(lambda total: None):
             for span, batch in zip(spans, source.load(spans), strict=True):
-                for step in shard.schema.split([batch]):
+                for step in steps_of(iter([batch])):
                     if (missing := self._check(step)).any():
                         is_whole = whole or len(missing) != len(span)
                         left += [span] if is_whole else _stretches(span, np.isin(span, step.positions[missing]))
@@ -133,156 +133,151 @@ class ResumeState:
         self.check_all_seen()
         return source.load(sorted(left, key=min))
 
-    def skip_done(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """The stage that verifies finished samples, and yields only the batches that have unfinished ones."""
-        for step in steps:
-            missing = np.flatnonzero(self._check(step))
-            if self.repeats_all or len(missing) == len(step.indices):
-                yield step
+    def skip_done(self, batches: Iterator[Uploaded]) -> Iterator[Uploaded]:
+        """The stage that checks finished samples, and yields only the batches that have unfinished ones."""
+        for batch in batches:
+            missing = np.flatnonzero(self._check(batch.step))
+            if not len(self.kept) or len(missing) == len(batch.step.indices):
+                yield batch
             elif len(missing):
-                yield step._replace(wanted=missing)
+                yield batch._replace(step=batch.step._replace(wanted=missing))
 
-    def update(self, indices: Array, sections: Columns) -> None:
-        """Check that a computed batch has the fields of the stored rows."""
-        if len(self.done):
-            self._check_fields(
-                {name: sections[name] for name in self._sections if name in sections}, list(self._sections)
-            )
-
-    def _check(self, step: Step) -> Array:
-        """Verify a batch's finished samples against the stored rows, and return a mask of the unfinished ones."""
-        wanted = (
-            np.ones(len(step.indices), bool) if step.wanted is None else np.isin(range(len(step.indices)), step.wanted)
-        )
-        done = self._is_done(step.indices)
-        missing = wanted & ~done
-        if self.run.complete and missing.any():
-            raise self._refusal(f"it is complete, and the data has a sample {step.indices[missing][0]} that it lacks")
-        if not (done := done & wanted).any():
-            return missing
-        self._check_fields(step.sections, [name for name in self._sections if name not in ("outputs", SHARES)])
-        places = np.searchsorted(self.run.index, step.indices[done])
-        # Of a repeated index only the first copy was kept.
-        _, firsts = np.unique(places, return_index=True)
-        firsts = firsts[~self._seen[places[firsts]]]
-        self._seen[places] = True
-        rows = np.flatnonzero(done)[firsts]
-        if not len(rows):
-            return missing
-        for section, columns in step.sections.items():
-            for name, column in columns.items():
-                stored, now = self.run.read(f"{section}/{name}", step.indices[rows]), column.take(rows).rows()
-                differ = self._inputs_differ(name, stored, now) if section == OWN_SECTION else self._differ(stored, now)
-                if len(changed := step.indices[rows][differ]):
-                    what = "inputs" if section == OWN_SECTION else f"{section}/{name}"
-                    raise self._refusal(f"the data has changed: sample {changed[0]} has other {what}")
-        return missing
+    def check_fields(self, sections: Columns, with_results: bool = True) -> None:
+        """Check that a batch has the fields of the stored rows."""
+        names = [name for name in self.rows if with_results or name not in ("outputs", SHARES)]
+        old = {name: field for name, field in self.rows.all_fields.items() if name.partition("/")[0] in names}
+        new = {
+            name: c.field
+            for name, c in by_full_name({s: sections[s] for s in sections if s in names or not with_results}).items()
+        }
+        if self.manifest.complete:  # Fewer metrics may be asked of it.
+            old = {name: field for name, field in old.items() if name in new or not name.startswith(SHARES)}
+        if len(self._done) and (problem := _field_change(old, new)):
+            raise self._refusal(problem)
 
     def check_all_seen(self) -> None:
         """Check that every finished sample was found in the data. Every rank must call it."""
-        seen = np.bitwise_or.reduce(
-            self._group.all_gather_array("evaluate(): the samples done", np.packbits(self._seen))
-        )
-        if len(absent := self.done[np.unpackbits(seen, count=len(self.done)) == 0]):
-            raise mark_announced(
-                self._refusal(f"the data has changed: it lacks sample {first_few(absent, len(absent))}")
-            )
-        if self._unchecked:
-            self._unchecked = False
-            message = "It was not checked that all inputs are as they were: some have no fingerprint, or another width."
-            warnings.warn(message, IsoevalWarning, stacklevel=4)
+        seen = self._group.all_gather_array("evaluate(): the samples done", np.packbits(self._seen))
+        if len(absent := self._done[np.unpackbits(np.bitwise_or.reduce(seen), count=len(self._done)) == 0]):
+            problem = f"the data has changed: it lacks sample {first_few(absent, len(absent))}"
+            raise mark_announced(self._refusal(problem))
 
-    def check_shares(self, metrics: Mapping[str, Metric]) -> None:
+    def is_refusal(self, error: BaseException) -> bool:
+        """Return whether an error is a failed check, of this rank or another."""
+        return self._is_refused or (isinstance(error, RankError) and _REFUSAL in str(error))
+
+    def _check(self, step: Step) -> Array:
+        """Check a batch's finished samples against the stored rows, and return a mask of the unfinished ones."""
+        count = len(step.indices)
+        wanted = np.ones(count, bool) if step.wanted is None else np.isin(range(count), step.wanted)
+        done = self._is_done(step.indices)
+        missing = wanted & ~done
+        if self.manifest.complete and missing.any():
+            raise self._refusal(f"it is complete, and the data has a sample {step.indices[missing][0]} that it lacks")
+        if not (done := done & wanted).any():
+            return missing
+        places = np.searchsorted(self._done, step.indices[done])
+        _, firsts = np.unique(places, return_index=True)  # Of a repeated index only the first copy was kept.
+        rows = np.flatnonzero(done)[firsts[~self._seen[places[firsts]]]]
+        self._seen[places] = True
+        if len(rows):
+            self.check_fields(step.sections, with_results=False)
+            is_in_doubt = self._check_data(step, rows)
+            if self._due is None:
+                self._due = samples_to_recompute(self._done, count)
+            if self._recomputes and (is_in_doubt or _is_among(step.indices[rows], self._due).any()):
+                self._check_results(step._replace(wanted=rows))
+        return missing
+
+    def _check_data(self, step: Step, rows: Array) -> bool:
+        """Check some rows' inputs, labels and kept columns. Return whether only computing them can tell."""
+        index, is_padded, can_tell = step.indices[rows], self._setup.is_padded, {}
+        for name, column in by_full_name(step.sections).items():
+            if name == f"{OWN_SECTION}/{padding.MASK_FIELD}":
+                continue
+            section, field = self.rows.places[name]
+            stored, now = section.read(field, index), column.take(rows).rows()
+            if section.name == OWN_SECTION:
+                one, other = np.asarray(stored), np.asarray(now)
+                known = (one[:, 1] != digests.UNKNOWN) & (other[:, 1] != digests.UNKNOWN)
+                # A row of another length may differ only in its padding.
+                in_doubt = known & (one[:, 1] != other[:, 1]) & (field == digests.FIELD and self._setup.hashes_padding)
+                differ, can_tell[field] = known & (one != other).any(axis=1) & ~in_doubt, not in_doubt.any()
+            else:
+                pairs = zip(stored, now, strict=True)
+                differ = np.array(
+                    [not (same_row(a, b) or (is_padded and np.shape(a) != np.shape(b))) for a, b in pairs]
+                )
+            if differ.any():
+                what = "inputs" if section.name == OWN_SECTION else name
+                raise self._refusal(f"the data has changed: sample {index[differ][0]} has other {what}")
+        return not any(can_tell.values())
+
+    def _check_results(self, step: Step) -> None:
+        """Compute a batch again, and check that its wanted rows are the stored ones."""
+
+        def computed() -> dict[str, Column]:
+            sections = self._forward.rows(step).sections
+            self.check_fields(sections)
+            return {name: c.copy() for name, c in by_full_name(sections).items() if name.startswith(_RESULTS)}
+
+        index, now = step.indices[step.wanted], computed()
+        stored = {name: self.rows.column(name, index) for name in now if name in self.rows.places}
+        if (found := first_difference(stored, now, self._setup)) is None:
+            return
+        if first_difference(now, computed(), self._setup) is not None:
+            raise self._refusal(
+                "the model does not repeat itself, so it cannot be checked against the stored rows",
+                f"If it is the same model and samples on purpose, pass resume={UNCHECKED!r} or --resume-{UNCHECKED}.",
+            )
+        name, row = found
+        what = name if name.startswith("outputs/") else "a result"
+        also = f", or its results depend on {quoted(self._setup.changes)}" if self._setup.changes else ""
+        raise self._refusal(f"sample {index[row]} now gives other values for {what}. The model has changed{also}")
+
+    def _check_shares(self, metrics: Mapping[str, Metric]) -> None:
         """Check that a run without outputs stored the built-in metrics' contributions. Other metrics force a rerun."""
-        stored = {name for name in self._sections.all_fields if name.startswith(SHARES)}
+        stored = {name for name in self.rows.all_fields if name.startswith(SHARES)}
         shares = {share_field(metric) for metric in metrics.values() if is_built_in(metric)}
-        if len(self.done) and not (shares <= stored if self.run.complete else shares == stored):
+        if not (shares <= stored if self.manifest.complete else shares == stored):
             shown = [quoted(sorted(map(short_name, fields))) for fields in (stored, shares)]
             raise self._refusal("it has no outputs, and its built-in metrics have changed from {} to {}".format(*shown))
-        self.repeats_all = bool(len(self.done)) and not all(map(is_built_in, metrics.values()))
-        if self.repeats_all and self._group.rank == 0:
-            message = (
+        if not all(map(is_built_in, metrics.values())):
+            self.kept = self._done[:0]
+            self._tell(
                 "The run has no outputs, and a function or metric object needs them, so every sample is computed again."
             )
-            warnings.warn(message, IsoevalWarning, stacklevel=4)
 
     def _is_done(self, indices: Array) -> Array:
-        if not len(self.done):
-            return np.zeros(len(indices), bool)
-        return np.asarray(self.done[np.searchsorted(self.done, indices).clip(max=len(self.done) - 1)] == indices)
+        return _is_among(indices, self._done)
 
-    def _check_fields(self, sections: Columns, stored: list[str]) -> None:
-        old = {f"{s}/{name}": field for s in stored for name, field in self._sections[s].fields.items()}
-        new = {f"{s}/{name}": column.field for s, columns in sections.items() for name, column in columns.items()}
-        for name in padding.FIELDS:  # They follow from the inputs, and are added to just the runs that have them.
-            old.pop(f"{OWN_SECTION}/{name}", None)
-            new.pop(f"{OWN_SECTION}/{name}", None)
-        if old and old.keys() != new.keys():
-            shown = [quoted(name for name in fields if not name.startswith(OWN_SECTION)) for fields in (old, new)]
-            if shown[0] == shown[1]:
-                raise self._refusal("preprocess= was given text one time, and not the other")
-            raise self._refusal("the fields have changed from {} to {}".format(*shown))
-        try:
-            for name, field in old.items():
-                widened(name, field, new[name], ("in it", "now"))
-        except DataError as error:
-            raise self._refusal(str(error).partition(". ")[0]) from None
+    def _tell(self, message: str) -> None:
+        if self._group.rank == 0:
+            warnings.warn(message, IsoevalWarning, stacklevel=5)
 
-    def _inputs_differ(self, name: str, stored: Rows, now: Rows) -> Array:
-        one, other = np.asarray(stored), np.asarray(now)
-        known = (one[:, 1] != digests.UNKNOWN) & (other[:, 1] != digests.UNKNOWN)
-        exact = self._exact or name == digests.TEXT_FIELD
-        # A row of a different length gives a warning and not an error, since only its padding may differ.
-        self._unchecked |= not known.all() or (not exact and (one[:, 1] != other[:, 1]).any())
-        return np.asarray(known & ((one != other).any(axis=1) if exact else digests.differ(one, other)))
-
-    def _differ(self, stored: Rows, now: Rows) -> Array:
-        # A collate function may pad labels to the longest of their batch.
-        padded = self._stage != digests.SAMPLE
-        pairs = zip(stored, now, strict=True)
-        return np.array([not (same_row(a, b) or (padded and np.shape(a) != np.shape(b))) for a, b in pairs], bool)
-
-    def _refusal(self, problem: str) -> RunError:
-        self.refused = True
-        return RunError(f"Cannot resume the run in {str(self._folder)!r}: {problem}. Undo that, or use a new folder.")
+    def _refusal(self, problem: str, fix: str = "Undo that, or use a new folder.") -> RunError:
+        self._is_refused = True
+        return RunError(f"{_REFUSAL}{str(self._folder)!r}: {problem}. {fix}")
 
 
-def _schema_change(before: Mapping[str, Any], schema: Mapping[str, Any], stored_outputs: list[str]) -> str | None:
-    """Describe a change in the options that determine the stored rows, or return None."""
-    inputs = before["inputs"], schema["inputs"]
-    # The digests do not show which column went to which parameter. Names go by keyword, and positions in order.
-    was, now = (names if all(map(str.isdecimal, names)) or schema["stacked"] else sorted(names) for names in inputs)
-    if (max(map(len, inputs)) > 1 or any("=" in name for name in was)) and was != now:
-        return f"the inputs have changed from {quoted(was)} to {quoted(now)}"
-    if before.get("stores_outputs", True) != schema["stores_outputs"]:
-        return f"it was made {'without' if schema['stores_outputs'] else 'with'} outputs, and outputs= has changed"
-    for option in ("batch_axis", "classes"):
-        if before[option] != schema[option]:
-            return f"{option}= has changed from {str(before[option])[:200]} to {str(schema[option])[:200]}"
-    was, now = before["outputs"], schema["outputs"]
-    if was == now or not stored_outputs:
-        return None
-    names = [name for name, _ in now or ()]
-    covered = [any(f"{output}.".startswith(f"{name}.") for name in names) for output in stored_outputs]
-    if now is not None and not (all(covered) and all(any(o.startswith(n) for o in stored_outputs) for n in names)):
-        shown = [quoted(f"outputs/{name}" for name in fields) for fields in (stored_outputs, names)]
+def _field_change(old: Mapping[str, Field], new: Mapping[str, Field]) -> str | None:
+    if old.keys() - _OPTIONAL != new.keys() - _OPTIONAL:
+        shown = [quoted(name for name in fields if not name.startswith(OWN_SECTION)) for fields in (old, new)]
+        if shown[0] == shown[1]:
+            return "preprocess= was given text one time, and not the other"
         return "the fields have changed from {} to {}".format(*shown)
-    if was is None and all(name == key or (isinstance(key, int) and is_unnamed(name)) for name, key in now):
-        return None  # It names just the outputs that are stored.
-    return f"outputs= has changed from {was and dict(was)} to {now and dict(now)}"
+    try:
+        for name in old.keys() - _OPTIONAL:
+            widened(name, old[name], new[name], ("in it", "now"))
+    except DataError as error:
+        return str(error).partition(". ")[0]
+    return None
 
 
-def _first_schema(old: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the schema of a run whose manifest has none: only the dicts given to inputs= and outputs=, as text."""
-    inputs, outputs = (ast.literal_eval(old[option]) if option in old else None for option in ("inputs", "outputs"))
-    named = [str(column) if column == name else f"{name}={column}" for name, column in (inputs or {}).items()]
-    return {
-        **schema,
-        "inputs": named or [name.partition("=")[0] for name in schema["inputs"]],
-        "batch_axis": {},
-        "stores_outputs": True,
-        "outputs": None if outputs is None else list(map(list, outputs.items())),
-    }
+def _is_among(indices: Array, ascending: Array) -> Array:
+    if not len(ascending):
+        return np.zeros(len(indices), bool)
+    return np.asarray(ascending[np.searchsorted(ascending, indices).clip(max=len(ascending) - 1)] == indices)
 
 
 def _stretches(span: Sequence[int], missing: Array) -> list[Sequence[int]]:

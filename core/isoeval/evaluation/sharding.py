@@ -8,20 +8,19 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from isoeval.base.errors import DataError
 from isoeval.data import digests
 from isoeval.data.options import DataOptions
 from isoeval.data.schema import Schema, Step, is_empty, settle_schema
 from isoeval.data.sources import Batch, Indexed, Plan, Stream, peek
-from isoeval.errors import DataError, IsoevalWarning
-from isoeval.ranks.group import Group, same_on_all
+from isoeval.ranks.group import Group, alike_on_all_ranks, same_on_all
 from isoeval.ranks.link import mark_announced
-from isoeval.runs.sections import OWN_SECTION
+from isoeval.store.sections import OWN_SECTION
 from isoeval.tensors.fingerprint import fingerprint
 
 NEEDS_INDEX = (
@@ -57,14 +56,18 @@ def shard_batches(source: Indexed | Stream, options: DataOptions, group: Group) 
     head, batches = peek(batch for batch in source.load(plan) if not is_empty(batch))
     schema = settle_schema(next(iter(head), None), source, options)
     if group.size == 1:
+        _check_none_left_out(source, options)
         return RankShard(schema, batches, _count(plan), plan)
     del head, batches  # Which ends the workers that are loading every batch.
     if not _same_data(source, schema, group):
         _refuse_limit(options)
+        _check_none_left_out(source, options)
         return RankShard(
             schema, source.load(plan), sum(group.all_gather_json("evaluate(): the shards", _count(plan))), plan
         )
     source = _with_all_picks(source, group)
+    with alike_on_all_ranks():
+        _check_none_left_out(source, options)
     sizes = group.all_gather_json("evaluate(): the batches", source.keeps_batches or source.batch_size)
     same_on_all(sizes, "batch_size", "Give every rank the same.")
     plan = source.plan(options.limit)
@@ -81,6 +84,15 @@ def take_first(steps: Iterator[Step], limit: int | None) -> Iterator[Step]:
         if len(wanted := np.flatnonzero(step.positions < limit)):
             yield step._replace(wanted=wanted)
         return
+
+
+def _check_none_left_out(source: Indexed, options: DataOptions) -> None:
+    """Refuse a batch sampler that leaves samples out: nothing tells a subset from the tails that it drops."""
+    if source.keeps_batches and not options.allow_gaps and (missing := source.length - _count(source.plan())):
+        raise DataError(
+            f"The loader's batch sampler leaves out {missing:,} of the dataset's {source.length:,} samples. Have it "
+            "keep its last batches, or pass allow_gaps=True or --allow-gaps if that is meant."
+        )
 
 
 def _count(plan: Plan) -> int:
@@ -149,20 +161,15 @@ def _same_data(source: Indexed, schema: Schema, group: Group) -> bool:
     seen = group.all_gather_json("evaluate(): a few samples", [source.length, first, schema.has_index or not probes])
     if all(other[:2] == seen[0][:2] for other in seen):
         return True
-    if all(indexed for _, _, indexed in seen):
-        return False
-    if len({length for length, _, _ in seen}) == 1:
-        # What differs each time that it is loaded, as a random crop does, proves nothing.
-        changed = [one != other for one, other in zip(first, probe(), strict=True)]
-        random = np.any(group.all_gather_json("evaluate(): the samples again", changed), axis=0)
-        if all(random[part] or other[1][part] == first[part] for other in seen for part in range(2)):
-            message = (
+    if all(indexed for _, _, indexed in seen):  # The same samples may still differ each time, as random crops do.
+        return all((length, hashes[1]) == (seen[0][0], seen[0][1][1]) for length, hashes, _ in seen)
+    if any(group.all_gather_json("evaluate(): the samples again", probe() != first)):
+        raise mark_announced(
+            DataError(
                 "The samples differ each time they are loaded, so it cannot be checked that every rank has the whole "
-                "dataset. If each has a shard, the result is wrong: give each sample an 'index'."
+                "dataset and not a shard. Give each sample an 'index', or turn the random transforms off."
             )
-            if group.rank == 0:
-                warnings.warn(message, IsoevalWarning, stacklevel=4)
-            return True
+        )
     rank = next(rank for rank, other in enumerate(seen) if other[:2] != seen[0][:2])
     raise mark_announced(
         DataError(

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from isoeval.base.errors import IsoevalError, IsoevalWarning, MismatchError
 from isoeval.comparison.compare import compare
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import is_model_source
 from isoeval.data.options import DataOptions
-from isoeval.errors import IsoevalError, IsoevalWarning, MismatchError
 from isoeval.evaluation.picking import positions_of
 from isoeval.locating.locate import SAMPLES, locate
 from isoeval.models.loading import load_model

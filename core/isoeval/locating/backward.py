@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from isoeval.base.closeness import default_tolerance
+from isoeval.base.errors import DataError, ModelError, UnsupportedError
+from isoeval.base.host import Array, as_numbers, dtype_name
 from isoeval.comparison.hints import constant_factor
 from isoeval.data.schema import Step
-from isoeval.errors import DataError, ModelError, UnsupportedError
-from isoeval.host import Array, as_numbers, dtype_name
 from isoeval.locating.inspection import same_setting
 from isoeval.locating.matching import error_between, without_padding
 from isoeval.locating.pairs import LayerTree, Pairs
@@ -25,7 +26,6 @@ from isoeval.plugin_api import Weight
 from isoeval.recording.settings import training_settings_of
 from isoeval.recording.values import Rule
 from isoeval.recording.watching import Recorder, arguments_for
-from isoeval.tensors.closeness import default_tolerance
 from isoeval.weights.names import Names
 
 # A gradient is a sum with much cancelling, through all the layers after it.

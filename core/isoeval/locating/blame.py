@@ -17,13 +17,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isoeval.host import Array, dtype_name
+from isoeval.base.closeness import MASK_CEILING, coarsest, default_tolerance, is_low
+from isoeval.base.host import Array, dtype_name
 from isoeval.locating.matching import Layout, Pair, Values, error_between, layouts_of, mutual, pair_by_value
 from isoeval.locating.patterns import are_related, patterns_in
 from isoeval.plugin_api import Operation
 from isoeval.recording.errors import FAR, paired_outputs
 from isoeval.recording.graphs import GIVEN, Graph, Key
-from isoeval.tensors.closeness import MASK_CEILING, coarsest, default_tolerance, is_low
 from isoeval.weights.names import outer_paths
 
 _ROUNDS = 4

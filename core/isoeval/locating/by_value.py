@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
+from isoeval.base.closeness import PRECISIONS, coarsest
+from isoeval.base.errors import UnsupportedError
+from isoeval.base.host import Array, dtype_name
+from isoeval.base.text import counted
 from isoeval.comparison.verdict import ROLES
 from isoeval.data.schema import Step
-from isoeval.errors import UnsupportedError
-from isoeval.host import Array, dtype_name
 from isoeval.locating.blame import SWAPPED, Fault, Verdict, judge
 from isoeval.locating.inspection import settings_that_differ, weight_causes
 from isoeval.locating.outputs import compare_outputs
@@ -20,9 +22,7 @@ from isoeval.recording.folders import Recording
 from isoeval.recording.settings import settings_of
 from isoeval.recording.sides import Running
 from isoeval.recording.watching import Taking, arguments_for
-from isoeval.tensors.closeness import PRECISIONS, coarsest
 from isoeval.tensors.fingerprint import fingerprint
-from isoeval.text import counted
 from isoeval.weights.names import outer_paths
 
 Side = Running | Recording

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from isoeval.base.host import Array
+from isoeval.base.text import first_few
 from isoeval.data.schema import Step
-from isoeval.host import Array
 from isoeval.locating.backward import Backward, Fault
 from isoeval.locating.results import LayerComparison, Location
 from isoeval.models.live import LiveCallee
-from isoeval.text import first_few
 from isoeval.weights.names import Names
 
 

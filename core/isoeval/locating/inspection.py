@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.closeness import default_tolerance, is_rounding_of
+from isoeval.base.errors import UnsupportedError
+from isoeval.base.host import Array, as_numbers, dtype_name
 from isoeval.comparison.hints import constant_factor, is_close
-from isoeval.errors import UnsupportedError
-from isoeval.host import Array, as_numbers, dtype_name
 from isoeval.locating.pairs import LayerTree
 from isoeval.plugin_api import Layer
 from isoeval.recording.held import gap_on_device, held
 from isoeval.recording.settings import settings_of
-from isoeval.tensors.closeness import default_tolerance, is_rounding_of
 from isoeval.tensors.fingerprint import fingerprint
 from isoeval.tensors.on_device import reducing_backend
 from isoeval.weights.names import is_within, outer_paths

@@ -7,14 +7,17 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from isoeval.base.closeness import Tolerance, parse_tolerance
+from isoeval.base.errors import DataError, ModelError
+from isoeval.base.host import Array
+from isoeval.base.sizes import whole_number
+from isoeval.base.trees import flatten
 from isoeval.comparison.sides import title_of
 from isoeval.data.classes import Classes
 from isoeval.data.options import DataOptions, Preprocess
 from isoeval.data.padding import mask_name
 from isoeval.data.roles import Key, Keys
 from isoeval.data.schema import Step
-from isoeval.errors import DataError, ModelError
-from isoeval.host import Array
 from isoeval.locating.by_value import Side, ValueSearch
 from isoeval.locating.gradient_search import GradientSearch
 from isoeval.locating.precision import Locator
@@ -24,11 +27,8 @@ from isoeval.models.loading import load_model
 from isoeval.recording.batches import Batches
 from isoeval.recording.folders import Recording, is_recording
 from isoeval.recording.sides import Running
-from isoeval.sizes import whole_number
 from isoeval.tensors.axes import BatchAxis
-from isoeval.tensors.closeness import Tolerance, parse_tolerance
 from isoeval.tensors.fingerprint import fingerprint
-from isoeval.trees import flatten
 
 BATCH_SIZE = 8
 SAMPLES = 256

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isoeval.host import Array, as_numbers
+from isoeval.base.closeness import MASK_CEILING
+from isoeval.base.host import Array, as_numbers
 from isoeval.recording.graphs import Graph
-from isoeval.tensors.closeness import MASK_CEILING
 
 _SAMPLED = 256
 _MOST_AXES = 5

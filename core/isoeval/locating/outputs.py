@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoeval.errors import IsoevalError
-from isoeval.host import Array, dtype_name
+from isoeval.base.closeness import default_tolerance, is_low
+from isoeval.base.errors import IsoevalError
+from isoeval.base.host import Array, dtype_name
+from isoeval.base.text import quoted
+from isoeval.base.trees import named_leaves
 from isoeval.recording.errors import output_error, outputs_of, paired_outputs
-from isoeval.tensors.closeness import default_tolerance, is_low
-from isoeval.text import quoted
-from isoeval.trees import named_leaves
 
 
 class Agreement(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.host import as_numbers
+from isoeval.base.host import as_numbers
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.intercepting import Forward, distinct_layers, run_around
 from isoeval.models.live import LiveCallee

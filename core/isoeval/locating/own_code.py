@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from isoeval.base.host import Array
 from isoeval.data.schema import Step
-from isoeval.host import Array
 from isoeval.locating.blame import Fault, judge
 from isoeval.locating.results import LayerComparison
 from isoeval.models.live import LiveCallee

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import DataError, UnsupportedError
-from isoeval.host import as_numbers
+from isoeval.base.errors import DataError, UnsupportedError
+from isoeval.base.host import as_numbers
+from isoeval.base.text import first_few
 from isoeval.models.intercepting import distinct_layers
 from isoeval.models.weights import dotted
 from isoeval.plugin_api import Layer
 from isoeval.recording.held import some_of
 from isoeval.tensors.fingerprint import fingerprint
-from isoeval.text import first_few
 from isoeval.weights.names import Entry, NameMap, Names, outer_paths
 
 

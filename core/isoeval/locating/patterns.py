@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from isoeval.base.host import Array, as_numbers
+from isoeval.base.text import first_few
 from isoeval.comparison.hints import constant_factor, hints_for
-from isoeval.host import Array, as_numbers
 from isoeval.locating.matching import Pair, Values
-from isoeval.text import first_few
 
 # Paddle's softmax gives a masked position 1.6e-28.
 _NEGLIGIBLE = 1e-26

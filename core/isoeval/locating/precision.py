@@ -7,10 +7,12 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
+from isoeval.base.closeness import PRECISIONS, coarsest, is_low
+from isoeval.base.host import Array, dtype_name, is_inexact
+from isoeval.base.text import first_few, first_line
 from isoeval.comparison.live import FEW_SAMPLES, NOISE_FACTOR, SIMULATED_FACTOR
 from isoeval.comparison.verdict import ROLES, blind_spot
 from isoeval.data.schema import Step
-from isoeval.host import Array, dtype_name, is_inexact
 from isoeval.locating.overflow import overflowing_layer
 from isoeval.locating.results import UNOBSERVED, LayerComparison, Location
 from isoeval.locating.search import Search
@@ -20,8 +22,6 @@ from isoeval.models.precision import in_float32, observed_precision, stated_prec
 from isoeval.recording.errors import output_error, outputs_of, paired_outputs
 from isoeval.recording.held import Held
 from isoeval.recording.watching import Recorder, arguments_for
-from isoeval.tensors.closeness import PRECISIONS, coarsest, is_low
-from isoeval.text import first_few, first_line
 from isoeval.weights.names import Names
 
 

@@ -15,16 +15,16 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.errors import is_system_failure
+from isoeval.base.host import Array, as_numbers
+from isoeval.base.text import first_line
 from isoeval.comparison.hints import hints_for
-from isoeval.errors import is_system_failure
-from isoeval.host import Array, as_numbers
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.intercepting import Forward
 from isoeval.recording.errors import FAR, relative_error
 from isoeval.recording.held import Held, OnDevice, gap_on_device
 from isoeval.recording.values import Axes, Match, Rule, arrays_in, match, replaced
 from isoeval.recording.watching import Call
-from isoeval.text import first_line
 
 
 @dataclass

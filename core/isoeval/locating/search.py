@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from isoeval.base.host import Array
 from isoeval.data.schema import Step
-from isoeval.host import Array
 from isoeval.locating.inspection import Inspector
 from isoeval.locating.outputs import compare_outputs
 from isoeval.locating.own_code import with_operations

@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoeval.host import Array, dtype_name, is_float
+from isoeval.base.closeness import MASK_CEILING
+from isoeval.base.host import Array, dtype_name, is_float
+from isoeval.base.trees import flatten, rebuild
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.intercepting import Forward, intercepting, run_around
 from isoeval.models.live import LiveCallee
 from isoeval.plugin_api import Layer, Weight
 from isoeval.recording.values import Match, Rule, arrays_in, match
 from isoeval.recording.watching import Call
-from isoeval.tensors.closeness import MASK_CEILING
 from isoeval.tensors.convert import convert_leaf
-from isoeval.trees import flatten, rebuild
 
 # Beyond this, two tensors differ by more than rounding, and their gradients are not compared.
 _ROUNDING = 1e-3

@@ -9,6 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.errors import DataError, ModelError
+from isoeval.base.host import Array, dtype_name, is_float
+from isoeval.base.sizes import whole_number
+from isoeval.base.text import first_few
+from isoeval.base.trees import flatten, rebuild
 from isoeval.comparison.sides import title_of
 from isoeval.data.adapters import made_data
 from isoeval.data.options import DataOptions, Preprocess
@@ -16,9 +21,7 @@ from isoeval.data.padding import DEFAULT_MASK, mask_of
 from isoeval.data.roles import Key, Keys
 from isoeval.data.schema import Step, check_arguments
 from isoeval.data.sources import EMPTY_DATA
-from isoeval.errors import DataError, ModelError
 from isoeval.evaluation.picking import first_steps
-from isoeval.host import Array, dtype_name, is_float
 from isoeval.locating.backward import Backward, how_it_differs
 from isoeval.locating.matching import error_between
 from isoeval.locating.outputs import compare_outputs
@@ -29,11 +32,8 @@ from isoeval.models.loading import load_model
 from isoeval.models.model import loaded_of
 from isoeval.plugins.registry import owner_of
 from isoeval.recording.values import arrays_in
-from isoeval.sizes import whole_number
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import host_array
-from isoeval.text import first_few
-from isoeval.trees import flatten, rebuild
 
 _BATCH_SIZE = 8
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from isoeval.base.host import Array, as_numbers
 from isoeval.comparison.hints import constant_factor
-from isoeval.host import Array, as_numbers
 from isoeval.locating.backward import Backward
 from isoeval.plugin_api import Weight
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import MetricError
-from isoeval.host import Array, as_numbers, dtype_name, is_inexact
+from isoeval.base.columns import TEXT_DTYPES, Column, join
+from isoeval.base.errors import MetricError
+from isoeval.base.host import Array, as_numbers, dtype_name, is_inexact
 from isoeval.metrics import reductions
 from isoeval.metrics.definitions import Metric
 from isoeval.metrics.fields import choose, labels_among, outputs_among, short_name
 from isoeval.metrics.reading import AmbiguousAxisError, Reading, class_numbers, settle_reading, stated_axis
 from isoeval.metrics.shares import are_probabilities
 from isoeval.metrics.states import Fields
-from isoeval.tensors.columns import TEXT_DTYPES, Column, join
 
 # For each argument in turn (the outputs, the labels, any others): its one column, or its several by name.
 Arguments = list[Column | dict[str, Column]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import hashlib
 import inspect
 import numbers
 import re
@@ -12,12 +13,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from isoeval.errors import MetricError
+from isoeval.base.errors import MetricError
+from isoeval.base.references import is_factory, is_reference, referenced
+from isoeval.base.signatures import signature_of
+from isoeval.base.text import quoted
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
-from isoeval.references import is_factory, is_reference, referenced
-from isoeval.signatures import signature_of
-from isoeval.text import quoted
 
 BY_CLASS = ("f1", "precision", "recall", "iou")
 LOSSES = ("mse", "mae", "cross_entropy", "perplexity")
@@ -125,14 +126,23 @@ def resolve_metrics(metrics: Metrics | None) -> dict[str, Metric]:
 
 
 def describe(metric: Metric) -> str:
-    """Return a metric and its options as text. A built-in metric's text can be parsed back."""
+    """Return a metric and its options as text, to be stored. A built-in metric's text can be parsed back."""
     words = [metric.fn if is_built_in(metric) else f"{_name_of(metric.fn)}()"]
-    options = {key: getattr(metric, key) for key in _OPTIONS[1:]}
-    for key, value in [*options.items(), *_settings_of(metric.fn).items(), *metric.kwargs.items()]:
-        if value is not None and (key != "takes" or value != "scores"):
-            values = value if key in ("output", "label") and isinstance(value, tuple) else [value]
-            words += [f"{key}={_text_of(item)}" for item in values]
-    return ",".join(words)
+    for key in _OPTIONS[1:]:
+        if (value := getattr(metric, key)) is not None and (key != "takes" or value != "scores"):
+            words += [f"{key}={_text_of(item)}" for item in (value if isinstance(value, tuple) else [value])]
+    own = {**_settings_of(metric.fn), **metric.kwargs}
+    texts = {key: _text_of(value) for key, value in own.items() if value is not None}
+    return ",".join(
+        [*words, *(f"{key}={text if is_built_in(metric) else _veiled(text)}" for key, text in texts.items())]
+    )
+
+
+def _veiled(text: str) -> str:
+    """Return a number or a bool as it is. Anything else may be a secret, so of that only 16 bits of a hash."""
+    if re.fullmatch(r"True|False|\.\.\.|#[0-9a-f]{4}|\[?(-?(\d{1,6}(\.\d*)?(e[-+]?\d+)?|inf) ?)*]?", text):
+        return text
+    return "#" + hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:4]
 
 
 def _settings_of(fn: Any) -> dict[str, Any]:
@@ -151,7 +161,12 @@ def _text_of(value: Any) -> str:
 def recorded_texts(provenance: Mapping[str, Any]) -> dict[str, str]:
     """Return the metrics that a run was made with, as ``describe`` gave them."""
     recorded = provenance.get("metrics")
-    return {name: str(text) for name, text in recorded.items()} if isinstance(recorded, Mapping) else {}
+    texts = {name: str(text) for name, text in recorded.items()} if isinstance(recorded, Mapping) else {}
+    for name, text in texts.items():  # A stored run may have a function's options in the clear.
+        first, *options = (part.partition("=") for part in re.split(r",(?=\w+=)", text))
+        if first[0].endswith("()"):
+            texts[name] = ",".join([first[0], *(f"{k}={v if k in _OPTIONS else _veiled(v)}" for k, _, v in options)])
+    return texts
 
 
 def recorded_metrics(provenance: Mapping[str, Any]) -> dict[str, Metric]:

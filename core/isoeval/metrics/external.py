@@ -1,4 +1,4 @@
-"""The running state of user-supplied metrics: functions of all rows, and metric objects."""
+"""The ``Accumulator``s of user-supplied metrics: functions of all rows, and metric objects."""
 
 from __future__ import annotations
 
@@ -11,18 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import MetricError
-from isoeval.host import Array, as_numbers
+from isoeval.base.columns import TEXT_DTYPES, Column, join
+from isoeval.base.errors import MetricError
+from isoeval.base.host import as_numbers
+from isoeval.base.signatures import signature_of
+from isoeval.base.text import summary_of
 from isoeval.metrics.arguments import ArgumentReader, Arguments, labels_come_first
 from isoeval.metrics.definitions import Metric, metric_backend
 from isoeval.metrics.fields import naming
 from isoeval.metrics.reading import stated_axis
 from isoeval.metrics.states import Fields
 from isoeval.plugins.backend import Backend
-from isoeval.signatures import signature_of
-from isoeval.tensors.columns import TEXT_DTYPES, Column, join
 from isoeval.tensors.leaves import host_array
-from isoeval.text import summary_of
+
+_OBJECT_BYTES = 16 * 1024**2
 
 
 def external_state(name: str, metric: Metric) -> ExternalState:
@@ -62,22 +64,17 @@ class FunctionState(_External):
     def reset(self) -> None:
         self._batches: list[Arguments] = []
 
-    def update(self, indices: Array, fields: Fields) -> None:
+    def update(self, /, index: Any, **fields: Any) -> None:
         self._batches.append(self._read(fields))
 
-    def compute(self) -> Any:
-        arguments: Arguments = [
-            {name: join([part[name] for part in parts]) for name in parts[0]}
-            if isinstance(parts[0], dict)
-            else join(parts)
-            for parts in list[Any](zip(*self._batches, strict=True))
-        ]
+    def accumulate(self, dst: int | None = None) -> dict[str, Any]:
+        arguments = _joined(self._batches)
         try:
             value = self._call(arguments)
         except Exception as cause:
             raise self._failure(cause, self._hint(arguments)) from cause
         with naming(self.name):
-            return plain(value)
+            return {self.name: plain(value)}
 
     def try_on(self, fields: Fields) -> None:
         """Try the function on one batch, and raise for a usage error. Ignore failures such as a missing class."""
@@ -136,7 +133,10 @@ class FunctionState(_External):
 
 
 class ObjectState(_External):
-    """Updates a copy of a metric object, so that the user's is left as it was."""
+    """Updates a copy of a metric object, so that the user's is left as it was.
+
+    It gets as many rows at once as memory allows, since some decide from each batch whether it holds logits.
+    """
 
     def __init__(self, name: str, metric: Metric, backend: Backend) -> None:
         self.name = name
@@ -147,10 +147,20 @@ class ObjectState(_External):
 
     def reset(self) -> None:
         self._copy = self._guarded(self._backend.metrics.empty_copy, self._metric.fn)
+        self._waiting: list[list[Arguments]] = [[], []]
+        self._bytes = 0
 
-    def update(self, indices: Array, fields: Fields) -> None:
-        arguments = self._read(fields)
-        for start, stop in _even_stretches(arguments, len(indices)):
+    def update(self, /, index: Any, **fields: Any) -> None:
+        own = {name: fields[name].copy() for name in self.needs(fields)}
+        if self._bytes >= _OBJECT_BYTES:  # One part is held back, so that the last is not small.
+            self._feed(self._waiting[0])
+            self._waiting, self._bytes = [self._waiting[1], []], 0
+        self._waiting[1].append(self._read({**fields, **own}))
+        self._bytes += sum(column.nbytes for column in own.values())
+
+    def _feed(self, batches: list[Arguments]) -> None:
+        arguments = _joined(batches)
+        for start, stop in _even_stretches(arguments) if batches else ():
             given = [self._given(argument, start, stop, place == 0) for place, argument in enumerate(arguments)]
             if labels_come_first(self._copy.parameters, usually=False):
                 given[:2] = given[1::-1]
@@ -161,14 +171,16 @@ class ObjectState(_External):
                 hint = f" A sample has {got}, with takes={self._metric.takes!r}. See takes=, axis= and postprocess=."
                 raise self._failure(cause, hint) from cause
 
-    def compute(self) -> Any:
+    def accumulate(self, dst: int | None = None) -> dict[str, Any]:
+        waiting, self._waiting = self._waiting, [[], []]
+        self._feed([*waiting[0], *waiting[1]])
         value = self._guarded(self._copy.compute)
         with naming(self.name):
-            return plain(value)
+            return {self.name: plain(value)}
 
     def try_on(self, fields: Fields) -> None:
         """Try the metric object on one batch, raising if that fails, and then reset it."""
-        self.update(np.arange(len(next(iter(fields.values())))), fields)
+        self._feed([self._read(fields)])
         self.reset()
 
     def _given(self, argument: Column | dict[str, Column], start: int, stop: int, is_output: bool) -> Any:
@@ -213,6 +225,13 @@ def plain(value: Any) -> Any:
     return value
 
 
+def _joined(batches: list[Arguments]) -> Arguments:
+    return [
+        {name: join([part[name] for part in parts]) for name in parts[0]} if isinstance(parts[0], dict) else join(parts)
+        for parts in list[Any](zip(*batches, strict=True))
+    ]
+
+
 def _required(metric: Metric) -> list[str]:
     """Return the names of a function's first two positional parameters, or of its only one."""
     with suppress(TypeError, ValueError):  # Compiled code often has no signature.
@@ -248,11 +267,12 @@ def _with_every_class(arguments: Arguments) -> Arguments:
     return [output.take(rows % len(output)), Column("int64", rows // 2)] if "int" in label.dtype else arguments[:1]
 
 
-def _even_stretches(arguments: Arguments, rows: int) -> Iterator[tuple[int, int]]:
+def _even_stretches(arguments: Arguments) -> Iterator[tuple[int, int]]:
     """Yield the ranges of consecutive rows that can be stacked into one tensor per argument."""
     uneven = [
         a.shapes for a in arguments if isinstance(a, Column) and a.shapes is not None and a.dtype not in TEXT_DTYPES
     ]
     changes: Any = np.flatnonzero(np.diff(np.concatenate(uneven, axis=1), axis=0).any(axis=1)) + 1 if uneven else []
-    edges = [0, *map(int, changes), rows]
+    first = arguments[0]
+    edges = [0, *map(int, changes), len(first if isinstance(first, Column) else next(iter(first.values())))]
     yield from itertools.pairwise(edges)

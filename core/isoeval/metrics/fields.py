@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from isoeval.errors import MetricError
-from isoeval.tensors.indices import LABEL_KEYS
-from isoeval.text import quoted
-
-# The section that has each sample's share of the built-in metrics, in a run without its outputs.
-SHARES = "_isoeval_shares"
+from isoeval.base.errors import MetricError
+from isoeval.base.indices import LABEL_KEYS
+from isoeval.base.text import quoted
 
 
 def short_name(field: str) -> str:

@@ -10,7 +10,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from isoeval.host import Array
+from isoeval.base.host import Array
 from isoeval.metrics.totals import MeanShares, Shares
 
 Interval = tuple[float, float]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from isoeval.errors import MetricError
-from isoeval.host import Array, as_numbers, is_inexact
+from isoeval.base.errors import MetricError
+from isoeval.base.host import Array, as_numbers, is_inexact
 from isoeval.metrics.definitions import Metric
 
 Shape = tuple[int, ...]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.host import Array, as_numbers
+from isoeval.base.host import Array, as_numbers
 
 _CHUNK_ELEMENTS = 128 * 1024
 

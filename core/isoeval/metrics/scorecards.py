@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import MetricError
-from isoeval.host import Array, as_numbers
+from isoeval.base.columns import TEXT_DTYPES
+from isoeval.base.errors import MetricError
+from isoeval.base.host import Array, as_numbers
 from isoeval.metrics.definitions import BY_CLASS, LOSSES, Metric, Metrics, is_built_in, recorded_metrics
-from isoeval.metrics.fields import SHARES, labels_among
+from isoeval.metrics.fields import labels_among
 from isoeval.metrics.intervals import Interval, interval_of
 from isoeval.metrics.scoring import (
     StoredRows,
@@ -25,7 +26,7 @@ from isoeval.metrics.scoring import (
 )
 from isoeval.metrics.shares import MARGIN, PREDICTED, share_field, sharing
 from isoeval.metrics.totals import MAX_CONFUSION_CLASSES, ClassShares, Shares
-from isoeval.tensors.columns import TEXT_DTYPES
+from isoeval.store.sections import SHARES
 
 # No metric's name has a space at its start, so these cannot clash.
 _CONFUSION, _MARGIN = " confusion", " margin"

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.host import Array, dtype_name
+from isoeval.base.host import Array, dtype_name
 from isoeval.metrics import reductions
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.on_device import beside

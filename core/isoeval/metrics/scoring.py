@@ -8,8 +8,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from isoeval.errors import MetricError
-from isoeval.host import Array, as_numbers
+from isoeval.base.columns import TEXT_LIST, Column, Field
+from isoeval.base.errors import MetricError
+from isoeval.base.host import Array, as_numbers
+from isoeval.base.text import quoted
 from isoeval.metrics.definitions import (
     Metric,
     Metrics,
@@ -19,15 +21,14 @@ from isoeval.metrics.definitions import (
     resolve_metrics,
 )
 from isoeval.metrics.external import FunctionState, external_state
-from isoeval.metrics.fields import SHARES, choose, naming
+from isoeval.metrics.fields import choose, naming
 from isoeval.metrics.shares import share_field, sharing
 from isoeval.metrics.states import BuiltInState, Fields, Scorers
 from isoeval.metrics.totals import Shares
-from isoeval.tensors.columns import TEXT_LIST, Column, Field
-from isoeval.text import quoted
+from isoeval.store.sections import SHARES
 
 MAX_SLICES = 10_000
-# A metric object gets the same batches however the run was made, so that it rounds alike.
+# A metric object gets the same batches however the run was sharded, so that it rounds alike.
 _OBJECT_ROWS = 256
 
 
@@ -99,7 +100,7 @@ def count_into(states: Mapping[str, BuiltInState], scorers: Scorers, rows: Store
         # Copies, since a window may be a view of a file.
         shares = {field: column.copy() for field, column in scorers.shares(_among(fields, rows)).items()}
         for state in states.values():
-            state.update(indices, {**fields, **shares})
+            state.update(indices, **{**fields, **shares})
 
 
 def external_value(name: str, metric: Metric, rows: StoredRows, index: Array) -> Any:
@@ -107,11 +108,11 @@ def external_value(name: str, metric: Metric, rows: StoredRows, index: Array) ->
     state = external_state(name, metric)
     needed = state.needs(rows.all_fields)
     if isinstance(state, FunctionState):
-        state.update(index, _among({field: rows.column(field, index) for field in needed}, rows))
+        state.update(index, **_among({field: rows.column(field, index) for field in needed}, rows))
     else:
         for indices, fields in rows.windows(needed, index, _OBJECT_ROWS):
-            state.update(indices, _among(fields, rows))
-    return state.compute()
+            state.update(indices, **_among(fields, rows))
+    return state.accumulate()[name]
 
 
 def slices_of(rows: StoredRows, index: Array, by: str) -> dict[Any, Array]:

@@ -6,20 +6,20 @@ For a mean, a share is a sum and a count. For a per-class metric, it is the samp
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from isoeval.errors import IsoevalWarning, MetricError
-from isoeval.host import Array, as_numbers
+from isoeval.base.columns import TEXT_DTYPES, TEXT_LIST, Column, join
+from isoeval.base.errors import MetricError
+from isoeval.base.host import Array, as_numbers
 from isoeval.metrics import reductions
 from isoeval.metrics.definitions import BY_CLASS, Metric, describe
-from isoeval.metrics.fields import SHARES, choose
+from isoeval.metrics.fields import choose
 from isoeval.metrics.reading import Reading, label_axis, settle_reading, shapes_differ
 from isoeval.metrics.scores import Scores
-from isoeval.tensors.columns import TEXT_DTYPES, TEXT_LIST, Column, join
+from isoeval.store.sections import SHARES
 
 # The columns of a confusion entry. A label or prediction of -1 is none: the scores had a NaN, or one of a sample's
 # several labels was missed or made up. CLASSES is 0 where the output does not show their number.
@@ -94,22 +94,20 @@ class Scorer:
         if reading.axis is None and metric.fn == "cross_entropy" and "float" not in first.dtype:
             raise MetricError("it needs logits, and the output has classes")
         if reading.axis is not None:
-            self._warn_of(first, reading.axis, pairs[0][1])
+            self._check_scores(first, reading.axis)
         self._reading = reading
 
-    def _warn_of(self, scores: Scores, axis: int, labels: Array) -> None:
-        message = None
+    def _check_scores(self, scores: Scores, axis: int) -> None:
         if self._classes is not None and scores.shape[axis] != len(self._classes):
-            message = (
-                f"The output has {scores.shape[axis]:,} scores, and the data {len(self._classes):,} classes, which are "
-                "taken for the first of them. Name all, in the order of the scores, with classes= or --classes."
+            raise MetricError(
+                f"the output has {scores.shape[axis]:,} scores, and the data {len(self._classes):,} classes. "
+                "Name all, in the order of the scores, with classes= or --classes"
             )
-        elif self._metric.fn == "cross_entropy" and are_probabilities(scores.first_position(axis), 0):
-            message = (
-                "The scores look like probabilities, and are taken for logits. Take their logarithm in postprocess=."
+        if self._metric.fn == "cross_entropy" and are_probabilities(scores.first_position(axis), 0):
+            raise MetricError(
+                "it needs logits, and the scores are probabilities: they add up to 1. Take their logarithm in "
+                "postprocess=. If they are logits, add any constant there, which changes no likelihood"
             )
-        if message is not None:
-            warnings.warn(message, IsoevalWarning, stacklevel=2)
 
     def _of_numbers(self, scores: Scores, given: Array) -> Callable[[], Column]:
         assert self._reading is not None

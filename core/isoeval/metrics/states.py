@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from isoeval.errors import IsoevalWarning
-from isoeval.host import Array
+from isoeval.base.columns import TEXT_DTYPES, Column
+from isoeval.base.errors import IsoevalWarning
 from isoeval.metrics.definitions import Metric, is_built_in
 from isoeval.metrics.fields import labels_among, naming
 from isoeval.metrics.scores import Scores
 from isoeval.metrics.shares import Scorer, share_field
 from isoeval.metrics.totals import Shares, shares_of
 from isoeval.ranks.group import Group
-from isoeval.tensors.blocks import Block, BlockList, join_blocks
-from isoeval.tensors.columns import TEXT_DTYPES, Column
-from isoeval.tensors.indices import first_copies
+from isoeval.store.accumulator import ResultsAccumulator, block_of
 
 # A batch's fields by their full names.
 Fields = Mapping[str, Column]
@@ -63,36 +61,30 @@ class Scorers:
 
 
 class BuiltInState:
-    """A built-in metric's state. It keeps each sample's share, so that a duplicate on any rank counts once."""
+    """A built-in metric's ``Accumulator``. It keeps each sample's share, so a duplicate on any rank counts once."""
 
     def __init__(self, name: str, metric: Metric, group: Group | None = None) -> None:
         self._name = name
         self._metric = metric
         self._field = share_field(metric)
-        self._group = group or Group()
-        self.reset()
+        self._shares = ResultsAccumulator(group=group or False, allow_gaps=True)
+        self._has_text: bool | None = None
 
     def reset(self) -> None:
-        self._blocks = BlockList()
-        self._has_text = False
+        self._shares.reset()
 
-    def update(self, indices: Array, fields: Fields) -> None:
+    def update(self, /, index: Any, **fields: Any) -> None:
         """Add one batch. ``fields`` must include the metric's shares."""
-        if not self._blocks.blocks:
+        if self._has_text is None:
             self._has_text = any(fields[name].dtype in TEXT_DTYPES for name in labels_among(fields))
-        block = Block(indices.copy(), {"shares": fields[self._field]})
-        self._blocks.append(block, block.nbytes)
+        self._shares.update(index, shares=fields[self._field])
 
     def shares(self) -> Shares:
         """All-gather the shares, and return them by ascending index. Every rank must call it."""
-        group, own = self._group, self._blocks.blocks
-        ranked: Iterable[tuple[int, Block]] = [*((group.rank, b) for b in own), *group.pass_blocks("the metrics", own)]
-        whole = join_blocks([block for _, block in sorted(ranked, key=lambda pair: pair[0])])
-        if group.size == 1:
-            self._blocks.blocks = [whole]  # So that the parts are freed.
-        is_ascending = bool((whole.indices[1:] > whole.indices[:-1]).all())
-        column = whole.columns["shares"]
-        return shares_of(self._metric, column if is_ascending else column.take(first_copies(whole.indices)[1]))
+        return shares_of(self._metric, block_of(self._shares).columns["shares"])
+
+    def accumulate(self, dst: int | None = None) -> dict[str, Any]:
+        return {self._name: self.compute()}
 
     def compute(self) -> Any:
         shares = self.shares()

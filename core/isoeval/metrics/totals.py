@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import MetricError
-from isoeval.host import Array
+from isoeval.base.columns import Column
+from isoeval.base.errors import MetricError
+from isoeval.base.host import Array
 from isoeval.metrics.definitions import BY_CLASS, LOSSES, Metric
 from isoeval.metrics.shares import CLASSES, COUNT, IS_MULTI_LABEL, LABEL, MARGIN, PREDICTED
-from isoeval.tensors.columns import Column
 
 MAX_CONFUSION_CLASSES = 2048
 MAX_LISTED_CLASSES = 1_000_000

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from isoeval.errors import IsoevalWarning
-from isoeval.host import host_dtype
+from isoeval.base.errors import IsoevalWarning
+from isoeval.base.host import host_dtype
 from isoeval.plugin_api import Compiled, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.axes import BatchAxes
@@ -47,6 +47,12 @@ class Callee(Protocol):
     def prepare(self, args: Args, kwargs: Kwargs, copy: bool) -> tuple[Args, Kwargs]:
         """Return the arguments checked, cast, and in the right framework on the right device."""
 
+    def upload(self, args: Args, kwargs: Kwargs) -> Callable[[], tuple[Args, Kwargs]]:
+        """Start preparing a batch's arguments, and return a function that gives them as ``run_batch`` takes them."""
+
+    def run_batch(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, axes: BatchAxes) -> Any:
+        """Return the result for a batch of any size, given a function that makes one call on prepared arguments."""
+
     def name_inputs(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         """Return prepared arguments by name."""
 
@@ -59,7 +65,7 @@ class Callee(Protocol):
     def compile(self) -> Compiled:
         """Return the function, compiled."""
 
-    def provenance(self, for_resuming: bool) -> Mapping[str, Any]:
+    def provenance(self) -> Mapping[str, Any]:
         """Return the model's part of a run's provenance."""
 
     def clone(self) -> Callee:

@@ -9,15 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from isoeval.errors import IsoevalError, IsoevalWarning
-from isoeval.host import dtype_name
+from isoeval.base.closeness import default_tolerance
+from isoeval.base.differences import scaled_error
+from isoeval.base.errors import IsoevalError, IsoevalWarning
+from isoeval.base.host import dtype_name
+from isoeval.base.text import summary_of
+from isoeval.base.trees import flatten, leaf_paths
 from isoeval.models.callees import Args, Kwargs
 from isoeval.plugin_api import Compiled, TensorInfo
-from isoeval.tensors.closeness import default_tolerance
-from isoeval.tensors.differences import scaled_error
 from isoeval.tensors.leaves import copy_tensors, host_array, tensor_backend
-from isoeval.text import summary_of
-from isoeval.trees import flatten, leaf_paths
 
 WARM_UP = 2
 LEAST_SAMPLES = 5

@@ -7,18 +7,20 @@ import inspect
 import keyword
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from isoeval.errors import DataError, IsoevalError, ModelError, UnsupportedError
-from isoeval.host import DTYPES, host_dtype, is_float
+from isoeval.base.errors import DataError, IsoevalError, ModelError, UnsupportedError
+from isoeval.base.host import DTYPES, host_dtype, is_float
+from isoeval.base.text import quoted
+from isoeval.base.trees import map_leaves
 from isoeval.models.callees import Args, Casts, Kwargs
-from isoeval.models.files import Source
-from isoeval.models.identity import file_identity
+from isoeval.models.files import Source, fingerprint_of
+from isoeval.models.fixed_batch import in_fixed_batches
 from isoeval.models.live import choose, lone_or_all
 from isoeval.plugin_api import Compiled, OnOperation, RunnerOptions, Stepper, TensorSpec
 from isoeval.plugins.backend import Backend
@@ -26,8 +28,6 @@ from isoeval.plugins.registry import get_backend
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.text import quoted
-from isoeval.trees import map_leaves
 
 _BATCH_AXIS = re.compile(r"(?i)(.*[_ ])?(batch|batch[_ ]?(size|dim|axis)|bs|bsz)")
 _INDEX_DTYPES = {"int32", "int64"}
@@ -57,7 +57,7 @@ class FileCallee:
         with self._blaming("could not load", " Check that the file is whole, and is for this engine."):
             self._runner = runners.load(source, options)
         self._framework = get_backend(self._runner.framework)
-        self._origin = {**file_identity(source, self._runner.files), "optimization": options.optimization}
+        self._origin = {"file": fingerprint_of(source, self._runner.files), "optimization": options.optimization}
         self.inputs = tuple(self._runner.inputs)
         stated = {spec.name: spec for spec in self._runner.outputs}
         self.outputs = tuple(choose(stated, chosen).values() if stated else map(TensorSpec, chosen or ()))
@@ -118,6 +118,17 @@ class FileCallee:
             {spec.name: self._checked(spec, given[spec.name], copy) for spec in self.inputs if spec.name in given},
         ), {}
 
+    def upload(self, args: Args, kwargs: Kwargs) -> Callable[[], tuple[Args, Kwargs]]:
+        bound = self.bind(args, kwargs)  # The batch may yet be split, to fit the file's sizes.
+        return lambda: ((), bound)
+
+    def run_batch(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, axes: BatchAxes) -> Any:
+        def once(inputs: Kwargs) -> dict[str, Any]:
+            return self.name_outputs(run(*self.prepare((), inputs, self.may_write)))
+
+        sizes = self.batch_sizes(axes)
+        return once(kwargs) if sizes is None else in_fixed_batches(once, kwargs, self.inputs, sizes, axes)
+
     def bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         """Return inputs by name, given them by position, by keyword, or in one dict."""
         names = [spec.name for spec in self.inputs]
@@ -159,7 +170,7 @@ class FileCallee:
 
         return Compiled(function, compiled.counts, compiled.seconds)
 
-    def provenance(self, for_resuming: bool) -> dict[str, Any]:
+    def provenance(self) -> dict[str, Any]:
         return {"numeric_state": {}, "weights": None, **self._origin}
 
     def clone(self) -> FileCallee:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from isoeval.runs.folder_writers import NpzWriter
+from isoeval.base.trees import named_leaves
+from isoeval.store.folder_writers import NpzWriter
 from isoeval.tensors.leaves import shape_of
-from isoeval.trees import named_leaves
 
 
 class Dump:

@@ -7,13 +7,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from isoeval.errors import ModelError
-from isoeval.host import CHUNK_BYTES
+from isoeval.base.errors import ModelError
+from isoeval.base.host import CHUNK_BYTES
+from isoeval.base.paths import is_url
+from isoeval.base.redacting import redacted
+from isoeval.base.text import quoted
 from isoeval.plugin_api import BackendSpec
 from isoeval.plugins.backend import Backend
-from isoeval.plugins.registry import get_backend, registered_specs
+from isoeval.plugins.registry import get_backend, opened_by_plugin, registered_specs
 from isoeval.tensors.fingerprint import new_hasher
-from isoeval.text import quoted
 
 Source = Path | tuple[bytes, ...]
 
@@ -30,7 +32,9 @@ def as_bytes(source: object) -> tuple[bytes, ...] | None:
 
 
 def is_model_path(text: str) -> bool:
-    """Return whether a path is meant for a model, as opposed to a run or arrays."""
+    """Return whether a path or name is meant for a model, as opposed to a run or arrays."""
+    if opened_by_plugin("isoeval_open_model", name=text) is not None:
+        return True
     if os.path.isdir(text):
         return not os.path.exists(os.path.join(text, "manifest.json")) and bool(_models_among(Path(text).iterdir()))
     path = Path(text)
@@ -52,8 +56,9 @@ def find_file(text: str) -> Path:
         return found[0]
     if found:
         raise ModelError(f"{text!r} could mean any of {quoted(file.name for file in found)}. Give one of them.")
+    shown = redacted(text) if is_url(text) else text
     raise ModelError(
-        f"The model {text!r} {'holds no model file' if path.exists() else 'does not exist'}. Give a model file, or "
+        f"The model {shown!r} {'holds no model file' if path.exists() else 'does not exist'}. Give a model file, or "
         "file.py:name or package.module:name, where the name is a model or a function that builds one."
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import ModelError
+from isoeval.base.errors import ModelError
 from isoeval.plugin_api import TensorSpec
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.leaves import host_array

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import UnsupportedError
-from isoeval.host import Array
+from isoeval.base.errors import UnsupportedError
+from isoeval.base.host import Array
+from isoeval.base.stand_ins import watching_layers
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.live import LiveCallee
 from isoeval.plugin_api import Layer, Weight
-from isoeval.stand_ins import watching_layers
 
 Forward = Callable[..., Any]
 Around = Callable[[str, Forward, Args, Kwargs], Any]

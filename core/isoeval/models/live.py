@@ -9,20 +9,20 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from isoeval.errors import ModelError, UnsupportedError
-from isoeval.host import is_float
+from isoeval.base.errors import ModelError, UnsupportedError
+from isoeval.base.host import is_float
+from isoeval.base.signatures import signature_of
+from isoeval.base.text import quoted, summary_of
+from isoeval.base.trees import flatten, kind_of, map_leaves, named_leaves, rebuild
 from isoeval.models.callees import Args, Casts, Kwargs
-from isoeval.models.identity import live_identity
-from isoeval.models.weights import float_dtypes
+from isoeval.models.modes import call_in_evaluation_mode, evaluation_mode, modules_held_by, watching_modules
+from isoeval.models.weights import fingerprints_of, float_dtypes
 from isoeval.plugin_api import Compiled, TensorSpec
 from isoeval.plugins.backend import Backend
-from isoeval.signatures import signature_of
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
 from isoeval.tensors.on_device import is_accelerator
-from isoeval.text import quoted, summary_of
-from isoeval.trees import flatten, map_leaves, named_leaves, rebuild
 
 _WEIGHTS = "the model's weights"
 
@@ -42,7 +42,10 @@ class LiveCallee:
     ) -> None:
         self.source = function
         self.function = backend.modules.as_function(module) if function is module else function
+        if module is None:
+            self.function = partial(call_in_evaluation_mode, function)
         self.module = module
+        self.is_data_parallel = False
         self.backend = backend
         self.device = device
         self.casts = Casts()
@@ -82,12 +85,21 @@ class LiveCallee:
             if "modules" in self.backend.capabilities:
                 if self._threads is not None:
                     stack.enter_context(self.backend.modules.threads(self._threads))
-                stack.enter_context(self.backend.modules.inference(self.module))
+                stack.enter_context(self.backend.modules.inference(None))
+            for backend, module in self.modules():
+                stack.enter_context(evaluation_mode(backend, module))
+            if self.module is None:
+                stack.enter_context(watching_modules())
             yield
 
+    def modules(self) -> list[tuple[Backend, Any]]:
+        """Return the module, or those that the function holds, each with its backend."""
+        return modules_held_by(self.source) if self.module is None else [(self.backend, self.module)]
+
     def prepare(self, args: Args, kwargs: Kwargs, copy: bool) -> tuple[Args, Kwargs]:
-        prepared = partial(self._prepared, copy=copy)
-        return tuple(map_leaves(prepared, arg) for arg in args), {k: map_leaves(prepared, v) for k, v in kwargs.items()}
+        return tuple([self._prepared(copy, arg) for arg in args]), {
+            k: self._prepared(copy, v) for k, v in kwargs.items()
+        }
 
     def upload(self, args: Args, kwargs: Kwargs) -> Callable[[], tuple[Args, Kwargs]]:
         """Start copying the arguments to the device, and return a function that gives the prepared copies."""
@@ -98,11 +110,14 @@ class LiveCallee:
         started = [self._upload(leaf) for leaf in leaves]
         return lambda: rebuild(structure, [arrived() for arrived in started])
 
-    def _prepared(self, leaf: Any, copy: bool) -> Any:
+    def run_batch(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, axes: BatchAxes) -> Any:
+        return self.name_outputs(run(args, kwargs)) if self.outputs else run(args, kwargs)
+
+    def _prepared(self, copy: bool, leaf: Any) -> Any:
         source = tensor_backend(leaf)
         if source is None:
-            return leaf
-        dtype = source.tensors.describe(leaf).dtype
+            return leaf if kind_of(leaf) is None else map_leaves(partial(self._prepared, copy), leaf)
+        dtype = source.tensors.describe(leaf).dtype if self._floats else ""
         if (wanted := _cast_for(dtype, self._floats)) != dtype:
             leaf = self.casts.apply(source, leaf, dtype, wanted, _WEIGHTS)
         elif copy:
@@ -137,13 +152,18 @@ class LiveCallee:
                 f"The {self.backend.name} backend has no compiler. Leave mode= out, or give backend=."
             )
         # On a replica, since a compiler may change its module. It is in evaluation mode, as this one now is.
-        return self.backend.modules.compile(self.clone().function, self._compiler_options)
+        function = self.source if self.module is None else self.clone().function
+        return self.backend.modules.compile(function, self._compiler_options)
 
-    def provenance(self, for_resuming: bool) -> dict[str, Any]:
+    def provenance(self) -> dict[str, Any]:
+        weights = None if self.module is None else fingerprints_of(self.backend, self.module)
+        held = [fingerprints_of(*found) for found in (self.modules() if self.module is None else ())]
         return {
+            "held_weights": sorted([own.names, own.named] for own in held if own),
             "numeric_state": self.backend.modules.numeric_state() if "modules" in self.backend.capabilities else {},
             "weight_dtypes": [] if self.module is None else sorted(float_dtypes(self.backend, self.module)),
-            **live_identity(self.source, self.module, self.backend, for_resuming=for_resuming),
+            "weights": weights and weights.named,
+            **({"weight_digests": {"values": weights.values, "names": weights.names}} if weights else {}),
         }
 
     def clone(self) -> LiveCallee:

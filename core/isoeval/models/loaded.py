@@ -5,14 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from isoeval.errors import ModelError
+from isoeval.base.errors import ModelError
 from isoeval.models.callees import Args, Callee, Kwargs
 from isoeval.models.choosing import Chooser, Decision, warn_of_eager
-from isoeval.models.deployed import FileCallee
 from isoeval.models.dumping import Dump
-from isoeval.models.fixed_batch import in_fixed_batches
-from isoeval.models.live import LiveCallee
-from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.leaves import copy_tensors
 
 Callback = Callable[[dict[str, Any]], object]
@@ -26,7 +22,12 @@ class LoadedModel:
     """
 
     def __init__(
-        self, name: str, callee: Callee, mode: str, on_start: Callback | None, on_finish: Callback | None
+        self,
+        name: str,
+        callee: Callee,
+        mode: str = "eager",
+        on_start: Callback | None = None,
+        on_finish: Callback | None = None,
     ) -> None:
         self.name = name
         self.mode = mode
@@ -62,36 +63,11 @@ class LoadedModel:
             self._on_finish(callee.name_outputs(result))
         return result
 
-    def upload(self, args: Args, kwargs: Kwargs) -> Callable[[], tuple[Args, Kwargs]]:
-        """Start uploading a batch's arguments, and return a function that gives them as ``run_batch`` takes them.
-
-        An in-memory model gets copies, since it may work in place. A file's batch may still be split to fit its sizes.
-        """
-        callee = self.callee
-        if isinstance(callee, FileCallee):
-            bound = callee.bind(args, kwargs)
-            return lambda: ((), bound)
-        assert isinstance(callee, LiveCallee)
-        return callee.upload(args, kwargs)
-
-    def run_batch(self, args: Args, kwargs: Kwargs, axes: BatchAxes, calls_left: float | None) -> Any:
-        """Run the model on a batch of any size."""
-        callee = self.callee
-        if not isinstance(callee, FileCallee):
-            result = self.run(args, kwargs, calls_left)
-            return callee.name_outputs(result) if callee.outputs else result
-
-        def once(inputs: Kwargs) -> dict[str, Any]:
-            return callee.name_outputs(self.run(*callee.prepare((), inputs, callee.may_write), calls_left))
-
-        sizes = callee.batch_sizes(axes)
-        return once(kwargs) if sizes is None else in_fixed_batches(once, kwargs, callee.inputs, sizes, axes)
-
-    def provenance(self, for_resuming: bool) -> dict[str, Any]:
+    def provenance(self) -> dict[str, Any]:
         """Return the model's part of a run's provenance."""
         callee = self.callee
         own = {"model": self.name, "backend": callee.backend.name, "device": callee.device, "mode": self.mode}
-        return {**own, **callee.provenance(for_resuming)}
+        return {**own, **callee.provenance()}
 
     def clone(self) -> LoadedModel:
         twin = LoadedModel(self.name, self.callee.clone(), self.mode, self._on_start, self._on_finish)

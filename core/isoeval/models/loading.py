@@ -9,7 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from isoeval.errors import DataError, ModelError, UnsupportedError
+from isoeval.base.errors import DataError, ModelError, UnsupportedError
+from isoeval.base.paths import PathLike, as_path
+from isoeval.base.references import is_factory, is_reference, referenced
+from isoeval.base.signatures import signature_of
+from isoeval.base.sizes import whole_number
 from isoeval.models.callees import Callee
 from isoeval.models.deployed import FileCallee
 from isoeval.models.dumping import Dump
@@ -18,14 +22,10 @@ from isoeval.models.live import LiveCallee
 from isoeval.models.loaded import Callback, LoadedModel
 from isoeval.models.model import Model, loaded_of
 from isoeval.models.weights import devices_of
-from isoeval.paths import PathLike, as_path
 from isoeval.plugin_api import RunnerOptions
 from isoeval.plugins.backend import Backend
-from isoeval.plugins.registry import module_backend, owner_of
+from isoeval.plugins.registry import module_backend, opened_by_plugin, owner_of
 from isoeval.ranks.finding import own_device_number
-from isoeval.references import is_factory, is_reference, referenced
-from isoeval.signatures import signature_of
-from isoeval.sizes import whole_number
 from isoeval.tensors.convert import as_backend
 
 MODES = ("eager", "compiled", "auto")
@@ -78,24 +78,8 @@ def load_model(
     >>> model(np.ones((5, 3), "float32")).shape
     torch.Size([5, 2])
     """
-    defaults = load_model.__kwdefaults__ or {}
-    arguments: dict[str, Any] = {
-        "backend": backend,
-        "device": device,
-        "threads": threads,
-        "mode": mode,
-        "cast": cast,
-        "outputs": outputs,
-        "optimization": optimization,
-        "keep_on_device": keep_on_device,
-        "options": options,
-        "on_start": on_start,
-        "on_finish": on_finish,
-        "profile": profile,
-        "save_optimized": save_optimized,
-        "dump": dump,
-    }
-    given = {name: value for name, value in arguments.items() if not _is(value, defaults[name])}
+    arguments, defaults = locals(), load_model.__kwdefaults__ or {}
+    given = {name: arguments[name] for name in defaults if not _is(arguments[name], defaults[name])}
     name = None
     if isinstance(source, (str, os.PathLike)):
         name = os.fsdecode(source)
@@ -130,12 +114,15 @@ def _is(value: Any, default: Any) -> bool:
 
 
 def _build(text: str) -> Any:
-    if text.endswith(".py"):
+    if (build := opened_by_plugin("isoeval_open_model", name=text)) is not None:
+        built = build()
+    elif text.endswith(".py"):
         raise ModelError(f"{text!r} names a file but no model in it. Give {text}:name.")
-    if not is_reference(text) or os.path.exists(text):
-        return find_file(text)
-    with referenced(text, ModelError) as found:
-        built = found() if is_factory(found) else found
+    elif not is_reference(text) or os.path.exists(text):
+        built = text
+    else:
+        with referenced(text, ModelError) as found:
+            built = found() if is_factory(found) else found
     return find_file(os.fsdecode(built)) if isinstance(built, (str, os.PathLike)) else built
 
 
@@ -207,15 +194,17 @@ def _live(function: Any, name: str, chosen: Backend | None, given: dict[str, Any
     if unusable:
         raise ModelError(f"{unusable[0]}= is for model files, and {name!r} is not one. Leave it out.")
     device, module = given["device"], function.__self__ if inspect.ismethod(function) else function
-    backend = module_backend(module)
+    backend, given_module = module_backend(module), module
     if backend is None:
         backend, module = chosen or as_backend("numpy"), None
+        is_wrapped = False
         _ = backend.tensors
         place = _own_device(backend, "cpu" if device is None else device)
     else:
         _check_backend(name, backend, chosen)
         if function is module or (function.__name__ == "forward" and backend.modules.unwrap(module) is not module):
             function = module = backend.modules.unwrap(module)
+        is_wrapped = module is not given_module
         homes = devices_of(backend, module)
         if any(home.startswith("meta") for home in homes):
             raise ModelError(f"{name!r} has weights on the meta device, with no values. Load its weights first.")
@@ -226,7 +215,9 @@ def _live(function: Any, name: str, chosen: Backend | None, given: dict[str, Any
     if given["threads"] is not None:
         _check_threads(backend, given["threads"])
     settings = {"threads": given["threads"], "cast": given["cast"], "chosen": given["outputs"]}
-    return LiveCallee(function, module, backend, place, compiler_options=given["options"], **settings)
+    callee = LiveCallee(function, module, backend, place, compiler_options=given["options"], **settings)
+    callee.is_data_parallel = is_wrapped
+    return callee
 
 
 def _check_threads(backend: Backend, count: int) -> None:

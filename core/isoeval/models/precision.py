@@ -8,17 +8,17 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from isoeval.errors import IsoevalError, UnsupportedError
-from isoeval.host import is_float
+from isoeval.base.closeness import PRECISIONS, coarsest, is_low, is_rounding_of
+from isoeval.base.errors import IsoevalError, UnsupportedError
+from isoeval.base.host import is_float
+from isoeval.base.trees import flatten, map_leaves
 from isoeval.models.callees import Args, Casts, Kwargs
 from isoeval.models.intercepting import Forward, attributes_kept, distinct_layers, intercepting, run_around
 from isoeval.models.live import LiveCallee
 from isoeval.models.weights import float_dtypes, weights_of
 from isoeval.plugins.backend import Backend
-from isoeval.tensors.closeness import PRECISIONS, coarsest, is_low, is_rounding_of
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.trees import flatten, map_leaves
 
 FULL = "float32"
 _SPELLINGS = {"bf16": "bfloat16", "high": "tf32", "medium": "tf32"}

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoeval.errors import UnsupportedError
-from isoeval.host import Array, is_float
+from isoeval.base.errors import UnsupportedError
+from isoeval.base.host import Array, is_float
 from isoeval.plugin_api import Weight
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.fingerprint import feed_leaf, fingerprint, new_hasher

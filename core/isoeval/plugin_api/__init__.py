@@ -1,13 +1,14 @@
 """The interfaces that a backend implements, and everything that it may import from isoeval.
 
-A backend is a light module in the entry-point group ``isoeval`` with one hook, ``isoeval_backend``, which
-returns a ``BackendSpec``. The spec names one class for each capability that the backend has.
+A backend is a light module in the entry-point group ``isoeval`` with the hook ``isoeval_backend``, which
+returns a ``BackendSpec``. The spec names one class for each capability that the backend has. With the hooks
+``isoeval_open_model``, ``isoeval_open_data`` and ``isoeval_open_url``, a plugin opens a kind of name.
 """
 
 import pluggy
 
-from isoeval.errors import BackendError, DeviceError, ModelError, RankError, RanksLostError, UnsupportedError
-from isoeval.host import (
+from isoeval.base.errors import BackendError, DeviceError, ModelError, RankError, RanksLostError, UnsupportedError
+from isoeval.base.host import (
     CARRIERS,
     DTYPES,
     NUMPY_DTYPES,
@@ -18,9 +19,15 @@ from isoeval.host import (
     feed_array,
     host_dtype,
 )
+from isoeval.base.patching import watching_calls
+from isoeval.base.processes import is_running
+from isoeval.base.sampling import HostSamples, sample_positions
+from isoeval.base.signatures import signature_of
+from isoeval.base.trees import named_leaves
 from isoeval.plugin_api.accelerators import Reductions, Transfers
 from isoeval.plugin_api.caching import Caching
 from isoeval.plugin_api.collectives import Channel, Collectives, Launch
+from isoeval.plugin_api.files import Files
 from isoeval.plugin_api.gradients import Gradients
 from isoeval.plugin_api.intercepting import Around, intercept_method
 from isoeval.plugin_api.layers import Layer, Weight, canonical_settings, parts_of, rearranged, with_projections
@@ -33,10 +40,6 @@ from isoeval.plugin_api.runners import Runner, RunnerOptions, Runners, TensorSpe
 from isoeval.plugin_api.spec import BackendSpec, Launcher
 from isoeval.plugin_api.tensors import Devices, TensorInfo, Tensors
 from isoeval.plugin_api.traces import Trace
-from isoeval.processes import is_running
-from isoeval.sampling import HostSamples, sample_positions
-from isoeval.signatures import signature_of
-from isoeval.trees import named_leaves
 
 __all__ = [
     "CARRIERS",
@@ -53,6 +56,7 @@ __all__ = [
     "Compiled",
     "DeviceError",
     "Devices",
+    "Files",
     "Gradients",
     "HostSamples",
     "Launch",
@@ -98,6 +102,7 @@ __all__ = [
     "rearranged",
     "sample_positions",
     "signature_of",
+    "watching_calls",
     "with_projections",
 ]
 

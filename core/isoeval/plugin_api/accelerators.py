@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from isoeval.host import Array
+from isoeval.base.host import Array
 
 
 class Transfers(Protocol):
@@ -23,9 +23,6 @@ class Transfers(Protocol):
 
     def on_other_thread(self, device: str) -> AbstractContextManager[Any]:
         """Return a context manager in which another thread queues its device work the same way as this thread."""
-
-    def thread_modes(self) -> Any:
-        """Return this thread's modes, such as grad mode and autocast, as a value that supports ``==``."""
 
     def mark(self, device: str) -> Any:
         """Record and return a timing event, which is reached when the work now queued on the device is done."""

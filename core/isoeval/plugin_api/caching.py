@@ -15,12 +15,6 @@ class Caching(Protocol):
     def containers(self) -> tuple[str, ...]:
         """The names of the dict attributes that hold a module's weights and submodules, the parameters' dict first."""
 
-    @property
-    @optional
-    def replicators(self) -> tuple[str, ...]:
-        """Passed to ``intercept_method`` if ``modules`` does not implement ``intercept``. Empty by default."""
-        return ()
-
     def settings_of(self, module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """Return a module's attributes or buffers without the framework's bookkeeping, which no result depends on."""
 
@@ -33,30 +27,30 @@ class Caching(Protocol):
     def is_observed(self, module: Any) -> bool:
         """Return whether any of the module's forward hooks must run. A hook that only derives its weights need not."""
 
-    @optional
-    def is_compiling(self) -> bool:
-        """Passed to ``intercept_method`` if ``modules`` does not implement ``intercept``. False by default."""
-        return False
-
     def obstacle(self) -> str | None:
         """Return why calls on this thread must bypass the cache, such as an active tracer, or None."""
 
     def needs_gradient(self, tensors: Sequence[Any]) -> bool:
         """Return whether gradients are enabled and any of the tensors requires one."""
 
+    @optional
+    def gradient_of(self, tensor: Any) -> Any | None:
+        """Return the gradient that a tensor holds, if it has one. None by default."""
+        return None
+
     def random_state(self) -> Any:
         """Return a value that changes whenever the framework draws random numbers."""
 
     def watch(self, tensors: Sequence[Any]) -> Callable[[], bool]:
-        """Return a fast check that the tensors are unchanged. It must read some values, as ``HostSamples`` does."""
+        """Return a fast check that the tensors keep their memory, layout and some values, as ``HostSamples`` reads."""
+
+    @optional
+    def watch_memory(self, tensors: Sequence[Any]) -> Callable[[], bool]:
+        """Like ``watch``, for a cache that reads all values itself, so this need read none. By default ``watch``."""
+        return self.watch(tensors)
 
     def take_rows(self, tensor: Any, rows: Sequence[int]) -> Any:
         """Return some of a tensor's rows, on its device."""
 
     def join_rows(self, tensors: Sequence[Any]) -> Any:
         """Concatenate the tensors' rows into a new tensor on their device."""
-
-    @optional
-    def state_of(self, value: Any) -> Mapping[str, Any] | None:
-        """Return the state that resuming compares for a value, if not just its attributes. None by default."""
-        return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from isoeval.host import Array
+from isoeval.base.host import Array
 
 
 @dataclass(frozen=True)

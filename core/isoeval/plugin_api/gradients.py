@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from isoeval.errors import UnsupportedError
-from isoeval.host import Array
+from isoeval.base.errors import UnsupportedError
+from isoeval.base.host import Array
 from isoeval.plugin_api.defaults import optional
 from isoeval.plugin_api.layers import Weight
 

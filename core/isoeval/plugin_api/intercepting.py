@@ -9,8 +9,8 @@ from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
-from isoeval.signatures import signature_of
-from isoeval.stand_ins import NO_ATTRIBUTE, mark, original_of, without_interception
+from isoeval.base.signatures import signature_of
+from isoeval.base.stand_ins import NO_ATTRIBUTE, mark, original_of, without_interception
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.host import Array
+from isoeval.base.host import Array
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class LoaderParts:
             lists of positions in the dataset.
         keeps_batches: Whether ``picks`` draws a batch sampler's own batches, such as buckets by length, which are kept.
         own_loop: For a subclass that overrides ``__iter__``, runs that method on the given batches.
+        workers: The number of processes that load its samples. With none, its dataset runs on the caller's thread.
     """
 
     dataset: Any
@@ -31,6 +32,7 @@ class LoaderParts:
     picks: Callable[[], Iterable[Iterable[int]]] | None
     keeps_batches: bool = False
     own_loop: Callable[[Iterator[Any]], Iterable[Any]] | None = None
+    workers: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from isoeval.errors import UnsupportedError
+from isoeval.base.errors import UnsupportedError
 from isoeval.plugin_api.defaults import optional
 from isoeval.plugin_api.intercepting import Around, intercept_method
 from isoeval.plugin_api.layers import Layer
@@ -55,6 +55,14 @@ class Modules(Protocol):
         undone in any order. By default this wraps the module's ``forward``.
         """
         return intercept_method(module, "forward", around)
+
+    @optional
+    def watch_training_calls(self, on_call: Callable[[Any], None]) -> AbstractContextManager[None]:
+        """During the block, pass any module that is called in training mode to ``on_call`` first. By default none.
+
+        Without it, a function's modules are put in evaluation mode only if its variables hold them.
+        """
+        return nullcontext()
 
     @optional
     def replicate(self, module: Any) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from isoeval.errors import UnsupportedError
+from isoeval.base.errors import UnsupportedError
 from isoeval.plugin_api.defaults import optional
 
 

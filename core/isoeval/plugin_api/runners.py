@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from isoeval.errors import ModelError
+from isoeval.base.errors import ModelError
+from isoeval.base.text import quoted
 from isoeval.plugin_api.modules import Compiled
-from isoeval.text import quoted
 
 
 @dataclass(frozen=True)

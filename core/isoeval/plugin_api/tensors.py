@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Protocol
 
-from isoeval.host import Array, Update
+from isoeval.base.host import Array, Update
 
 
 class TensorInfo(NamedTuple):

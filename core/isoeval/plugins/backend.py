@@ -10,7 +10,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, cast
 
-from isoeval.errors import BackendError, DeviceError, IsoevalError, UnsupportedError
+from isoeval.base.errors import BackendError, DeviceError, IsoevalError, UnsupportedError
+from isoeval.base.text import summary_of
 from isoeval.plugin_api import (
     BackendSpec,
     Caching,
@@ -26,10 +27,8 @@ from isoeval.plugin_api import (
     Runners,
     Tensors,
     Transfers,
-    intercept_method,
 )
 from isoeval.plugin_api.defaults import is_optional
-from isoeval.text import summary_of
 
 CAPABILITIES: dict[str, type] = {
     "tensors": Tensors,
@@ -206,11 +205,6 @@ class Backend:
                 f"See isoeval.plugin_api.{protocol.__name__}."
             )
         defaults = {name: members[name] for name in absent}
-        is_default = capability == "modules" and getattr(type(loaded), "intercept", None) is Modules.intercept
-        if "caching" in self.capabilities and ("intercept" in defaults or is_default):
-            defaults["intercept"] = lambda _, module, around: intercept_method(
-                module, "forward", around, replicators=self.caching.replicators, is_compiling=self.caching.is_compiling
-            )
         return type(type(loaded).__name__, (_Forwarding,), defaults)(loaded) if defaults else loaded
 
 

@@ -1,4 +1,4 @@
-"""Discovering plugins from entry points. Each is loaded in isolation, so that a broken one affects no other."""
+"""Discovering plugins from entry points. One that is broken is unregistered, and so affects no other."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 
 import pluggy
 
-from isoeval.errors import BackendError
+from isoeval.base.errors import BackendError
+from isoeval.base.text import quoted, summary_of
 from isoeval.plugin_api import PLUGIN_API_VERSION, BackendSpec
-from isoeval.plugins import hookspecs
 from isoeval.plugins.backend import BORROWED, CAPABILITIES, Backend
-from isoeval.text import quoted, summary_of
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -41,14 +40,17 @@ class Plugin:
     cause: BaseException | None = None
 
 
-def discover(get_backend: Callable[[str], Backend]) -> dict[str, Plugin]:
-    """Return the installed plugins, by name. They look each other up lazily, through ``get_backend``."""
+def discover(manager: pluggy.PluginManager, get_backend: Callable[[str], Backend]) -> dict[str, Plugin]:
+    """Register the installed plugins, and return the backends and the failures by name.
+
+    Backends look each other up lazily, through ``get_backend``.
+    """
     from importlib.metadata import entry_points  # Slow to import, and plain NumPy work needs no plugin.
 
     claims: dict[str, list[EntryPoint]] = {}
     for entry in entry_points(group="isoeval"):
         claims.setdefault(entry.name, []).append(entry)
-    plugins = {name: _settle(name, claims[name]) for name in sorted(claims)}
+    plugins = {name: plugin for name in sorted(claims) if (plugin := _settle(manager, name, claims[name]))}
     return {name: _with_lender(plugin, plugins, get_backend) for name, plugin in plugins.items()}
 
 
@@ -77,31 +79,37 @@ def _with_lender(plugin: Plugin, plugins: dict[str, Plugin], get_backend: Callab
     return Plugin(spec, Backend(spec, lender))
 
 
-def _settle(name: str, entries: list[EntryPoint]) -> Plugin:
-    plugins = [_load(entry) for entry in entries]
+def _settle(manager: pluggy.PluginManager, name: str, entries: list[EntryPoint]) -> Plugin | None:
+    plugins = [plugin for entry in entries if (plugin := _load(manager, entry))]
     preferred = [plugin for plugin in plugins if not plugin.spec.fallback] or plugins
-    if len(preferred) == 1:
-        return preferred[0]
+    if len(preferred) <= 1:
+        return next(iter(preferred), None)
     origins = " and ".join(_origin(entry) for entry in entries)
     owns = tuple(module for plugin in plugins for module in plugin.spec.owns)
     return _broken(name, f"the name is registered more than once, by {origins}. Uninstall all but one", owns)
 
 
-def _load(entry: EntryPoint) -> Plugin:
-    manager = pluggy.PluginManager("isoeval")
-    manager.add_hookspecs(hookspecs)
-    origin = _origin(entry)
+def _load(manager: pluggy.PluginManager, entry: EntryPoint) -> Plugin | None:
+    """Register a plugin. Return its backend or its failure, and None if it only opens things."""
+    origin, cause, spec = _origin(entry), None, None
     try:
-        manager.register(entry.load(), name=entry.name)
+        module = entry.load()
+        if not manager.is_registered(module):
+            manager.register(module, name=origin)
         manager.check_pending()
-        spec = manager.hook.isoeval_backend()
-        problem = _problem_with(spec, entry.name)
-    except (Exception, SystemExit) as cause:
-        return _broken(entry.name, f"its plugin {origin} failed to load ({summary_of(cause)})", cause=cause)
-    if problem:  # It keeps its claim, so that its modules get this reason and do not run as plain functions.
-        owns = spec.owns if isinstance(spec, BackendSpec) and isinstance(spec.owns, (tuple, list)) else ()
-        return _broken(entry.name, f"its plugin {origin} {problem}", tuple(owns))
-    return Plugin(spec, Backend(spec))
+        hooks = [caller.name for caller in manager.get_hookcallers(module) or ()]
+        if hooks and "isoeval_backend" not in hooks:
+            return None
+        spec = manager.subset_hook_caller("isoeval_backend", manager.get_plugins() - {module})()
+        if not (problem := _problem_with(spec, entry.name)):
+            return Plugin(spec, Backend(spec))
+    except (Exception, SystemExit) as error:
+        problem, cause = f"failed to load ({summary_of(error)})", error
+    if manager.has_plugin(origin):
+        manager.unregister(name=origin)
+    # It keeps its claim, so that its modules get this reason and do not run as plain functions.
+    owns = spec.owns if isinstance(spec, BackendSpec) and isinstance(spec.owns, (tuple, list)) else ()
+    return _broken(entry.name, f"its plugin {origin} {problem}", tuple(owns), cause)
 
 
 def _problem_with(spec: object, name: str) -> str | None:
@@ -135,7 +143,9 @@ def _problem_with_capabilities(spec: BackendSpec) -> str | None:
         declared.update(BORROWED)
     for capability, needed in _NEEDS.items():
         if capability in declared and needed not in declared:
-            fix = "Declare it too" + ", or name another backend's in tensors_from" * (needed in BORROWED)
+            fix = (
+                "Declare it too, or name another backend's in tensors_from" if needed in BORROWED else "Declare it too"
+            )
             return f"declares {capability!r}, which cannot work without {needed!r}. {fix}"
     return None
 

@@ -1,10 +1,13 @@
-"""The hooks that a plugin implements."""
+"""The hooks that a plugin may implement. One that opens something returns None for what is not its own."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import pluggy
 
-from isoeval.plugin_api import BackendSpec
+from isoeval.plugin_api import BackendSpec, Files
 
 hookspec = pluggy.HookspecMarker("isoeval")
 
@@ -12,3 +15,18 @@ hookspec = pluggy.HookspecMarker("isoeval")
 @hookspec(firstresult=True)
 def isoeval_backend() -> BackendSpec | None:
     """Describe the plugin's backend, without importing its framework."""
+
+
+@hookspec(firstresult=True)
+def isoeval_open_model(name: str) -> Callable[[], Any] | None:
+    """Return a function that builds the model of this name, as anything that ``load_model`` takes."""
+
+
+@hookspec(firstresult=True)
+def isoeval_open_data(name: str) -> Any | None:
+    """Return the data at this path, name or URL, as any object that ``evaluate`` takes."""
+
+
+@hookspec(firstresult=True)
+def isoeval_open_url(url: str) -> Files | None:
+    """Return the files of the folder at this URL, for a run or a recording."""

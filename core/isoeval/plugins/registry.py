@@ -1,4 +1,4 @@
-"""Looking up backends by name, or by the type of a tensor or model."""
+"""The plugin manager: asking plugins to open things, and looking up backends by name or by a value's type."""
 
 from __future__ import annotations
 
@@ -7,14 +7,20 @@ import sys
 import threading
 from dataclasses import dataclass
 from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
-from isoeval.errors import BackendError
+import pluggy
+
+from isoeval.base.errors import BackendError, IsoevalError
+from isoeval.base.text import quoted, summary_of
 from isoeval.plugin_api import BackendSpec
+from isoeval.plugins import hookspecs
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.discovery import Plugin, discover
-from isoeval.text import quoted
 
+_manager = pluggy.PluginManager("isoeval")
+_manager.add_hookspecs(hookspecs)
 _lock = threading.RLock()
 _plugins: dict[str, Plugin] | None = None
 _discovering = False
@@ -28,6 +34,26 @@ class BackendInfo:
     available: bool
     reason: str | None
     capabilities: tuple[str, ...]
+
+
+def register_built_in(plugin: ModuleType) -> None:
+    """Register one of the core's own plugins."""
+    _manager.register(plugin)
+
+
+def opened_by_plugin(hook: str, **arguments: str) -> Any:
+    """Return what the first plugin that knows a model's name, some data or a URL makes of it, or None."""
+    _registered()
+    for own in reversed(getattr(_manager.hook, hook).get_hookimpls()):
+        try:
+            found = own.function(*(arguments[name] for name in own.argnames))
+        except (IsoevalError, MemoryError):
+            raise
+        except Exception as cause:
+            raise BackendError(f"The plugin {own.plugin_name} failed in {hook} with {summary_of(cause)}") from cause
+        if found is not None:
+            return found
+    return None
 
 
 def list_backends() -> list[BackendInfo]:
@@ -143,7 +169,7 @@ def _registered() -> dict[str, Plugin]:
             if _plugins is None:
                 _discovering = True
                 try:
-                    _plugins = discover(get_backend)
+                    _plugins = discover(_manager, get_backend)
                 finally:
                     _discovering = False
     return _plugins

@@ -9,13 +9,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from isoeval.errors import BackendError, RankError
+from isoeval.base.errors import BackendError, RankError
+from isoeval.base.text import summary_of
 from isoeval.plugin_api import Channel, Launch, Launcher
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import available_backends, is_imported, registered_specs
 from isoeval.ranks.group import TIMEOUT, Group, checked_timeout
 from isoeval.ranks.link import PATIENCE, Link, fulfil
-from isoeval.text import summary_of
 
 # SLURM_NTASKS will not do: a batch script has it too, and is one process.
 _SLURM = Launcher("srun", rank="SLURM_PROCID", size="SLURM_STEP_NUM_TASKS", local_rank="SLURM_LOCALID")

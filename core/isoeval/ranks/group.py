@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import DataError
-from isoeval.host import Array
+from isoeval.base.blocks import Block
+from isoeval.base.errors import DataError
+from isoeval.base.host import Array
 from isoeval.ranks.link import Link, mark_announced
-from isoeval.tensors.blocks import Block
 from isoeval.tensors.codec import decode_block, encode_blocks, pack, unpack
 
 TIMEOUT = 1800.0

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 
-from isoeval.errors import RankError
+from isoeval.base.errors import RankError
 from isoeval.ranks.group import Group
 from isoeval.ranks.link import PATIENCE, fulfil, mark_announced
 

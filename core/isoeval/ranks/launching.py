@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from isoeval.base.processes import core_count, is_running
 from isoeval.plugins.backend import Backend
-from isoeval.processes import core_count, is_running
 
 # In a rank that run_ranks started: the launching process, the engine, and a folder that all of them share.
 PARENT, ENGINE, SCRATCH = "ISOEVAL_PARENT", "ISOEVAL_ENGINE", "ISOEVAL_SCRATCH"

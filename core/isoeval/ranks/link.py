@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from isoeval.errors import IsoevalError, RankError, RanksLostError
-from isoeval.host import Array
+from isoeval.base.errors import IsoevalError, RankError, RanksLostError
+from isoeval.base.host import Array
+from isoeval.base.text import first_few, summary_of
 from isoeval.plugin_api import Channel
-from isoeval.text import first_few, summary_of
 
 # Each step starts with a header of one size from every rank to every other. It holds a short message itself,
 # so that a rank that has failed needs nothing from the others to say why.

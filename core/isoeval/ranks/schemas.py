@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from isoeval.errors import DataError
+from isoeval.base.columns import Field, widened
+from isoeval.base.errors import DataError
 from isoeval.ranks.group import Group, alike_on_all_ranks
-from isoeval.tensors.columns import Field, widened
 
 
 def agree_on_fields(group: Group, step: str, own: Mapping[str, Field]) -> dict[str, Field]:

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from isoeval.base.errors import DataError
+from isoeval.base.host import Array
+from isoeval.base.sizes import whole_number
 from isoeval.data.adapters import made_data
 from isoeval.data.options import DataOptions
 from isoeval.data.padding import mask_name, mask_of
 from isoeval.data.schema import Step, check_arguments
 from isoeval.data.sources import EMPTY_DATA
-from isoeval.errors import DataError
 from isoeval.evaluation.picking import first_steps, steps_at
-from isoeval.host import Array
 from isoeval.models.callees import Callee
 from isoeval.recording.sides import resized
 from isoeval.recording.values import OutOfRoom
-from isoeval.sizes import whole_number
 from isoeval.tensors.batches import to_index
 
 # If a batch's tensors take more than this on the host, the batches are made smaller.

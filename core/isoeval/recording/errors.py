@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from isoeval.errors import IsoevalError
-from isoeval.host import Array, dtype_name, is_inexact
+from isoeval.base.closeness import MASK_CEILING
+from isoeval.base.differences import blocks_of, scale_of, scaled_error
+from isoeval.base.errors import IsoevalError
+from isoeval.base.host import Array, dtype_name, is_inexact
+from isoeval.base.trees import named_leaves
 from isoeval.recording.held import Held, gap_on_device, held, may_be_features, real_positions, some_of
-from isoeval.tensors.closeness import MASK_CEILING
-from isoeval.tensors.differences import blocks_of, scale_of, scaled_error
-from isoeval.trees import named_leaves
 
 # Beyond this error, two tensors are not the same quantity slightly off, but different things.
 FAR = 0.05

@@ -9,58 +9,88 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
+import msgspec
 import numpy as np
 import xxhash
 
+from isoeval.base.errors import DataError, RunError, UnsupportedError, is_system_failure
+from isoeval.base.host import CARRIERS, Array, dtype_name, host_dtype
+from isoeval.base.paths import is_url
+from isoeval.base.redacting import redacted
+from isoeval.base.trees import named_leaves
+from isoeval.base.version import __version__
 from isoeval.data.schema import Step
-from isoeval.errors import DataError, RunError, UnsupportedError, is_system_failure
-from isoeval.host import CARRIERS, DTYPES, Array, dtype_name, host_dtype
 from isoeval.plugin_api import Layer, Operation, TensorSpec, Weight
 from isoeval.recording.graphs import GIVEN, Graph, Node
 from isoeval.recording.settings import settings_of
-from isoeval.runs.documents import Optional, check_shape, parse, seal, unseal
-from isoeval.runs.files import replacing, unreadable
-from isoeval.runs.npz import READ_ERRORS, list_members
+from isoeval.store.documents import parse, seal, unseal
+from isoeval.store.files import BytesFile, Folder, open_folder, unreadable, writing
+from isoeval.store.npz import READ_ERRORS, NpzArchive, list_members
 from isoeval.tensors.fingerprint import fingerprint
 from isoeval.tensors.leaves import host_array
-from isoeval.trees import named_leaves
-from isoeval.version import __version__
 
 VERSION = 1
 MAX_BYTES = 4 * 1024**3
 _MAX_SAMPLES = 2**24
 _MAX_DOCUMENT_BYTES = 256 * 1024**2
 _DOCUMENT, _VALUES, _WEIGHTS = "recording.json", "values.npz", "weights.npz"
-_ARRAY = {"array": str, "dtype": set(DTYPES), "shape": [int]}
-_OPERATION = {"name": str, **dict.fromkeys(("module", "source", "code", "node"), Optional(str))}
-_NODE = {"operation": _OPERATION, "inputs": [int], "values": (None, _ARRAY), "depends": bool, "rearranges": bool}
-_WEIGHT = {**_ARRAY, "name": str, "transposed": bool, "fingerprint": str}
-_LAYER = {"path": str, "kind": str, "operation": str, "alias": (None, str), "settings": dict, "weights": {str: _WEIGHT}}
-_SHAPE = {
-    "parameters": [str],
-    "samples": int,
-    "args": list,
-    "kwargs": {"dict": dict},
-    "mask": (None, _ARRAY),
-    "result": dict,
-    "outputs": {str: int},
-    "nodes": [_NODE],
-    "layers": [_LAYER],
-}
+
+
+class _Array(TypedDict):
+    array: str
+    dtype: str
+    shape: list[int]
+
+
+class _Weight(_Array):
+    name: str
+    transposed: bool
+    fingerprint: str
+
+
+class _Node(TypedDict):
+    operation: Operation
+    inputs: list[int]
+    values: _Array | None
+    depends: bool
+    rearranges: bool
+
+
+class _Layer(TypedDict):
+    path: str
+    kind: str
+    operation: str
+    alias: str | None
+    settings: dict[str, Any]
+    weights: dict[str, _Weight]
+
+
+class _Document(TypedDict):
+    parameters: list[str]
+    samples: int
+    args: list[Any]
+    kwargs: dict[Literal["dict"], dict[str, Any]]
+    mask: _Array | None
+    result: dict[str, Any]
+    outputs: dict[str, int]
+    nodes: list[_Node]
+    layers: list[_Layer]
 
 
 def is_recording(source: Any) -> bool:
     """Return whether a value is the path of a recording, finished or not."""
     if not isinstance(source, (str, os.PathLike)):
         return False
+    if is_url(source):
+        return not {_DOCUMENT, _VALUES}.isdisjoint(open_folder(source, "A recording").files.names())
     within = (os.path.isfile(os.path.join(source, name)) for name in (_DOCUMENT, _VALUES))
     return os.path.basename(source) == _DOCUMENT or any(within)
 
 
 def save(
-    folder: Path,
+    folder: Folder,
     about: Mapping[str, Any],
     step: Step,
     mask: Array | None,
@@ -70,11 +100,11 @@ def save(
     with_weights: bool,
 ) -> None:
     """Write a recording. Its metadata document is written last, so its presence marks the recording as complete."""
-    with _archive(folder / _VALUES) as values:
+    with _archive(folder, _VALUES) as values:
         document = {
             "version": VERSION,
             "isoeval": __version__,
-            **about,
+            **redacted(dict(about)),
             "samples": len(step.indices),
             "args": _encoded(list(step.args), values),
             "kwargs": _encoded(step.kwargs, values),
@@ -83,11 +113,10 @@ def save(
             "outputs": graph.outputs,
             "nodes": [_node_entry(node, values) for node in graph.nodes],
         }
-    with _archive(folder / _WEIGHTS if with_weights else None) as weights:
+    with _archive(folder, _WEIGHTS if with_weights else None) as weights:
         document["layers"] = [_layer_entry(layer, weights) for layer in layers]
-    digests = {name: _digest_of(folder / name) for name in (_VALUES, _WEIGHTS) if (folder / name).exists()}
-    with replacing(folder / _DOCUMENT, sync=False) as file:
-        file.write(seal({**document, "has_weights": with_weights, "archives": digests}))
+    digests = {name: _digest_of(folder.files.read(name)) for name in (_VALUES, _WEIGHTS)[: 1 + with_weights]}
+    folder.put(_DOCUMENT, seal({**document, "has_weights": with_weights, "archives": digests}))
 
 
 class Recording:
@@ -96,19 +125,19 @@ class Recording:
     sizes = None
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.folder = Path(path).parent if Path(path).name == _DOCUMENT else Path(path)
+        self.folder = open_folder(os.path.dirname(path) or "." if Path(path).name == _DOCUMENT else path, "A recording")
         self._verified: set[str] = set()
-        with self._reading(_DOCUMENT) as file:
-            if os.fstat(file.fileno()).st_size > _MAX_DOCUMENT_BYTES:
+        with self._reading(_DOCUMENT) as data:
+            if len(data) > _MAX_DOCUMENT_BYTES:
                 raise ValueError(f"it is larger than {_MAX_DOCUMENT_BYTES // 1024**2} MiB")
-            document = parse(file.read())
+            document = parse(data)
             if document["version"] != VERSION:
                 raise RunError(
                     f"{str(self.folder)!r} is a recording of version {document['version']!r}, and this isoeval reads "
                     f"version {VERSION}. Upgrade isoeval."
                 )
             self._document = document = unseal(document)
-            check_shape(document, _SHAPE)
+            msgspec.convert(document, _Document)
             self.inputs = tuple(map(TensorSpec, document["parameters"]))
             self.has_weights, self.shows_operations = document["has_weights"], document["shows_operations"]
             self._holders: dict[str, object] = {}
@@ -173,34 +202,32 @@ class Recording:
     def _weight(self, entry: Mapping[str, Any]) -> Array:
         if not self.has_weights:
             raise UnsupportedError(f"{str(self.folder)!r} holds no weights. Record it with weights=True, or --weights.")
-        with self._reading(_WEIGHTS) as file, np.load(file, allow_pickle=False) as arrays:
+        with self._reading(_WEIGHTS) as data, np.load(BytesFile(data), allow_pickle=False) as arrays:
             return _Arrays(arrays).read(entry)
 
     @contextmanager
     def _values(self) -> Iterator[_Arrays]:
-        with self._reading(_VALUES) as file:
-            members = list_members(file).values()
+        with self._reading(_VALUES) as data:
+            members = list_members(data).values()
             if sum(np.prod(m.shape, dtype=float) * m.dtype.itemsize for m in members) > 2 * MAX_BYTES:
                 raise ValueError("it holds more than a recording can")
-            file.seek(0)
-            with np.load(file, allow_pickle=False) as arrays:
+            with np.load(BytesFile(data), allow_pickle=False) as arrays:
                 yield _Arrays(arrays)
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Any]:
         try:
-            with (self.folder / name).open("rb") as file:
-                if name != _DOCUMENT and name not in self._verified:
-                    if _digest_of(file) != self._document["archives"][name]:
-                        raise ValueError("it belongs to another recording")
-                    self._verified.add(name)
-                file.seek(0)
-                yield file
-        except READ_ERRORS as problem:
+            data = self.folder.files.read(name)
+            if name != _DOCUMENT and name not in self._verified:
+                if _digest_of(data) != self._document["archives"][name]:
+                    raise ValueError("it belongs to another recording")
+                self._verified.add(name)
+            yield data
+        except (*READ_ERRORS, UnsupportedError) as problem:
             if is_system_failure(problem):
                 raise unreadable(self.folder / name, problem) from None
             state = "missing" if isinstance(problem, FileNotFoundError) else f"damaged ({problem})"
-            raise RunError(f"{str(self.folder / name)!r} is {state}. Copy the whole folder, or record again.") from None
+            raise RunError(f"{self.folder / name!r} is {state}. Copy the whole folder, or record again.") from None
 
 
 class _Arrays:
@@ -216,9 +243,9 @@ class _Arrays:
 
 
 class _Archive:
-    """Writes each distinct array once to a zip file, if one is given."""
+    """Writes each distinct array once to an .npz file, if one is given."""
 
-    def __init__(self, archive: zipfile.ZipFile | None) -> None:
+    def __init__(self, archive: NpzArchive | None) -> None:
         self._archive, self._names = archive, dict[Any, tuple[str, Any]]()
 
     def entry(self, array: Array, owner: Any, part: int | None = None) -> dict[str, Any]:
@@ -226,30 +253,30 @@ class _Archive:
         if key not in self._names:
             self._names[key] = str(len(self._names)), owner
             if self._archive is not None:
-                with self._archive.open(f"{self._names[key][0]}.npy", "w", force_zip64=True) as member:
-                    stored = np.ascontiguousarray(array, host_dtype(dtype)).view(CARRIERS.get(dtype, dtype))
-                    np.lib.format.write_array(member, stored, allow_pickle=False)
+                stored = np.ascontiguousarray(array, host_dtype(dtype)).view(CARRIERS.get(dtype, dtype))
+                self._archive.add(self._names[key][0], stored.dtype, stored.shape, [stored])
         return {"array": self._names[key][0], "dtype": dtype, "shape": list(array.shape)}
 
 
 @contextmanager
-def _archive(path: Path | None) -> Iterator[_Archive]:
-    if path is None:
+def _archive(folder: Folder, name: str | None) -> Iterator[_Archive]:
+    if name is None:
         yield _Archive(None)
         return
-    with replacing(path, sync=False) as file, zipfile.ZipFile(file, "w") as archive:
-        yield _Archive(archive)
+    with writing(folder / name), folder.files.put(name) as file:
+        yield _Archive(archive := NpzArchive(file))
+        archive.finish()
 
 
-def _digest_of(file: Any) -> str:
-    with zipfile.ZipFile(file) as archive:
+def _digest_of(data: memoryview) -> str:
+    with zipfile.ZipFile(BytesFile(data)) as archive:
         return xxhash.xxh3_64_hexdigest(",".join(str(member.CRC) for member in archive.infolist()).encode())
 
 
 def _node_entry(node: Node, archive: _Archive) -> dict[str, Any]:
     values = node.values
     return {
-        "operation": {name: value for name, value in dataclasses.asdict(node.operation).items() if value},
+        "operation": {name: redacted(value) for name, value in dataclasses.asdict(node.operation).items() if value},
         "inputs": node.inputs,
         "values": None if values is None else archive.entry(values, values if values.base is None else values.base),
         "depends": node.depends,
@@ -296,8 +323,7 @@ def _decoded(entry: Any, arrays: _Arrays) -> Any:
         return {key: _decoded(item, arrays) for key, item in dict(entry["dict"]).items()}
     if "text" in entry:
         return np.array(entry["text"], object)
-    check_shape(entry, _ARRAY)
-    return arrays.read(entry)
+    return arrays.read(msgspec.convert(entry, _Array))
 
 
 def _storable(result: Any) -> Iterator[tuple[str, Any]]:

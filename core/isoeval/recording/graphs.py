@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoeval.errors import IsoevalError
-from isoeval.host import Array, is_float
+from isoeval.base.errors import IsoevalError
+from isoeval.base.host import Array, is_float
 from isoeval.plugin_api import Operation
 from isoeval.recording.values import OutOfRoom, in_place_of
 from isoeval.tensors.leaves import host_array, tensor_backend

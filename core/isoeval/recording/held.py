@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from isoeval.host import Array, dtype_name, host_dtype, is_float
+from isoeval.base.host import Array, dtype_name, host_dtype, is_float
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.leaves import host_array
 from isoeval.tensors.on_device import beside, reducing_backend

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from isoeval.base.errors import DataError, ModelError, RunError
+from isoeval.base.host import Array
+from isoeval.base.paths import PathLike
+from isoeval.base.sizes import whole_number
 from isoeval.comparison.sides import title_of
 from isoeval.data.classes import Classes
 from isoeval.data.options import DataOptions, Preprocess
 from isoeval.data.roles import Key, Keys
 from isoeval.data.schema import Step
-from isoeval.errors import DataError, ModelError, RunError
-from isoeval.host import Array
 from isoeval.models.loading import load_model
-from isoeval.paths import PathLike, as_path
 from isoeval.recording import folders
 from isoeval.recording.batches import Batches
 from isoeval.recording.sides import Running
 from isoeval.recording.values import OutOfRoom
-from isoeval.runs.files import writing
-from isoeval.sizes import whole_number
+from isoeval.store.files import open_folder, writing
 from isoeval.tensors.axes import BatchAxis
 
 SAMPLES = 4
@@ -42,7 +41,7 @@ def record(
     classes: Classes | None = None,
     batch_axis: BatchAxis | None = None,
     mask: str | bool | None = None,
-) -> Path:
+) -> Path | str:
     """Run a model on one batch and save what ``locate`` needs, for use where the model's framework is not installed.
 
     Args:
@@ -69,9 +68,9 @@ def record(
     ...     isoeval.locate(record(model, np.ones((4, 4), "float32"), out=folder), model).passed
     True
     """
-    folder, size = as_path(out, "out"), whole_number(samples, "samples")
+    folder, size = open_folder(out, "out", sync=False), whole_number(samples, "samples")
     with writing(folder):
-        if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        if folder.files.names():
             raise RunError(f"{str(folder)!r} exists already. Give a new or empty folder.")
     side = Running(load_model(model, device=device), "model")
     if weights and not side.layers:
@@ -95,8 +94,6 @@ def record(
                 "the limit of a recording. Give a smaller batch, or smaller inputs."
             ) from None
         result = side.result(step.args, step.kwargs)
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
         folders.save(folder, about, step, real, result, graph, side.layers, weights)
         return False
 
@@ -111,4 +108,4 @@ def record(
         allow_gaps=True,
     )
     Batches(side.callee, data, options, size, size, False, mask, side.sizes).feed(look)
-    return folder
+    return folder.path

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.errors import ModelError, UnsupportedError
+from isoeval.base.host import Array
+from isoeval.base.trees import map_leaves
 from isoeval.data.schema import Step
-from isoeval.errors import ModelError, UnsupportedError
-from isoeval.host import Array
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.deployed import FileCallee
 from isoeval.models.intercepting import distinct_layers, run_around
@@ -23,7 +24,6 @@ from isoeval.recording.tracing import shows_operations, trace_file, trace_module
 from isoeval.recording.watching import Recorder
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.leaves import host_array
-from isoeval.trees import map_leaves
 
 
 class Running:

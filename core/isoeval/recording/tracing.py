@@ -9,8 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from isoeval.errors import IsoevalError, UnsupportedError
-from isoeval.host import Array
+from isoeval.base.errors import IsoevalError, UnsupportedError
+from isoeval.base.host import Array
+from isoeval.base.trees import flatten, named_leaves, rebuild
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.deployed import FileCallee
 from isoeval.models.intercepting import Forward, distinct_layers, run_around
@@ -18,7 +19,6 @@ from isoeval.models.live import LiveCallee
 from isoeval.plugin_api import Layer, Operation
 from isoeval.recording.graphs import Graph, Key, Tracer
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.trees import flatten, named_leaves, rebuild
 
 # Given a module's path, the number of its call and its arguments, returns the arguments to go on with.
 Entering = Callable[[str, int, tuple[Args, Kwargs]], tuple[Args, Kwargs]]

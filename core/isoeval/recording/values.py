@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoeval.errors import IsoevalError
-from isoeval.host import Array, as_numbers, dtype_name, host_dtype
+from isoeval.base.closeness import MASK_CEILING, default_tolerance
+from isoeval.base.errors import IsoevalError
+from isoeval.base.host import Array, as_numbers, dtype_name, host_dtype
+from isoeval.base.trees import flatten, leaf_paths, rebuild
 from isoeval.recording.errors import FAR, relative_error
 from isoeval.recording.held import Held, OnDevice, held, some_of
-from isoeval.tensors.closeness import MASK_CEILING, default_tolerance
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.trees import flatten, leaf_paths, rebuild
 
 Axes = tuple[int, ...] | None
 

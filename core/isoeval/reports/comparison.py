@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from isoeval.tensors.closeness import Tolerance, checks_elements
-from isoeval.tensors.columns import TEXT_DTYPES
-from isoeval.text import aligned, counted, first_few, metric_text, printable, speed_text
+from isoeval.base.closeness import Tolerance, checks_elements
+from isoeval.base.columns import TEXT_DTYPES
+from isoeval.base.text import aligned, counted, first_few, metric_text, printable, speed_text
 
 if TYPE_CHECKING:
     from isoeval.comparison.results import Comparison, FieldComparison, MetricComparison

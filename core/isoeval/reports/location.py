@@ -6,8 +6,8 @@ import os
 import re
 from typing import TYPE_CHECKING
 
+from isoeval.base.text import aligned, counted, first_few, printable
 from isoeval.locating.results import UNOBSERVED
-from isoeval.text import aligned, counted, first_few, printable
 
 if TYPE_CHECKING:
     from isoeval.locating.results import LayerComparison, Location

@@ -6,7 +6,9 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from isoeval.errors import UnsupportedError
+from isoeval.base.closeness import Tolerance
+from isoeval.base.errors import UnsupportedError
+from isoeval.base.text import counted, metric_text, printable
 from isoeval.reports.comparison import (
     INPUTS,
     causes_of,
@@ -18,8 +20,6 @@ from isoeval.reports.comparison import (
 )
 from isoeval.reports.location import groups_of, measure_of, operations_of, place_of
 from isoeval.reports.tree import tree_of
-from isoeval.tensors.closeness import Tolerance
-from isoeval.text import counted, metric_text, printable
 
 if TYPE_CHECKING:
     from isoeval.comparison.results import Comparison, FieldComparison

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from isoeval.base.text import aligned, counted, metric_text, printable
 from isoeval.reports.pages import templates
 from isoeval.reports.summaries import JSON_VERSION
-from isoeval.text import aligned, counted, metric_text, printable
 
 if TYPE_CHECKING:
     from isoeval.metrics.scorecards import Scorecard, Scores

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from isoeval.text import aligned, counted, metric_text, printable, speed_text
+from isoeval.base.text import aligned, counted, metric_text, printable, speed_text
 
 if TYPE_CHECKING:
     from isoeval import BackendInfo, Comparison, Location, Model, Run
@@ -19,6 +19,7 @@ _NOT_SHOWN = (
     "samples",
     "captured",
     "weight_digests",
+    "held_weights",
     "settings",
     "unchecked",
     "file_without_links",
@@ -45,7 +46,8 @@ def run_text(run: Run, title: str, origin: bool, columns: bool) -> str:
     rows += [(name, metric_text(value)) for name, value in run.metrics.items()]
     if origin:
         rows += [(name, _flat(value)) for name, value in run.provenance.items() if value and name not in _NOT_SHOWN]
-        rows += [("speed", speed_text(run.provenance["speed"]))] if "speed" in run.provenance else []
+    if origin and "speed" in run.provenance:
+        rows.append(("speed", speed_text(run.provenance["speed"])))
     lines = [f"{title}: {counted(len(run), 'sample')}, {state}"]
     if columns and "columns" in run.provenance:
         lines.append(run.provenance["columns"])

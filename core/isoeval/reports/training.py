@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from isoeval.text import aligned, counted, first_few, printable
+from isoeval.base.text import aligned, counted, first_few, printable
 
 if TYPE_CHECKING:
     from isoeval.locating.results import TrainingComparison

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import DataError
+from isoeval.base.errors import DataError
+from isoeval.base.trees import map_leaves
 from isoeval.tensors.leaves import host_array, shape_of
-from isoeval.trees import map_leaves
 
 BatchAxis = int | Mapping[str, int]
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import DataError, UnsupportedError
-from isoeval.host import Array, dtype_name
+from isoeval.base.columns import TEXT_LIST, Column, Field, widened
+from isoeval.base.errors import DataError, UnsupportedError
+from isoeval.base.host import Array, dtype_name
+from isoeval.base.text import counted, quoted
+from isoeval.base.trees import flatten
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
-from isoeval.tensors.columns import TEXT_LIST, Column, Field, widened
 from isoeval.tensors.leaves import host_array, is_listlike_array, tensor_backend
-from isoeval.text import counted, quoted
-from isoeval.trees import flatten
 
 _NUMBERS = (bool, int, float, complex)
 
@@ -27,6 +27,8 @@ def as_column(value: Any) -> Any:
 
 def to_column(name: str, value: Any) -> Column:
     """Return a field's rows, given a tensor or a list of rows. It may be a view of the caller's memory."""
+    if type(value) is Column:
+        return value
     try:
         array = host_array(value)
         if array is None and (array := host_array(value := as_column(value))) is None:

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.errors import BackendError, DataError, IsoevalError, UnsupportedError, is_system_failure
-from isoeval.host import Array, dtype_name, host_dtype, raw_bytes
+from isoeval.base.blocks import Block
+from isoeval.base.columns import Column, have_one_shape
+from isoeval.base.errors import BackendError, DataError, IsoevalError, UnsupportedError, is_system_failure
+from isoeval.base.host import Array, dtype_name, host_dtype, raw_bytes
+from isoeval.base.text import summary_of
+from isoeval.base.trees import Node, Structure, flatten, kind_of_type, rebuild
 from isoeval.plugins.registry import get_backend
-from isoeval.tensors.blocks import Block
-from isoeval.tensors.columns import Column, have_one_shape
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
-from isoeval.text import summary_of
-from isoeval.trees import Node, Structure, flatten, kind_of_type, rebuild
 
 _ALIGNMENT = 64
 _FACTORIES = {"list": list, "dict": dict, "set": set, "tuple": tuple, "int": int, "float": float, "str": str}

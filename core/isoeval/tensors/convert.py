@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from isoeval.base.trees import map_leaves
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import get_backend
 from isoeval.tensors.leaves import tensor_backend
-from isoeval.trees import map_leaves
 
 
 def convert(tree: Any, to: str | Backend, *, device: object = None) -> Any:

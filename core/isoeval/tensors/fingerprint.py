@@ -10,11 +10,11 @@ from typing import Any
 
 import xxhash
 
-from isoeval.errors import DataError, UnsupportedError
-from isoeval.host import Update
+from isoeval.base.errors import DataError, UnsupportedError
+from isoeval.base.host import Update
+from isoeval.base.text import quoted
+from isoeval.base.trees import Node, Structure, flatten, leaf_paths
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
-from isoeval.text import quoted
-from isoeval.trees import Node, Structure, flatten, leaf_paths
 
 _ALGORITHMS: dict[str, Callable[[], Any]] = {"xxh3": xxhash.xxh3_128, "sha256": hashlib.sha256}
 _count = struct.Struct("<Q").pack

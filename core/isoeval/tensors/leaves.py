@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.host import NUMPY_DTYPES, Array
+from isoeval.base.host import NUMPY_DTYPES, Array
+from isoeval.base.trees import map_leaves
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
-from isoeval.trees import map_leaves
 
 _PLAIN = frozenset(map(np.dtype, NUMPY_DTYPES))
 _tensor_types: dict[type, Backend] = {}
@@ -20,6 +20,8 @@ def tensor_backend(value: object) -> Backend | None:
     if (known := _tensor_types.get(type(value))) is not None:
         return known
     backend = owner_of(value)
+    if type(value) is np.ndarray and value.dtype in _PLAIN:  # The commonest case, in every batch.
+        return backend
     if backend is None or isinstance(value, (str, bytes)) or is_listlike_array(value):
         return None
     if "tensors" not in backend.capabilities or not backend.tensors.is_tensor(value):

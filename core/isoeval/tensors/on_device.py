@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from isoeval.host import Array
+from isoeval.base.host import Array
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.leaves import tensor_backend
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isoeval.host import Array
+from isoeval.base.host import Array
 from isoeval.plugin_api import Layer
 from isoeval.recording.held import Held
 from isoeval.recording.watching import Call, Recorder

@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from isoeval.base.closeness import is_low
+from isoeval.base.errors import DataError, IsoevalWarning, ModelError, UnsupportedError
+from isoeval.base.text import some_quoted
 from isoeval.data.options import DataOptions
 from isoeval.data.padding import DEFAULT_MASK, mask_of
 from isoeval.data.schema import check_arguments
 from isoeval.data.sources import EMPTY_DATA
-from isoeval.errors import DataError, IsoevalWarning, ModelError, UnsupportedError
 from isoeval.evaluation.picking import first_steps
 from isoeval.models.live import LiveCallee
 from isoeval.models.loading import load_model
@@ -19,8 +21,6 @@ from isoeval.models.model import loaded_of
 from isoeval.models.precision import in_float32, stated_precision
 from isoeval.plugin_api import Layer
 from isoeval.recording.folders import is_recording
-from isoeval.tensors.closeness import is_low
-from isoeval.text import some_quoted
 from isoeval.weights.finding import Finder, Side
 from isoeval.weights.maps import map_of
 from isoeval.weights.moves import Slot, layers_of, slots_of

@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from isoeval.base.columns import same_row
+from isoeval.base.errors import ModelError
+from isoeval.base.host import Array, dtype_name, is_inexact
+from isoeval.base.text import counted, first_line
 from isoeval.data.schema import Step
-from isoeval.errors import ModelError
-from isoeval.host import Array, dtype_name, is_inexact
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.intercepting import Around, Forward, distinct_layers, run_around
 from isoeval.models.live import LiveCallee
@@ -28,8 +30,6 @@ from isoeval.recording.errors import outputs_of, paired_outputs
 from isoeval.recording.held import Held, OnDevice
 from isoeval.recording.values import Rule, arrays_in, match
 from isoeval.recording.watching import Recorder, arguments_for
-from isoeval.tensors.columns import same_row
-from isoeval.text import counted, first_line
 from isoeval.weights.candidates import Option, Unit, options_for, units_of
 from isoeval.weights.moves import Misfit, Move, Slot
 from isoeval.weights.names import outer_paths

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.host import Array
+from isoeval.base.host import Array
 from isoeval.weights.moves import Misfit, Move, Slot
 
 _MOST_ORDERS = 6

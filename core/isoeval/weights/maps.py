@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from isoeval.errors import IsoevalWarning
-from isoeval.text import some_quoted
+from isoeval.base.errors import IsoevalWarning
+from isoeval.base.text import some_quoted
 from isoeval.weights.finding import Choice
 from isoeval.weights.layouts import Copies, Layout
 from isoeval.weights.moves import Move, Slot

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoeval.errors import ModelError, UnsupportedError
-from isoeval.host import Array, dtype_name, host_dtype, is_float
+from isoeval.base.errors import ModelError, UnsupportedError
+from isoeval.base.host import Array, dtype_name, host_dtype, is_float
+from isoeval.base.text import first_line, quoted
 from isoeval.models.weights import dotted
 from isoeval.plugin_api import Layer, Weight
 from isoeval.plugins.registry import get_backend, module_backend
 from isoeval.recording.folders import Recording, is_recording
 from isoeval.tensors.leaves import host_array
-from isoeval.text import first_line, quoted
 
 
 class Slot(NamedTuple):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from isoeval.errors import DataError
+from isoeval.base.errors import DataError
 
 Names = Mapping[Any, Any] | Callable[[str], Any]
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from isoeval.errors import ModelError
-from isoeval.host import Array
-from isoeval.tensors.columns import same_row
-from isoeval.text import first_few
+from isoeval.base.columns import same_row
+from isoeval.base.errors import ModelError
+from isoeval.base.host import Array
+from isoeval.base.text import first_few
 from isoeval.weights.moves import Misfit, Move, Slot
 from isoeval.weights.names import NameMap, Names
 

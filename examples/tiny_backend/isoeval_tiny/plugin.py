@@ -1,4 +1,7 @@
-"""The entry point. It describes the backend, and does not import the framework."""
+"""The entry point. It describes the backend and opens its model names, and does not import the framework."""
+
+from collections.abc import Callable
+from typing import Any
 
 from isoeval.plugin_api import BackendSpec, hookimpl
 
@@ -14,3 +17,16 @@ def isoeval_backend() -> BackendSpec:
         capabilities={"modules": "isoeval_tiny.modules:TinyModules"},
         tensors_from="numpy",
     )
+
+
+@hookimpl
+def isoeval_open_model(name: str) -> Callable[[], Any] | None:
+    if not name.startswith("tiny:"):
+        return None
+
+    def build() -> Any:
+        import tinynn
+
+        return tinynn.load(name.removeprefix("tiny:"))
+
+    return build

@@ -73,3 +73,11 @@ class Dropout(Module):
 class Flatten(Module):
     def forward(self, x: Any) -> Any:
         return x.reshape(len(x), -1)
+
+
+def load(path: str) -> Dense:
+    """Return the dense layer whose kernel is in an .npy file."""
+    kernel = np.load(path)
+    layer = Dense(*kernel.shape)
+    layer.kernel.value = kernel
+    return layer

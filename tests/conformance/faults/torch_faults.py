@@ -310,14 +310,15 @@ class OverlooksTheGradientOfInputs(TorchCaching):
         return super().needs_gradient([tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)])
 
 
+class OverlooksPackedState(TorchCaching):
+    def settings_of(self, module, attributes):
+        settings = super().settings_of(module, attributes)
+        return {name: value for name, value in settings.items() if not isinstance(value, torch.ScriptObject)}
+
+
 class OverlooksDraws(TorchCaching):
     def random_state(self):
         return torch.initial_seed()
-
-
-class OverlooksScriptedState(TorchCaching):
-    def state_of(self, value):
-        return {} if isinstance(value, torch.jit.ScriptModule) else super().state_of(value)
 
 
 class OutputsKeepGradients(runners.TorchRunners):
@@ -359,11 +360,6 @@ def suppressing(exchange):
 class TakesTwoArguments(TorchMetrics):
     def empty_copy(self, metric):
         return dataclasses.replace(super().empty_copy(metric), parameters=["preds", "target"])
-
-
-class OverlooksAutocastModes(TorchTransfers):
-    def thread_modes(self):
-        return torch.is_grad_enabled()
 
 
 class IgnoresSeeds(TorchGradients):

@@ -1,1 +1,0 @@
-"""Accumulators, which collect the batches of an evaluation loop."""

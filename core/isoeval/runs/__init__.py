@@ -1,1 +1,0 @@
-"""The run folder: its manifest, writers and reader. docs/run-format.md specifies it."""
