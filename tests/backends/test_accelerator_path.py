@@ -8,7 +8,7 @@ import pytest
 
 import isoeval
 from isoeval import evaluate
-from isoeval.cache.device_hashing import BLOCK_WORDS, row_digests
+from isoeval.cache.hashing import BLOCK_WORDS, row_digests
 from isoeval.plugin_api import host_dtype
 from isoeval.tensors import on_device
 from tests.cache.nets import frozen

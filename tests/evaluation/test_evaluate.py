@@ -180,3 +180,19 @@ def test_a_url_never_becomes_a_local_folder(url, tmp_path, monkeypatch):
         with pytest.raises(isoeval.RunError, match="URL"):
             write()
     assert list(tmp_path.iterdir()) == []
+
+
+def test_many_quick_batches_keep_their_rows_and_those_before_a_refused_one(tmp_path):
+    buffer, labels = np.zeros((2, 3)), np.arange(400) % 3
+
+    def refilling(x):
+        buffer[:] = np.eye(3)[x % 3]
+        return {"logits": buffer, "ragged": np.ones((2, x[0] % 5)), "text": list(map(str, x))}
+
+    run = evaluate(refilling, (np.arange(400), labels), batch_size=2, metrics="accuracy")
+    assert (run.metrics, run.read("text")) == ({"accuracy": 1}, list(map(str, range(400))))
+    assert [len(row) for row in run.read("ragged")] == [n // 2 * 2 % 5 for n in range(400)]
+    labels[301] = 7
+    with pytest.raises(isoeval.MetricError):
+        evaluate(refilling, (np.arange(400), labels), batch_size=2, metrics="accuracy", out=tmp_path)
+    assert isoeval.open_run(tmp_path).index.tolist() == list(range(300))

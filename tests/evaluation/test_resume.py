@@ -11,7 +11,7 @@ import pytest
 
 import isoeval
 from isoeval import DataError, IsoevalWarning, RunError, evaluate, open_run
-from isoeval.evaluation import pipeline
+from isoeval.evaluation import storing
 from isoeval.store.blocks import BlockStore
 from tests.cache.nets import module
 from tests.support import classifier, cli, contents, samples
@@ -86,7 +86,7 @@ def test_another_batch_size_stores_no_sample_twice(tmp_path):
 
 
 def test_a_batch_that_was_half_committed_keeps_its_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "SHARD_BYTES", 200)
+    monkeypatch.setattr(storing, "SHARD_BYTES", 200)
     record = interrupted(tmp_path, stop_at=4) / "record-a0-r0.jsonl"
     record.write_bytes(record.read_bytes()[:-5])
     assert 0 < len(open_run(tmp_path)) < 4

@@ -187,3 +187,12 @@ def test_gradients_are_the_same_and_a_stopped_one_is_named(build, data, ported):
     layer.register_forward_pre_hook(lambda _, given: given[0].detach())
     found = isoeval.locate(original, port, data, backward=True)
     assert [f.layer for f in found.findings if "is 0 in the reference, as after a detach" in str(f.causes)] == [""]
+
+
+def test_a_flax_module_behind_a_function_runs_in_evaluation_mode():
+    from flax import nnx
+
+    net = nnx.Sequential(nnx.BatchNorm(3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    x, norm = np.arange(24, dtype="float32").reshape(8, 3), net.layers[0]
+    np.testing.assert_allclose(isoeval.evaluate(lambda x: net(x), x, backend="jax").read("output"), x, rtol=1e-4)
+    assert (np.asarray(norm.mean[...]).tolist(), norm.use_running_average) == ([0, 0, 0], False)

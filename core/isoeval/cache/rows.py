@@ -12,7 +12,7 @@ from isoeval.base.errors import DataError, IsoevalError
 from isoeval.base.host import as_numbers, dtype_name, feed_array, is_float
 from isoeval.base.text import summary_of
 from isoeval.base.trees import flatten, items_of, kind_of, leaf_paths, map_leaves, rebuild
-from isoeval.cache.device_hashing import row_digests
+from isoeval.cache.hashing import row_digests
 from isoeval.cache.keys import attachments_of, feed_argument, feed_structure, placement
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.leaves import is_listlike_array, shape_of, tensor_backend

@@ -19,7 +19,8 @@ from isoeval.comparison.sides import Side, is_model_source, open_side, title_of
 from isoeval.comparison.verdict import Criteria, judge
 from isoeval.data.padding import mask_name
 from isoeval.evaluation.evaluate import evaluation_of
-from isoeval.evaluation.pipeline import Destination, run_evaluation
+from isoeval.evaluation.pipeline import run_evaluation
+from isoeval.evaluation.storing import Destination
 from isoeval.metrics.definitions import is_built_in_name, resolve_metrics
 from isoeval.ranks.finding import find_group
 from isoeval.ranks.group import TIMEOUT

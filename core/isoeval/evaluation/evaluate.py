@@ -12,9 +12,10 @@ from isoeval.data.classes import Classes
 from isoeval.data.options import DataOptions, Preprocess
 from isoeval.data.roles import Key, Keys
 from isoeval.evaluation.outputs import Choice, chosen_outputs
-from isoeval.evaluation.pipeline import Destination, Evaluation, run_evaluation
+from isoeval.evaluation.pipeline import Evaluation, run_evaluation
 from isoeval.evaluation.resuming import UNCHECKED
 from isoeval.evaluation.run import Run
+from isoeval.evaluation.storing import Destination
 from isoeval.metrics.definitions import Metrics, resolve_metrics
 from isoeval.models.loading import load_model
 from isoeval.models.model import loaded_of

@@ -24,7 +24,6 @@ from isoeval.metrics.fields import short_name
 from isoeval.metrics.scores import DeviceScores, Scores
 from isoeval.metrics.states import Scorers
 from isoeval.models.callees import Args, Kwargs
-from isoeval.models.live import LiveCallee
 from isoeval.models.loaded import LoadedModel
 from isoeval.models.modes import call_in_evaluation_mode
 from isoeval.store.sections import OWN_SECTION, SHARES
@@ -56,7 +55,7 @@ def to_device(steps: Iterable[Step], model: LoadedModel) -> Iterator[Uploaded]:
     """Cast and copy each batch's inputs for the model. The first batch's are checked against its parameters."""
     callee = model.callee
     for number, step in enumerate(steps):
-        if not number and isinstance(callee, LiveCallee) and callee.signature is not None:
+        if not number and callee.is_live and callee.signature is not None:
             check_arguments(step, callee.signature)
         yield Uploaded(step, callee.upload(step.args, step.kwargs))
 
@@ -220,7 +219,7 @@ def _explain(cause: Exception, step: Step, model: LoadedModel) -> None:
                 "does not take a list. Give a loader whose collate function pads them, or batch_size=1."
             ) from cause
         is_raw = isinstance(value, list) and value and (isinstance(value[0], str) or hasattr(value[0], "getbands"))
-        if is_raw and isinstance(callee, LiveCallee) and callee.module is not None:
+        if is_raw and callee.module is not None:
             raise DataError(
                 f"The model failed on input {key!r}, a list of {'texts' if isinstance(value[0], str) else 'images'}. "
                 "Turn them into tensors with preprocess= or --preprocess."

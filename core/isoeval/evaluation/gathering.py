@@ -16,7 +16,7 @@ _FIRST_BATCHES = 16
 _QUICK_SECONDS, _SMALL_BYTES, _MOST_BATCHES = 0.002, 32 * 1024, 64
 
 
-def consume_gathered(batches: Iterator[Rows], consume: Callable[[Rows], None]) -> None:
+def consume_gathered(batches: Iterator[Rows], consume: Callable[[Rows], None], may_join: bool) -> None:
     """Pass all rows on, in order. Those that are waiting when an error comes are passed on before it is raised."""
     waiting: list[Rows] = []
     kinds, last = None, time.perf_counter()
@@ -24,7 +24,7 @@ def consume_gathered(batches: Iterator[Rows], consume: Callable[[Rows], None]) -
         for number, (indices, sections) in enumerate(batches):
             columns = [column for own in sections.values() for column in own.values()]
             before, kinds = kinds, [(name, *own) for name, own in sections.items()] + list(map(_kind, columns))
-            is_quick = number >= _FIRST_BATCHES and time.perf_counter() - last < _QUICK_SECONDS
+            is_quick = may_join and number >= _FIRST_BATCHES and time.perf_counter() - last < _QUICK_SECONDS
             can_wait = is_quick and sum([column.values.nbytes for column in columns]) < _SMALL_BYTES
             if not can_wait or kinds != before or len(waiting) == _MOST_BATCHES:
                 _pass_on(waiting, consume)

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 from isoeval.evaluation.forward import Uploaded
 from isoeval.models.callees import Callee
-from isoeval.models.live import LiveCallee
 from isoeval.tensors.leaves import copy_tensors
 from isoeval.tensors.on_device import is_accelerator
 
@@ -43,7 +42,7 @@ def ahead(
     asked, loading, using = time.perf_counter(), 0.0, 0.0
     for number, item in enumerate(items):
         given = time.perf_counter()
-        loading += (given - asked) * bool(number)
+        loading += given - asked if number else 0
         if min(loading, using) > number * _WORTH_A_THREAD:
             yield from _from_thread(own(item), map(own, items), context())
             return
@@ -56,7 +55,7 @@ def beside_the_model(callee: Callee) -> AbstractContextManager[Any]:
     """Return a context manager that gives another thread the model's device queue and its no-gradient mode."""
     backend, device = callee.backend, callee.device
     queue = backend.transfers.on_other_thread(device) if is_accelerator(backend, device) else nullcontext()
-    is_live = isinstance(callee, LiveCallee) and "modules" in backend.capabilities
+    is_live = callee.is_live and "modules" in backend.capabilities
 
     @contextmanager
     def context() -> Iterator[None]:
@@ -69,7 +68,7 @@ def beside_the_model(callee: Callee) -> AbstractContextManager[Any]:
 def own_copy(callee: Callee, with_data: bool, batch: Uploaded) -> Uploaded:
     """Return a batch with copies of all that is still to be read, and ``with_data`` of the batch as it came."""
     step, arguments = batch
-    if not isinstance(callee, LiveCallee):
+    if not callee.is_live:
         copies = copy_tensors(arguments())
         batch = batch._replace(arguments=lambda: copies)
     sections = {s: {name: c.copy() for name, c in columns.items()} for s, columns in step.sections.items()}

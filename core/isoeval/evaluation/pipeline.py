@@ -6,7 +6,7 @@ source -> shard -> skip what is done -> split and hash -> model -> Writer, Accum
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 
 from isoeval.base.errors import DataError
 from isoeval.base.indices import describe_gaps
-from isoeval.base.protocols import Accumulator, Writer
+from isoeval.base.protocols import Accumulator
 from isoeval.base.signals import unwinding_before_sigterm
 from isoeval.data import digests
 from isoeval.data.adapters import Source, made_data, open_source
@@ -24,7 +24,7 @@ from isoeval.data.padding import DEFAULT_MASK, with_masks
 from isoeval.data.schema import Schema, Step
 from isoeval.data.sources import EMPTY_DATA, Batch, Stream
 from isoeval.evaluation import overlap
-from isoeval.evaluation.forward import TOP_SCORE, Forward, Postprocess, Rows, Uploaded, to_device
+from isoeval.evaluation.forward import Forward, Postprocess, Rows, Uploaded, to_device
 from isoeval.evaluation.gathering import consume_gathered
 from isoeval.evaluation.metrics import MetricAccumulator, by_full_name
 from isoeval.evaluation.progress import progress_of
@@ -32,6 +32,7 @@ from isoeval.evaluation.provenance import check_ranks_agree, completed, provenan
 from isoeval.evaluation.resuming import Resumption, find_resumption
 from isoeval.evaluation.run import Run
 from isoeval.evaluation.sharding import shard_batches, take_first
+from isoeval.evaluation.storing import Destination, Writers
 from isoeval.metrics.definitions import Metric
 from isoeval.metrics.scoring import classes_of
 from isoeval.models.loaded import LoadedModel
@@ -39,12 +40,8 @@ from isoeval.models.modes import watching_modules
 from isoeval.ranks.group import Group
 from isoeval.ranks.heartbeat import Heartbeat
 from isoeval.ranks.link import mark_announced
-from isoeval.store.attempt import Attempt
-from isoeval.store.files import Folder
-from isoeval.store.folder_writers import FolderWriter
 from isoeval.store.manifest import Manifest
-from isoeval.store.sections import OWN_SECTION, SHARES, Sections, is_private
-from isoeval.store.writer import SHARD_BYTES, MemoryWriter, RunWriter
+from isoeval.store.sections import OWN_SECTION, SHARES, Sections
 
 
 @dataclass(frozen=True)
@@ -67,23 +64,10 @@ class Evaluation:
     mask: str | None = None
 
 
-@dataclass(frozen=True)
-class Destination:
-    """Where the rows go: to a folder, or else to memory up to ``max_bytes``, and also to the user's writer."""
-
-    folder: Folder | None = None
-    shard_format: str = "npz"
-    resume: bool | str = False
-    writer: Writer | None = None
-    max_bytes: int | None = None
-
-
 def run_evaluation(job: Evaluation, to: Destination) -> Run:
     """Run the evaluation and return the complete run. Every rank must call it."""
     ranks, model = job.ranks, job.model
-    with ExitStack() as signals, ranks.guard():
-        if to.folder is not None:
-            signals.enter_context(unwinding_before_sigterm())
+    with nullcontext() if to.folder is None else unwinding_before_sigterm(), ranks.guard():
         data = made_data(job.data)  # Before gradients are turned off.
         with model.callee.session(), rank0_statistics(model.callee, ranks), ExitStack() as stack:
             if job.postprocess is not None or job.options.preprocess is not None:
@@ -93,6 +77,7 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
             provenance = provenance_of(model, job.data, source, shard, job.metrics, ranks.size)
             provenance["schema"].update(stores_outputs=job.stores_outputs, mask=job.mask or DEFAULT_MASK)
             check_ranks_agree(ranks, to.folder is not None, provenance)
+
             once_each = ranks.size == 1 and not shard.schema.has_index
             metrics = MetricAccumulator(job.metrics, classes_of(provenance), ranks, job.stores_outputs, once_each)
             forward = Forward(model, shard.schema, job.outputs, job.postprocess, metrics.scorers)
@@ -102,44 +87,30 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
             steps_of = partial(steps_from, job, shard.schema, isinstance(source, Stream), resumed)
             if resumed is not None:
                 resumed.check_origin(provenance, model.callee.backend, to.shard_format, job.metrics)
-                forward.notes_top_score &= resumed.own_fields is None or TOP_SCORE in resumed.own_fields
                 batches, skipped = resumed.remaining_batches(shard, source, steps_of), len(resumed.kept)
                 metrics.count_stored(resumed.rows, resumed.kept)
+
             total = None if shard.total is None else shard.total - skipped
             forward.samples_left = None if total is None else total // ranks.size
             computed = _computed(job, source, batches, steps_of, forward, resumed, stack)
-            own = None if resumed and resumed.manifest.complete else _attempt(to, ranks, provenance, resumed)
-            writer: RunWriter | None = None
-            if resumed is not None and resumed.manifest.complete:
-                for indices, sections in map(forward.with_shares, computed):  # Even none checks the data.
-                    metrics.update(indices, **by_full_name(sections))
-                resumed.check_all_seen()
-                rows, stored = resumed.rows, resumed.manifest
-            else:
-                writer = MemoryWriter(ranks, to.max_bytes) if own is None else FolderWriter(own, SHARD_BYTES)
-                store = partial(_store, forward, resumed, metrics, writer, to.writer, job.stores_outputs)
-                with _keeping_rows(writer, own, resumed, heartbeat := Heartbeat(ranks)):
-                    title, shows = shard.schema.describe(shard.total), job.progress if ranks.rank == 0 else False
-                    with progress_of(total, shows, title) as show, heartbeat.running(show):
-                        _consume(computed, store, heartbeat, may_gather=to.writer is None)
-                    if resumed is not None:
-                        resumed.check_all_seen()
-                    _check_samples(rows := writer.finish(), source, job, shard.schema)
-                stored = Manifest() if own is None else own.manifest
-                if len(rows.index) > skipped:
-                    provenance["speed"] = forward.meter.figures(len(rows.index) - skipped)
-        if to.writer is not None:
-            to.writer.flush()
+            writers, heartbeat = Writers(to, ranks, provenance, resumed), Heartbeat(ranks)
+            store = partial(_store, job.stores_outputs, forward, resumed, metrics, writers, heartbeat)
+            progress = progress_of(total, job.progress if ranks.rank == 0 else False, provenance["columns"])
+            with writers.keeping_rows(heartbeat):
+                with progress as show, heartbeat.running(show):
+                    consume_gathered(computed, store, may_join=to.writer is None)
+                if resumed is not None:
+                    resumed.check_all_seen()
+                metrics.rows = rows = writers.finish()
+                _check_samples(rows, source, job, shard.schema)
+            if len(rows.index) > skipped and not writers.manifest.complete:
+                provenance["speed"] = forward.meter.figures(len(rows.index) - skipped)
 
-        metrics.rows = rows
-        values = {**stored.metrics, **metrics.accumulate()}
-        final = ranks.run_on_rank0("evaluate(): the provenance", partial(completed, provenance, stored, model))
-        # As text, since NaN is not equal to itself.
-        is_new = repr((values, final["metrics"])) != repr((stored.metrics, stored.provenance.get("metrics")))
-        if writer is None and is_new and (own := _attempt(to, ranks, provenance, resumed)):
-            writer = FolderWriter(own, SHARD_BYTES)
-        if writer is not None:  # Before a metric's failure is raised, which must not cost the outputs.
-            writer.complete(rows, metrics=values, provenance=final)
+        values = {**writers.manifest.metrics, **metrics.accumulate()}
+        final = ranks.run_on_rank0(
+            "evaluate(): the provenance", partial(completed, provenance, writers.manifest, model)
+        )
+        writers.complete(rows, values, final)  # Before a metric's failure is raised, which must not cost the outputs.
     if metrics.failure is not None:
         raise mark_announced(metrics.failure)
     return Run(rows, Manifest(complete=True, metrics=values, provenance=final), to.folder and to.folder.path)
@@ -178,18 +149,13 @@ def _computed(
     return overlap.behind(started, overlap.BATCHES_BEHIND if forward.is_on_device and job.overlap is not False else 0)
 
 
-def _attempt(to: Destination, ranks: Group, provenance: dict[str, Any], resumed: Resumption | None) -> Attempt | None:
-    manifest = Manifest(to.shard_format, provenance=provenance) if resumed is None else resumed.manifest
-    return None if to.folder is None else Attempt(to.folder, manifest, ranks, resumes=resumed is not None)
-
-
 def _store(
+    stores_outputs: bool,
     forward: Forward,
     resumed: Resumption | None,
     metrics: Accumulator,
-    writer: Writer,
-    theirs: Writer | None,
-    stores_outputs: bool,
+    writers: Writers,
+    heartbeat: Heartbeat,
     rows: Rows,
 ) -> None:
     """Give some rows to the metrics and the writers. What may refuse them comes before what stores them."""
@@ -197,44 +163,9 @@ def _store(
     if resumed is not None:
         resumed.check_fields(sections)
     metrics.update(indices, **by_full_name(sections))
-    sections = {name: own for name, own in sections.items() if name != (SHARES if stores_outputs else "outputs")}
-    writer.write(indices, **sections)
-    if theirs is not None and (public := _for_the_user(sections)):
-        theirs.write(index=indices.copy(), **public)
-
-
-def _consume(computed: Iterator[Rows], store: Callable[[Rows], None], heartbeat: Heartbeat, may_gather: bool) -> None:
-    def consume(rows: Rows) -> None:
-        store(rows)
-        heartbeat.advance(len(rows.indices))
-
-    if may_gather:
-        consume_gathered(computed, consume)
-    else:
-        for rows in computed:
-            consume(rows)
-
-
-@contextmanager
-def _keeping_rows(
-    writer: RunWriter, attempt: Attempt | None, resumed: Resumption | None, heartbeat: Heartbeat
-) -> Iterator[None]:
-    """If the block fails, commit the rows so far, unless they do not belong to the run. Leave no empty run behind."""
-    try:
-        with nullcontext() if attempt is None else attempt.occupying():
-            yield
-    except BaseException as error:
-        writer.abandon()
-        if attempt is not None and resumed is not None and resumed.is_refusal(error):
-            attempt.take_back()  # An iterable may show only at its end that it is other data.
-        elif attempt is not None and not heartbeat.total:
-            attempt.discard_if_empty()
-        raise
-
-
-def _for_the_user(sections: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    public = {section: columns for section, columns in sections.items() if not is_private(section)}
-    return {section: {name: c.copy().rows() for name, c in columns.items()} for section, columns in public.items()}
+    left_out = SHARES if stores_outputs else "outputs"
+    writers.write(indices, {name: columns for name, columns in sections.items() if name != left_out})
+    heartbeat.advance(len(indices))
 
 
 def _check_samples(rows: Sections, source: Source, job: Evaluation, schema: Schema) -> None:

@@ -17,7 +17,6 @@ from isoeval.data.sources import Indexed, Stream
 from isoeval.evaluation.sharding import RankShard
 from isoeval.metrics.definitions import Metric, describe, recorded_texts
 from isoeval.models.callees import Callee
-from isoeval.models.live import LiveCallee
 from isoeval.models.loaded import LoadedModel
 from isoeval.models.weights import weights_of
 from isoeval.ranks.group import Group, same_on_all
@@ -111,8 +110,7 @@ def rank0_statistics(callee: Callee, ranks: Group) -> Iterator[None]:
     """Lend every rank the running statistics of rank 0, in a data-parallel wrapper: training gives each its own."""
     with ExitStack() as undo:
         if ranks.size > 1:
-            is_wrapped = isinstance(callee, LiveCallee) and callee.is_data_parallel
-            weights = weights_of(callee.backend, callee.module) if is_wrapped else {}  # type: ignore[attr-defined]
+            weights = weights_of(callee.backend, callee.module) if callee.is_data_parallel else {}
             own = [w for name, w in weights.items() if name.rpartition(".")[2] in ("running_mean", "running_var")]
             message = pack(None, [weight.read() for weight in own] if ranks.rank == 0 else [])
             first = unpack(ranks.all_gather_bytes("evaluate(): the running statistics", message)[0])[1]

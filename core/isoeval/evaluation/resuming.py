@@ -78,6 +78,7 @@ class Resumption:
         self._due: Array | None = None
         self._is_refused = False
         forward.stored = rows["outputs"].fields if "outputs" in rows else {}
+        forward.notes_top_score &= self.own_fields is None or TOP_SCORE in self.own_fields
 
     def check_origin(
         self, now: Mapping[str, Any], backend: Backend, shard_format: str, metrics: Mapping[str, Metric]
@@ -144,11 +145,12 @@ class Resumption:
 
     def check_fields(self, sections: Columns, with_results: bool = True) -> None:
         """Check that a batch has the fields of the stored rows."""
-        names = [name for name in self.rows if with_results or name not in ("outputs", SHARES)]
-        old = {name: field for name, field in self.rows.all_fields.items() if name.partition("/")[0] in names}
+        old = {n: field for n, field in self.rows.all_fields.items() if with_results or not n.startswith(_RESULTS)}
+        # Of the outputs and the shares, a run stores one.
         new = {
-            name: c.field
-            for name, c in by_full_name({s: sections[s] for s in sections if s in names or not with_results}).items()
+            name: column.field
+            for name, column in by_full_name(sections).items()
+            if name.partition("/")[0] in self.rows or not name.startswith(_RESULTS)
         }
         if self.manifest.complete:  # Fewer metrics may be asked of it.
             old = {name: field for name, field in old.items() if name in new or not name.startswith(SHARES)}

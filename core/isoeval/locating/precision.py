@@ -14,7 +14,7 @@ from isoeval.comparison.live import FEW_SAMPLES, NOISE_FACTOR, SIMULATED_FACTOR
 from isoeval.comparison.verdict import ROLES, blind_spot
 from isoeval.data.schema import Step
 from isoeval.locating.overflow import overflowing_layer
-from isoeval.locating.results import UNOBSERVED, LayerComparison, Location
+from isoeval.locating.results import LayerComparison, Location
 from isoeval.locating.search import Search
 from isoeval.models.intercepting import distinct_layers, run_around
 from isoeval.models.live import LiveCallee
@@ -22,6 +22,7 @@ from isoeval.models.precision import in_float32, observed_precision, stated_prec
 from isoeval.recording.errors import output_error, outputs_of, paired_outputs
 from isoeval.recording.held import Held
 from isoeval.recording.watching import Recorder, arguments_for
+from isoeval.reports.location import UNOBSERVED
 from isoeval.weights.names import Names
 
 

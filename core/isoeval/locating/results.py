@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from isoeval.plugin_api import Operation
 
-UNOBSERVED = "only weights and settings were compared where no call was seen"
-
 
 @dataclass(frozen=True)
 class LayerComparison:

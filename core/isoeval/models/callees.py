@@ -23,6 +23,7 @@ class Callee(Protocol):
 
     backend: Backend
     device: str
+    is_data_parallel: bool
     signature: inspect.Signature | None
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -31,6 +32,14 @@ class Callee(Protocol):
     @property
     def function(self) -> Callable[..., Any]:
         """The function that runs the model on prepared arguments."""
+
+    @property
+    def module(self) -> Any | None:
+        """The framework's module that it runs, if it is one or a method of one."""
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it is Python code, which gets copies of its inputs and runs within its framework's modes."""
 
     def batch_axes(self, given: BatchAxes) -> BatchAxes:
         """Return the user's batch axes, merged with those that the model declares."""

@@ -34,6 +34,8 @@ _INDEX_DTYPES = {"int32", "int64"}
 
 
 class FileCallee:
+    module, is_live, is_data_parallel = None, False, False
+
     def __init__(
         self,
         source: Source,

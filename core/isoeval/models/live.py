@@ -28,6 +28,8 @@ _WEIGHTS = "the model's weights"
 
 
 class LiveCallee:
+    is_live, is_data_parallel = True, False
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -45,7 +47,6 @@ class LiveCallee:
         if module is None:
             self.function = partial(call_in_evaluation_mode, function)
         self.module = module
-        self.is_data_parallel = False
         self.backend = backend
         self.device = device
         self.casts = Casts()

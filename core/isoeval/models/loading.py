@@ -194,17 +194,16 @@ def _live(function: Any, name: str, chosen: Backend | None, given: dict[str, Any
     if unusable:
         raise ModelError(f"{unusable[0]}= is for model files, and {name!r} is not one. Leave it out.")
     device, module = given["device"], function.__self__ if inspect.ismethod(function) else function
-    backend, given_module = module_backend(module), module
+    backend = module_backend(module)
+    is_wrapped = backend is not None and backend.modules.unwrap(module) is not module
     if backend is None:
         backend, module = chosen or as_backend("numpy"), None
-        is_wrapped = False
         _ = backend.tensors
         place = _own_device(backend, "cpu" if device is None else device)
     else:
         _check_backend(name, backend, chosen)
-        if function is module or (function.__name__ == "forward" and backend.modules.unwrap(module) is not module):
+        if function is module or (function.__name__ == "forward" and is_wrapped):
             function = module = backend.modules.unwrap(module)
-        is_wrapped = module is not given_module
         homes = devices_of(backend, module)
         if any(home.startswith("meta") for home in homes):
             raise ModelError(f"{name!r} has weights on the meta device, with no values. Load its weights first.")

@@ -36,7 +36,7 @@ def recorded_precision(provenance: Mapping[str, Any]) -> str:
         found += [dtype] if key == device or (key not in ("cpu", "cuda") and device != "cpu") else []
     settings = part(state, "float32_precision", list)
     if device == "cuda":
-        found += [*settings[:3], *["tf32"] * any(part(state, "tf32", list))]
+        found += [*settings[:3], *("tf32" for is_on in part(state, "tf32", list) if is_on)]
     elif device == "cpu":
         found += settings[3:]
     return coarsest(FULL, *(_SPELLINGS.get(name, name) for name in map(str, found)))

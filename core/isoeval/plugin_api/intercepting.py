@@ -92,6 +92,6 @@ def _disguised(wrapper: Any, method: Any) -> Any:
     functools.update_wrapper(disguised, original, updated=())
     with suppress(TypeError, ValueError):
         signature = signature_of(original)
-        first = [inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)] * (original is method)
+        first = [inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)] if original is method else []
         disguised.__signature__ = signature.replace(parameters=[*first, *signature.parameters.values()])
     return disguised

@@ -8,53 +8,52 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
+from isoeval import plugin_api as api
 from isoeval.base.errors import BackendError, DeviceError, IsoevalError, UnsupportedError
 from isoeval.base.text import summary_of
-from isoeval.plugin_api import (
-    BackendSpec,
-    Caching,
-    Collectives,
-    Devices,
-    Gradients,
-    Loaders,
-    Metrics,
-    Modules,
-    Operations,
-    Precision,
-    Reductions,
-    Runners,
-    Tensors,
-    Transfers,
-)
 from isoeval.plugin_api.defaults import is_optional
 
-CAPABILITIES: dict[str, type] = {
-    "tensors": Tensors,
-    "devices": Devices,
-    "collectives": Collectives,
-    "modules": Modules,
-    "loaders": Loaders,
-    "caching": Caching,
-    "runners": Runners,
-    "metrics": Metrics,
-    "transfers": Transfers,
-    "reductions": Reductions,
-    "precision": Precision,
-    "operations": Operations,
-    "gradients": Gradients,
-}
+_T = TypeVar("_T")
+
+CAPABILITIES: dict[str, type] = {}
 BORROWED = ("tensors", "devices")
 
 
-class Backend:
-    """A backend's capabilities. Accessing one that it lacks raises ``UnsupportedError``."""
+class _Capability(Generic[_T]):
+    """An attribute of ``Backend`` that loads the capability of its name, and keeps it."""
 
-    def __init__(self, spec: BackendSpec, lender: Callable[[], Backend] | None = None) -> None:
+    def __init__(self, protocol: Callable[[], _T]) -> None:
+        self._protocol: Any = protocol
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name, CAPABILITIES[name] = name, self._protocol
+
+    def __get__(self, backend: Backend | None, owner: type) -> _T:
+        return cast(_T, self if backend is None else backend._capability(self._name))
+
+
+class Backend:
+    """A backend's capabilities, each a protocol of ``plugin_api``. One that it lacks raises ``UnsupportedError``."""
+
+    tensors = _Capability(api.Tensors)
+    devices = _Capability(api.Devices)
+    collectives = _Capability(api.Collectives)
+    modules = _Capability(api.Modules)
+    loaders = _Capability(api.Loaders)
+    caching = _Capability(api.Caching)
+    runners = _Capability(api.Runners)
+    metrics = _Capability(api.Metrics)
+    transfers = _Capability(api.Transfers)
+    reductions = _Capability(api.Reductions)
+    precision = _Capability(api.Precision)
+    operations = _Capability(api.Operations)
+    gradients = _Capability(api.Gradients)
+
+    def __init__(self, spec: api.BackendSpec, lender: Callable[[], Backend] | None = None) -> None:
         self._spec = spec
         self._lender = lender
-        self._loaded: dict[str, Any] = {}
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -81,71 +80,6 @@ class Backend:
         modules = {name: sys.modules.get(name) for name in self._spec.requires}
         return {name: str(getattr(module, "__version__", "")) for name, module in modules.items() if module}
 
-    @cached_property
-    def tensors(self) -> Tensors:
-        """The ``tensors`` capability: copies to and from the host, cloning and hashing."""
-        return cast(Tensors, self._capability("tensors"))
-
-    @cached_property
-    def devices(self) -> Devices:
-        """The ``devices`` capability: listing devices and moving tensors."""
-        return cast(Devices, self._capability("devices"))
-
-    @property
-    def collectives(self) -> Collectives:
-        """The ``collectives`` capability: process groups."""
-        return cast(Collectives, self._capability("collectives"))
-
-    @cached_property
-    def modules(self) -> Modules:
-        """The ``modules`` capability: running and inspecting models."""
-        return cast(Modules, self._capability("modules"))
-
-    @property
-    def loaders(self) -> Loaders:
-        """The ``loaders`` capability: data loaders."""
-        return cast(Loaders, self._capability("loaders"))
-
-    @cached_property
-    def caching(self) -> Caching:
-        """The ``caching`` capability: what a cache needs to know about modules."""
-        return cast(Caching, self._capability("caching"))
-
-    @property
-    def runners(self) -> Runners:
-        """The ``runners`` capability: loading and running model files."""
-        return cast(Runners, self._capability("runners"))
-
-    @property
-    def metrics(self) -> Metrics:
-        """The ``metrics`` capability: metric objects."""
-        return cast(Metrics, self._capability("metrics"))
-
-    @cached_property
-    def transfers(self) -> Transfers:
-        """The ``transfers`` capability: asynchronous copies and timing events."""
-        return cast(Transfers, self._capability("transfers"))
-
-    @cached_property
-    def reductions(self) -> Reductions:
-        """The ``reductions`` capability: on-device reductions, so that little is copied to the host."""
-        return cast(Reductions, self._capability("reductions"))
-
-    @cached_property
-    def precision(self) -> Precision:
-        """The ``precision`` capability: running modules in float32."""
-        return cast(Precision, self._capability("precision"))
-
-    @property
-    def operations(self) -> Operations:
-        """The ``operations`` capability: a model's intermediate values."""
-        return cast(Operations, self._capability("operations"))
-
-    @property
-    def gradients(self) -> Gradients:
-        """The ``gradients`` capability: backward passes and optimizers."""
-        return cast(Gradients, self._capability("gradients"))
-
     def device_of(self, tensor: Any) -> str:
         """Return the device that holds one of its tensors."""
         return self.devices.device_of(tensor) if "devices" in self.capabilities else "cpu"
@@ -169,11 +103,10 @@ class Backend:
         return self._lender is not None and capability in BORROWED and capability not in self._spec.capabilities
 
     def _capability(self, capability: str) -> Any:
-        if capability not in self._loaded:
-            with self._lock:
-                if capability not in self._loaded:
-                    self._loaded[capability] = self._load(capability)
-        return self._loaded[capability]
+        with self._lock:
+            if capability not in vars(self):
+                vars(self)[capability] = self._load(capability)
+        return vars(self)[capability]
 
     def _load(self, capability: str) -> Any:
         if self._borrows(capability):

@@ -7,11 +7,12 @@ import re
 from typing import TYPE_CHECKING
 
 from isoeval.base.text import aligned, counted, first_few, printable
-from isoeval.locating.results import UNOBSERVED
 
 if TYPE_CHECKING:
     from isoeval.locating.results import LayerComparison, Location
     from isoeval.plugin_api import Operation
+
+UNOBSERVED = "only weights and settings were compared where no call was seen"
 
 _FINDINGS_SHOWN = 10
 _CODE_SHOWN = 100

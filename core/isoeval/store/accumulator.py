@@ -114,7 +114,7 @@ class ResultsAccumulator:
         else:
             self._keep(indices, columns)
         self._fields = schema
-        self._numbered += len(indices) * (index is None)
+        self._numbered += len(indices) if index is None else 0
 
     def _keep(self, indices: Array, columns: dict[str, Column]) -> None:
         self._placed.place(indices, columns)

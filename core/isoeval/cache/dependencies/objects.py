@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import copyreg
 import enum
 import functools
@@ -9,6 +10,8 @@ import gc
 import io
 import sys
 import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from operator import attrgetter, itemgetter, methodcaller
 from types import (
@@ -28,6 +31,7 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.errors import DataError
 from isoeval.cache.dependencies.libraries import is_library, module_name, package_of, qualified
 
 UNSET = SimpleNamespace()
@@ -98,6 +102,28 @@ def kept_by(function: Any) -> list[Any]:
     # They come in the order of their last use.
     pairs = zip(held[0 : 2 * info.currsize : 2], held[1 : 2 * info.currsize : 2], strict=True)
     return [part for pair in sorted(pairs, key=lambda pair: repr(pair[0])) for part in pair]
+
+
+def reader_of(value: Any) -> Callable[[], Any] | None:
+    """Return a function that gives the state of a compiled object that holds no others, if its type is known."""
+    cls = type(value)
+    if cls in (bytearray, array.array):
+        return lambda: (getattr(value, "typecode", ""), bytes(value))
+    if cls.__name__ in ("finfo", "iinfo") and is_library(module_name(cls)):
+        return partial(str, repr(value))
+    if package_of(cls) != "tokenizers" or is_python_object(value):
+        return None
+    if getattr(getattr(value, "model", value), "dropout", None):
+        raise DataError("it is a tokenizer with dropout, which draws random numbers")
+    return lambda: (value.__getstate__(), getattr(value, "encode_special_tokens", None))
+
+
+def default_of(variable: ContextVar[Any]) -> Any:
+    """Return a context variable's value or its default, or ``UNSET``."""
+    try:
+        return variable.get()
+    except LookupError:
+        return UNSET
 
 
 def own_attributes(value: Any) -> dict[str, Any]:

@@ -6,7 +6,6 @@ the ``words`` that a type produces turns the stored entries into misses.
 
 from __future__ import annotations
 
-import array
 import builtins
 import enum
 import importlib.util
@@ -31,6 +30,7 @@ from isoeval.cache.dependencies.objects import (
     UNSET,
     code_of,
     content_of,
+    default_of,
     is_constant,
     is_plain_object,
     is_python_object,
@@ -38,6 +38,7 @@ from isoeval.cache.dependencies.objects import (
     kept_by,
     own_attributes,
     parts_of,
+    reader_of,
     reduced,
     slots_of,
 )
@@ -361,8 +362,8 @@ class DependencySnapshot:
         elif is_stateless(value):
             self.words.append(qualified(cls))
             self._events += [value] if isinstance(value, threading.Event) else []
-        elif package_of(cls) == "tokenizers" and not is_python_object(value):
-            self._tokenizer(path, value)
+        elif (read := reader_of(value)) is not None:
+            self.words.append(f"{qualified(cls)} {self.watchlist.value(read)!a}")
         elif is_plain_object(value):
             self._python_object(path, value)
         elif is_constant(value) and (state := reduced(value)) is not None:
@@ -372,27 +373,18 @@ class DependencySnapshot:
         elif isinstance(value, threading.local):  # Each thread has its own __dict__.
             self._named("local", path, self._own_attributes(path, value), [cls])
         elif isinstance(value, ContextVar):
-            self._add("context", path, [self.watchlist.binding(partial(value.get, UNSET)), _default_of(value)])
-        elif cls in (bytearray, array.array):
-            self._add(cls.__name__, path, [getattr(value, "typecode", ""), self.watchlist.value(partial(bytes, value))])
+            self._add(
+                "context", path, [self.watchlist.binding(partial(value.get, UNSET)), Context().run(default_of, value)]
+            )
         elif is_listlike_array(value):
-            read = (lambda: list(map(id, value.flat))) if value.dtype == object else value.tolist
-            self.watchlist.value(lambda: (value.shape, read()))
+            items = (lambda: list(map(id, value.flat))) if value.dtype == object else value.tolist
+            self.watchlist.value(lambda: (value.shape, items()))
             self._add(f"array {value.dtype} {value.shape}", path, [value.ravel().tolist()])
-        elif cls.__name__ in ("finfo", "iinfo") and is_library(module_name(cls)):
-            self.words.append(repr(value))
         elif owner_of(value) is not None and package_of(cls) != "numpy":
             advice = f"Cache an eager module or, if no result depends on that state, give ignore={path!r}"
             self.unreadable = f"{path!r} is a {cls.__qualname__}, whose state cannot be read. {advice}"
         else:
             self.unknown.append((path, value))
-
-    def _tokenizer(self, path: str, value: Any) -> None:
-        """Add a fast tokenizer or a part of one. Only writing all of it out shows whether it has changed."""
-        state = self.watchlist.value(lambda: (value.__getstate__(), getattr(value, "encode_special_tokens", None)))
-        self.words.append(f"{qualified(type(value))} {state!a}")
-        if getattr(getattr(value, "model", value), "dropout", None):
-            self.unreadable = f"{path!r} is a tokenizer with dropout, which draws random numbers"
 
     def _python_object(self, path: str, value: Any) -> None:
         self.watchlist.type_of(value)
@@ -414,13 +406,6 @@ def snapshot_of(roots: Iterable[Any], ignore: Collection[Any] = ()) -> Dependenc
     of_helpers = uses_of_counters(snapshot.helpers, snapshot.codes)
     counters.update({name: uses for name, uses in of_helpers.items() if not name.startswith(".")})
     return DependencySnapshot(roots, ignore, counters) if counters else snapshot
-
-
-def _default_of(variable: ContextVar[Any]) -> Any:
-    try:
-        return Context().run(variable.get)
-    except LookupError:
-        return UNSET
 
 
 def _joined(path: str, name: Any) -> str:
