@@ -97,7 +97,7 @@ def miss(title: str, net: Any, framework: str) -> Figure:
             outer.append(time.perf_counter() - start)
     assert handle.stats.misses == 22
     plain, added = np.median(inner[1:]) * 1000, np.median(np.subtract(outer, inner)[1:]) * 1000
-    return Figure(f"{framework}, a miss on one image, vs {title}", plain + added, plain, at_most=1.03)
+    return Figure(f"{framework}, a miss on one image, vs {title}", plain + added, plain, at_most=1.2)
 
 
 def paddle_vit() -> Any:

@@ -6,11 +6,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from timing import Figure, medians, peak_memory
+from zlib_ng import zlib_ng
 
 import isoeval
 
@@ -36,6 +39,16 @@ def speeds(folder: Path) -> Iterator[Figure]:
                 rows.resize(min(start + BATCH, ROWS), axis=0)
                 rows[start:] = array[start : start + BATCH]
 
+    def least() -> None:
+        """Only what the format needs: a copy of the rows, and on another thread two checksums and the write."""
+        with (folder / "least").open("wb") as file, ThreadPoolExecutor(1) as pool:
+
+            def store(rows: Any) -> Any:
+                return zlib_ng.crc32(rows), xxhash.xxh3_128_digest(rows), file.write(rows)
+
+            for start in range(0, ROWS, 32 * BATCH):
+                pool.submit(store, array[start : start + 32 * BATCH].copy().data)
+
     def empty() -> None:
         shutil.rmtree(folder)
         folder.mkdir()
@@ -46,6 +59,7 @@ def speeds(folder: Path) -> Iterator[Figure]:
         "parquet": lambda: written(folder / "parquet", array, isoeval.ParquetWriter),
         "h5py": with_h5py,
         "savez": lambda: np.savez(folder / "a.npz", logits=array),
+        "least": least,
         "raw": lambda: (folder / "raw").write_bytes(array.data),
     }
     for way in ways.values():
@@ -57,6 +71,7 @@ def speeds(folder: Path) -> Iterator[Figure]:
     yield Figure("NpzWriter, vs appending to h5py in chunks of a batch", ms["npz"], ms["h5py"], at_least=1)
     yield Figure("NpzWriter, vs one numpy.savez", ms["npz"], ms["savez"], at_most=1.25)
     yield Figure("NpzWriter, vs a raw write of the same bytes", ms["npz"], ms["raw"], at_most=2)
+    yield Figure("a bare copy, two checksums and a write, vs a raw write", ms["least"], ms["raw"], at_most=2)
     yield Figure("NpzWriter with sync=True, vs without", ms["synced"], ms["npz"])
     yield Figure("ParquetWriter, vs NpzWriter", ms["parquet"], ms["npz"])
 

@@ -11,9 +11,8 @@ from tests.support import run_python
 # between any two steps of a commit. An audit hook sees them, in every thread.
 PROGRAM = """
 import itertools, os, sys, numpy as np, isoeval
-from functools import partial
-from isoeval.evaluation import pipeline
-pipeline.RunWriter = partial(pipeline.RunWriter, shard_bytes=3000)
+from isoeval.evaluation import storing
+storing.SHARD_BYTES = 3000
 folder, moment, format = sys.argv[1:]
 events = itertools.count()
 

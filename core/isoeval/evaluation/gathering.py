@@ -12,8 +12,8 @@ from isoeval.base.errors import DataError, MetricError
 from isoeval.evaluation.forward import Rows
 
 # The first batches go one by one, so that a mistake shows at once.
-_FIRST_BATCHES = 16
-_QUICK_SECONDS, _SMALL_BYTES, _MOST_BATCHES = 0.002, 32 * 1024, 64
+_FIRST_BATCHES = 4
+_QUICK_SECONDS, _SMALL_BYTES, _MOST_BATCHES = 0.002, 32 * 1024, 32
 
 
 def consume_gathered(batches: Iterator[Rows], consume: Callable[[Rows], None], may_join: bool) -> None:

@@ -97,8 +97,7 @@ def count_into(states: Mapping[str, BuiltInState], scorers: Scorers, rows: Store
     if not states:
         return
     for indices, fields in rows.windows(scorers.needs(rows.all_fields), index):
-        # Copies, since a window may be a view of a file.
-        shares = {field: column.copy() for field, column in scorers.shares(_among(fields, rows)).items()}
+        shares = scorers.shares(_among(fields, rows))
         for state in states.values():
             state.update(indices, **{**fields, **shares})
 

@@ -12,7 +12,7 @@ from isoeval.base.blocks import Block, join_blocks
 from isoeval.base.columns import Column, Field, Rows, empty_rows, place_rows
 from isoeval.base.errors import DataError
 from isoeval.base.host import Array, host_dtype
-from isoeval.base.indices import LABEL_KEYS, check_few_repeats
+from isoeval.base.indices import LABEL_KEYS, check_few_repeats, first_copies
 from isoeval.base.sizes import Size, parse_size, whole_number
 from isoeval.base.slabs import Slabs
 from isoeval.ranks.finding import find_group, prepare_group
@@ -166,11 +166,13 @@ class ResultsAccumulator:
         return self._batches(merge, received, batch_size) if dst in (None, group.rank) else iter(())
 
     def _as_block(self) -> Block:
-        """Like ``accumulate``, but as columns, which spares ragged rows an array each."""
+        """Like ``accumulate`` without its checks, and as columns, which spares ragged rows an array each."""
         group = find_group(self._group, self._timeout)
-        own = list(self._own_blocks(self._plan(group, "accumulate()").own))
-        whole = join_blocks([*own, *(block for _, block in group.pass_blocks("accumulate(): the rows", own))])
-        return whole.take(np.argsort(whole.indices, kind="stable"))
+        own = [self._placed.restored(shard.block(), self._fields) for shard in self._store.shards()]
+        ranked = [*((group.rank, block) for block in own), *group.pass_blocks("accumulate(): the rows", own)]
+        whole = join_blocks([block for _, block in sorted(ranked, key=lambda pair: pair[0])])
+        is_ascending = (whole.indices[1:] > whole.indices[:-1]).all()
+        return whole if is_ascending else whole.take(first_copies(whole.indices)[1])
 
     def _plan(self, group: Group, step: str) -> Merge:
         if self._numbered and group.size > 1:
