@@ -4,6 +4,7 @@ import functools
 import os
 import random
 import sqlite3
+import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -196,6 +197,8 @@ def test_a_function_that_draws_draws_as_it_does_uncached(name):
         lambda: np.random.default_rng().random(),
         lambda: random.Random().random(),
         lambda: uuid.uuid4().hex,
+        lambda: np.random.RandomState().rand(),
+        lambda seed=None: np.random.RandomState(seed).rand(),
         lambda: os.urandom(9),
     ],
 )
@@ -240,6 +243,10 @@ def test_a_fast_tokenizer_is_part_of_a_key(is_argument):
     )
     argument = fast if is_argument else 0
     assert ([cached(argument) for _ in range(3)], cached.stats.hits > 0) == ([[1, 2, 0]] * 3, True)
+    cut = memoize(lambda length: fast("red fox runs", max_length=length, truncation=True).input_ids)
+    assert ([cut(length) for length in (1, 2, 1, 2)], counts(cut)) == ([[1], [1, 2]] * 2, (2, 2, 0))
+    bare = memoize(lambda: words.encode("red fox").ids)
+    assert (bare(), words.enable_truncation(1), bare()) == ([1, 2], None, [1])
     fast.add_tokens(["runs"])
     assert cached(argument) == [1, 2, 3]
 
@@ -259,3 +266,28 @@ def test_no_row_is_returned_that_depends_on_its_batch(framework, name, calls):
     expected = [host(net(batch)).tolist() for batch in batches]
     with cache_module(net, per_sample=True), pytest.warns(IsoevalWarning, match="cached by whole calls"):
         assert [host(net(batch)).tolist() for batch in batches] == expected
+
+
+def test_a_seeded_generator_of_its_own_and_a_temporary_folder_are_no_obstacle():
+    @memoize
+    def draw(seed):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "x").write_text(str(np.random.RandomState(seed).rand() + np.random.RandomState(3).rand()))
+            return Path(folder, "x").read_text()
+
+    assert (len({draw(1) for _ in range(4)}), draw.stats.hits >= 2) == (1, True)
+
+
+@pytest.mark.parametrize("exists", [os.path.exists, lambda path: Path(path).exists()], ids=["os", "pathlib"])
+def test_a_file_that_is_looked_for_counts(exists, tmp_path):
+    stem, is_os = str(tmp_path / "caption"), exists is os.path.exists
+    found = memoize(lambda ending: os.path.exists(stem + ending) if is_os else exists(stem + ending))
+    results = [found(".txt"), found(".txt")]
+    Path(stem + ".txt").touch()
+    assert ([*results, found(".txt")], found.stats.hits) == ([False, False, True], 1)
+
+
+def test_a_cache_inside_the_folder_that_an_argument_names_is_no_change(tmp_path):
+    (tmp_path / "a").write_text("1")
+    read = memoize(DiskCache(tmp_path / ".cache"))(lambda root: Path(root, "a").read_text())
+    assert ([read(tmp_path) for _ in range(4)], counts(read)) == (["1"] * 4, (2, 2, 0))

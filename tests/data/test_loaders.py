@@ -306,3 +306,10 @@ def test_a_batch_sampler_that_leaves_samples_out_is_refused_unless_that_is_meant
     assert_own_rows(evaluate(last, loader, allow_gaps=True), np.concatenate(batches))
     with pytest.raises(DataError, match=r"leaves out \d of the dataset's 7 samples.*allow_gaps"):
         evaluate(last, loader)
+
+
+def test_a_loader_in_tqdm_keeps_its_last_batch(framework):
+    from tqdm import tqdm
+
+    loader = io_of(framework).DataLoader(dataset(framework, 9), batch_size=4, collate_fn=pad, drop_last=True)
+    assert_own_rows(evaluate(last, tqdm(loader, disable=True)), range(9))

@@ -155,3 +155,11 @@ def test_a_programs_own_handler_stays_and_none_is_left_behind(tmp_path):
             print(during, signal.getsignal(signal.SIGTERM) == handler)
     """
     assert run_python(code, tmp_path).stdout.split() == ["False", "True", "True", "True"]
+
+
+def test_longer_outputs_are_not_taken_for_padding(tmp_path):
+    options = {"data": {"text": ["a" * (number % 5 + 20) for number in range(60)]}}
+    options["preprocess"] = lambda texts: np.ones((len(texts), max(map(len, texts))))
+    begun(tmp_path, lambda x: x[:, :3], batches=3, **options)
+    with pytest.raises(RunError, match="The model has changed"):
+        evaluate(lambda x: x[:, :8], out=tmp_path, resume=True, batch_size=4, **options)

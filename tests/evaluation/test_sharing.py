@@ -56,5 +56,5 @@ def test_paths_in_the_home_folder_are_stored_from_a_tilde(store, tmp_path, monke
 
 def test_only_the_home_folder_itself_and_a_urls_credentials_go(monkeypatch):
     monkeypatch.setenv("HOME", "/home/al")
-    texts = ["/home/al", "/home/alice/x", "/mnt/home/al/x", "s3://id:secret@bucket/run?token=1"]
-    assert redacted(texts) == ["~", "/home/alice/x", "/mnt/home/al/x", "s3://bucket/run"]
+    texts = ["/home/al", "/home/alice/x", "/mnt/home/al/x", "s3://id:se/cret@bucket/run?token=1", "db:host=a key=b"]
+    assert redacted(texts) == ["~", "/home/alice/x", "/mnt/home/al/x", "s3://bucket/run", "db:host=..."]

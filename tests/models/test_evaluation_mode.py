@@ -10,6 +10,7 @@ import pytest
 
 import isoeval
 from isoeval import convert, evaluate
+from tests.cache.nets import module
 from tests.support import nn_of
 
 X = np.random.default_rng(0).normal(size=(12, 4)).astype("float32") + 3
@@ -150,3 +151,10 @@ def test_a_compiled_function_runs_its_module_in_evaluation_mode_without_a_graph_
     before, compiled = state(net), torch.compile(lambda x: net(x), backend="eager", fullgraph=True)
     np.testing.assert_allclose(evaluate(compiled, X, backend="torch").read("output"), right(net), atol=1e-5)
     assert state(net) == before
+
+
+def test_so_does_a_helper_that_a_module_keeps_in_a_plain_list(framework):
+    helper = build(framework)
+    before, ensemble = state(helper), module(framework, lambda self, x: self.members[0](x), members=[helper])
+    np.testing.assert_allclose(evaluate(ensemble, X).read("output"), right(helper), atol=1e-5)
+    assert state(helper) == before

@@ -1,5 +1,6 @@
 """What each rank does in the tests. A scenario passes if no assertion in it fails."""
 
+import functools
 import os
 import sys
 import time
@@ -213,7 +214,9 @@ def other_models():
         np.testing.assert_array_equal(evaluate(wrapped, X).read("output"), right)
         assert mean.tolist() == [RANK] * 4
     mean[:] = RANK
-    for model in (norm, lambda x: norm(x)):
+    holder = type("Holder", (), {"net": norm})
+    lazily = functools.cache(lambda: holder.net)
+    for model in (norm, lambda x: norm(x), lambda x: lazily()(x)):
         with pytest.raises(isoeval.ModelError, match="weights differ between rank 0 and rank 1"):
             evaluate(model, X, backend=library.__name__)
 

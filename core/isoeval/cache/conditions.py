@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import random
+import re
 import stat
 import sys
 import threading
@@ -13,6 +14,9 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from numbers import Integral
+from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import numpy.random
@@ -20,6 +24,7 @@ import xxhash
 
 from isoeval.base.errors import BackendError, DataError
 from isoeval.base.patching import watching_calls
+from isoeval.cache.dependencies.bytecode import last_argument
 from isoeval.cache.dependencies.libraries import is_library
 from isoeval.plugins.registry import imported_backends
 
@@ -29,6 +34,11 @@ _HASHED_BYTES = 64 * 1024**2
 # Within this time of a write, another may leave a file's times as they are.
 _SETTLING_NS = 2 * 10**9
 _LONGEST_PATH = 4096
+# These raise no audit event.
+_LOOKUPS = [
+    *((os.path, name) for name in ("exists", "isfile", "isdir", "getsize")),
+    *((next(base for base in Path.__mro__ if name in vars(base)), name) for name in ("exists", "is_file", "stat")),
+]
 _NOT_DATA = ("importlib", "_frozen_importlib", "zipimport", "tokenize", "isoeval.cache.")
 # Before a generator's name, in place of a file's: the entry holds only while that generator is in one state.
 RANDOM = "\0"
@@ -37,7 +47,6 @@ Conditions = dict[str, str]
 _Status = tuple[int, ...] | None
 
 _active: list[Observation] = []
-_own_reads = threading.local()
 
 
 class Observation:
@@ -64,9 +73,11 @@ class Observation:
         _install_audit_hook()
         self.before = random_states()
         # NumPy seeds a new generator through this name, as secrets and SystemRandom draw through it.
-        self._stack.enter_context(watching_calls(random, "_urandom", self._on_entropy))
+        self._stack.enter_context(watching_calls(random, "_urandom", self._on_system_entropy))
         self._stack.enter_context(watching_calls(os, "urandom", self._on_users_entropy))
         self._stack.enter_context(watching_calls(random.Random, "seed", self._on_seed))
+        for owner, name in _LOOKUPS:
+            self._stack.enter_context(watching_calls(owner, name, self._on_lookup))
         _active.append(self)
         return self
 
@@ -92,7 +103,23 @@ class Observation:
         elif not flags & os.O_WRONLY and name not in self._created and name not in self._read:
             self._read[name] = _status(name)
 
-    def _on_entropy(self, *_: Any) -> None:
+    def on_mkdir(self, name: str) -> None:
+        self._created.update([] if _status(name) else [name])
+
+    def _on_lookup(self, path: Any = None, *_: Any) -> None:
+        if isinstance(path, (str, os.PathLike)) and _is_data(name := os.fsdecode(path), sys._getframe(2)):
+            if (status := _status(name)) is None:
+                self.on_open(name, os.O_RDONLY)
+            elif stat.S_ISREG(status[0]) and name not in self._created:
+                self._named.setdefault(name, status)
+
+    def _on_system_entropy(self, *_: Any) -> None:
+        # RandomState(1) takes entropy too, and then discards it.
+        maker = sys._getframe(2).f_back
+        if not (maker and "RandomState" in maker.f_code.co_names and isinstance(last_argument(maker), Integral)):
+            self._on_entropy()
+
+    def _on_entropy(self) -> None:
         self.has_drawn |= threading.get_ident() == self._thread
 
     def _on_seed(self, generator: Any, seed: Any = None, *_: Any) -> None:
@@ -162,24 +189,29 @@ def random_states() -> dict[str, Any]:
 @functools.lru_cache(maxsize=4 * MAX_FILES)
 def _content_digest(name: str, status: tuple[int, ...]) -> str:
     hasher = xxhash.xxh3_128()
-    _own_reads.is_reading = True
     try:
         if stat.S_ISDIR(status[0]):
-            hasher.update(ascii(sorted(os.listdir(name))).encode())
+            hasher.update(ascii(sorted(_without_cache(os.listdir(name)))).encode())
         else:
             with open(name, "rb") as file:
                 hasher.update(file.read())
     except OSError as error:
         return f"unreadable {error.errno}"
-    finally:
-        _own_reads.is_reading = False
     return hasher.hexdigest()
 
 
 def _beneath(folder: str) -> Iterator[str]:
     for parent, folders, files in os.walk(folder, followlinks=True):
-        folders.sort()
-        yield from (os.path.join(parent, name) for name in (*folders, *sorted(files)))
+        names = _without_cache([*folders, *files])
+        folders[:] = sorted(set(folders).intersection(names))
+        yield from (os.path.join(parent, name) for name in sorted(names))
+
+
+def _without_cache(names: list[str]) -> list[str]:
+    """Return a folder's names without those of a ``DiskCache`` in it, which each miss changes."""
+    if "isoeval-cache.lock" not in names and "isoeval-cache.ledger" not in names:
+        return names
+    return [name for name in names if not re.fullmatch(r"[0-9a-f]{2}|isoeval-cache\..*", name)]
 
 
 def _status(name: str) -> _Status:
@@ -196,13 +228,18 @@ def _install_audit_hook() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if not _active or event not in ("open", "os.listdir", "os.scandir", "sqlite3.connect"):
+    if not _active or event not in ("open", "os.listdir", "os.scandir", "os.mkdir", "sqlite3.connect"):
         return
-    # Code counts by its version or its bytecode, and a cache's files by the conditions of the entry that is read.
-    caller = str(frame.f_globals.get("__name__")) if (frame := sys._getframe().f_back) else ""
-    if isinstance(arguments[0], int) or getattr(_own_reads, "is_reading", False) or caller.startswith(_NOT_DATA):
-        return
-    name = os.fsdecode(arguments[0] or ".")
-    if not name.startswith(("/proc/", "/sys/", os.devnull)) and "isoeval-cache." not in name:
+    if not isinstance(arguments[0], int) and _is_data(name := os.fsdecode(arguments[0] or "."), sys._getframe().f_back):
         for observation in tuple(_active):
-            observation.on_open(name, arguments[2] if event == "open" else os.O_RDONLY)
+            if event == "os.mkdir":
+                observation.on_mkdir(name)
+            else:
+                observation.on_open(name, arguments[2] if event == "open" else os.O_RDONLY)
+
+
+def _is_data(name: str, caller: FrameType | None) -> bool:
+    """Code counts by its version or its bytecode, and a cache's files by the conditions of the entry that is read."""
+    if caller is not None and str(caller.f_globals.get("__name__")).startswith(_NOT_DATA):
+        return False
+    return not name.startswith(("/proc/", "/sys/", os.devnull)) and not re.search(r"isoeval-cache\.|\.entry$", name)

@@ -137,9 +137,7 @@ class Guard:
         if not after.obstacle and after.identity(reads_all=True) == identity:
             return None
         if (changed := after.dependencies.first_change(before.dependencies)) is None:
-            return (
-                "it changes its state as it runs, which a hit would not do. Have it write into no tensor that it keeps"
-            )
+            return "it changes its state as it runs, which a hit would not do. Have it change no tensor or tokenizer"
         name = repr(_outermost(after.dependencies, changed, None)[0])
         return (
             f"it changes {name} as it runs, which a hit would not do. If no result depends on that, give ignore={name}"

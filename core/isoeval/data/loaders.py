@@ -43,6 +43,8 @@ _ADD_INDEX = "Have each sample carry an 'index', and the collate function pass i
 
 def open_loader(data: Any, options: DataOptions) -> Indexed | Stream | None:
     """Return the source for a framework's loader or iterable dataset, and None for anything else."""
+    if type(data).__module__.startswith("tqdm.") and owner_of(data.iterable, "loaders"):
+        data = data.iterable
     owner = owner_of(data, "loaders")
     # Training libraries wrap a loader in a class of their own.
     for backend in [owner] if owner else filter(is_imported, available_backends() if _may_wrap(data) else []):

@@ -70,8 +70,7 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
     with nullcontext() if to.folder is None else unwinding_before_sigterm(), ranks.guard():
         data = made_data(job.data)  # Before gradients are turned off.
         with model.callee.session(), rank0_statistics(model.callee, ranks), ExitStack() as stack:
-            if job.postprocess is not None or job.options.preprocess is not None:
-                stack.enter_context(watching_modules())
+            stack.enter_context(watching_modules())  # For preprocess and postprocess, also around a model file.
             source = open_source(data, job.options)
             shard = shard_batches(source, job.options, ranks)
             provenance = provenance_of(model, job.data, source, shard, job.metrics, ranks.size)
@@ -101,6 +100,8 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
                     consume_gathered(computed, store, may_join=to.writer is None)
                 if resumed is not None:
                     resumed.check_all_seen()
+                if ranks.size > 1 and provenance["weights"] is None:  # The model may have made them in its first call.
+                    check_ranks_agree(ranks, to.folder is not None, {**provenance, **model.provenance()})
                 metrics.rows = rows = writers.finish()
                 _check_samples(rows, source, job, shard.schema)
             if len(rows.index) > skipped and not writers.manifest.complete:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,8 +59,13 @@ def samples_to_recompute(done: Array, batch_size: int) -> Array:
     return np.unique(done[np.linspace(0, len(done) - 1, batches).round().astype(np.int64)])
 
 
-def first_difference(stored: Mapping[str, Column], now: Mapping[str, Column], setup: Setup) -> tuple[str, int] | None:
-    """Return a field and a row in which two results for the same samples differ by more than rounding, or None."""
+def first_difference(
+    stored: Mapping[str, Column], now: Mapping[str, Column], setup: Setup, widths: Container[int]
+) -> tuple[str, int] | None:
+    """Return a field and a row in which two results for the same samples differ by more than rounding, or None.
+
+    ``widths`` are the lengths of the new inputs' axes. Only an axis of such a length can follow their padding.
+    """
     # A metric's share has the precision of the outputs that it came from.
     dtypes = [column.dtype for column in now.values()]
     tolerance = _ALIKE if setup.precision is None else default_tolerance(coarsest(setup.precision, *dtypes))
@@ -76,7 +81,7 @@ def first_difference(stored: Mapping[str, Column], now: Mapping[str, Column], se
             if column.dtype in TEXT_DTYPES:
                 is_same = pair[0] == pair[1]
             else:
-                options = _without_padding(*pair) if setup.is_padded else [pair]
+                options = _without_padding(pair[0], pair[1], widths) if setup.is_padded else [pair]
                 is_same = any(_are_close(a[None], b[None], column.dtype, tolerance) for a, b in options)
             if not is_same:
                 return name, row
@@ -89,8 +94,10 @@ def _are_close(one: Any, other: Any, dtype: str, tolerance: float) -> bool:
     return bool(scaled_error(one, other, equal_nan=True) <= tolerance)
 
 
-def _without_padding(one: Any, other: Any) -> list[tuple[Any, Any]]:
+def _without_padding(one: Any, other: Any, widths: Container[int]) -> list[tuple[Any, Any]]:
     """Return what two rows have in common if they were padded at their ends, and if at their starts."""
+    if any(old != new and new not in widths for old, new in zip(one.shape, other.shape, strict=True)):
+        return []
     lengths = list(map(min, one.shape, other.shape))
     starts, ends = tuple(slice(n) for n in lengths), tuple(slice(-n, None) for n in lengths)
     return [(one[starts], other[starts]), (one[ends], other[ends])]

@@ -13,6 +13,7 @@ from isoeval.base.columns import Column, Field, same_row, widened
 from isoeval.base.errors import DataError, IsoevalWarning, RankError, RunError
 from isoeval.base.host import Array
 from isoeval.base.text import first_few, quoted
+from isoeval.base.trees import flatten
 from isoeval.data import digests, padding
 from isoeval.data.schema import Columns, Step
 from isoeval.data.sources import Batch, Indexed, Stream
@@ -35,6 +36,7 @@ from isoeval.store.files import Folder
 from isoeval.store.manifest import NAME, Manifest, check_free, names_in
 from isoeval.store.reader import committed_rows, pinned_manifest
 from isoeval.store.sections import OWN_SECTION, SHARES
+from isoeval.tensors.leaves import shape_of
 
 UNCHECKED = "unchecked"
 _REFUSAL = "Cannot resume the run in "
@@ -225,9 +227,10 @@ class Resumption:
 
         index, now = step.indices[step.wanted], computed()
         stored = {name: self.rows.column(name, index) for name in now if name in self.rows.places}
-        if (found := first_difference(stored, now, self._setup)) is None:
+        widths = {n for _, value in step.inputs for leaf in flatten(value)[0] for n in (shape_of(leaf) or ())[1:]}
+        if (found := first_difference(stored, now, self._setup, widths)) is None:
             return
-        if first_difference(now, computed(), self._setup) is not None:
+        if first_difference(now, computed(), self._setup, ()) is not None:
             raise self._refusal(
                 "the model does not repeat itself, so it cannot be checked against the stored rows",
                 f"If it is the same model and samples on purpose, pass resume={UNCHECKED!r} or --resume-{UNCHECKED}.",

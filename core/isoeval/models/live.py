@@ -89,8 +89,7 @@ class LiveCallee:
                 stack.enter_context(self.backend.modules.inference(None))
             for backend, module in self.modules():
                 stack.enter_context(evaluation_mode(backend, module))
-            if self.module is None:
-                stack.enter_context(watching_modules())
+            stack.enter_context(watching_modules())
             yield
 
     def modules(self) -> list[tuple[Backend, Any]]:

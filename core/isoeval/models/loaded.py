@@ -9,6 +9,7 @@ from isoeval.base.errors import ModelError
 from isoeval.models.callees import Args, Callee, Kwargs
 from isoeval.models.choosing import Chooser, Decision, warn_of_eager
 from isoeval.models.dumping import Dump
+from isoeval.models.modes import call_in_evaluation_mode
 from isoeval.tensors.leaves import copy_tensors
 
 Callback = Callable[[dict[str, Any]], object]
@@ -54,9 +55,10 @@ class LoadedModel:
         if self._on_start is not None:
             self._on_start(callee.name_inputs(args, kwargs))
         dumped = {} if self.dump is None else copy_tensors(callee.name_inputs(args, kwargs))
-        result = (
-            callee.function(*args, **kwargs) if self._chooser is None else self._chooser.run(args, kwargs, calls_left)
-        )
+        if self._chooser is None:
+            result = call_in_evaluation_mode(callee.function, *args, **kwargs)
+        else:
+            result = call_in_evaluation_mode(self._chooser.run, args, kwargs, calls_left)
         if self.dump is not None:
             self.dump.add(dumped, callee.name_outputs(result))
         if self._on_finish is not None:

@@ -7,7 +7,7 @@ import hashlib
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
@@ -59,6 +59,16 @@ def environment_names(code: CodeType) -> tuple[str, ...] | None:
                     return None
                 found.append(name.argval)
     return tuple(found)
+
+
+def last_argument(frame: FrameType) -> Any:
+    """Return the last argument of the call that a frame is making, if it is a constant or a variable. Else None."""
+    before = (step for step in instructions_of(frame.f_code) if step.offset < frame.f_lasti)
+    *_, step = (step for step in before if step.opname not in ("PRECALL", "KW_NAMES"))
+    if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        return step.argval
+    is_variable = step.opname.startswith(("LOAD_FAST", *VARIABLE_LOADS))
+    return frame.f_locals.get(step.argval, frame.f_globals.get(step.argval)) if is_variable else None
 
 
 def instructions_of(code: CodeType) -> list[dis.Instruction]:

@@ -115,7 +115,14 @@ def reader_of(value: Any) -> Callable[[], Any] | None:
         return None
     if getattr(getattr(value, "model", value), "dropout", None):
         raise DataError("it is a tokenizer with dropout, which draws random numbers")
-    return lambda: (value.__getstate__(), getattr(value, "encode_special_tokens", None))
+    if cls.__name__ != "Tokenizer":
+        return value.__getstate__  # type: ignore[no-any-return]
+    return lambda: value.to_str().partition('"added_tokens"')[2]  # Before those come its options.
+
+
+def options_of_tokenizer(tokenizer: Any) -> tuple[Any, ...]:
+    """Return what ``reader_of`` leaves out of a fast tokenizer."""
+    return tokenizer.truncation, tokenizer.padding, tokenizer.encode_special_tokens
 
 
 def default_of(variable: ContextVar[Any]) -> Any:

@@ -36,6 +36,7 @@ from isoeval.cache.dependencies.objects import (
     is_python_object,
     is_stateless,
     kept_by,
+    options_of_tokenizer,
     own_attributes,
     parts_of,
     reader_of,
@@ -101,6 +102,7 @@ class DependencySnapshot:
         self._namespaces: list[tuple[str, Any, set[str]]] = []
         self._items: dict[int, list[Any]] = {}
         self._events: list[threading.Event] = []
+        self._tokenizers: list[tuple[str, Any]] = []
         self._registered: dict[int, bool] = {}
         self._seen: dict[int, tuple[int, Any]] = {}
         self._pending = deque(("", root) for root in roots)
@@ -346,7 +348,10 @@ class DependencySnapshot:
                 self._named("members", path, items)
 
     def _read_on_request(self) -> None:
-        """Add the state that matters only if user code reads it: threading events and environment variables."""
+        """Add the state that matters only if user code reads it: events, a tokenizer's options and the environment."""
+        for path, tokenizer in self._tokenizers:  # transformers sets the options of the one that it wraps at each call.
+            if not path.endswith("._tokenizer") or not self.names.isdisjoint(("_tokenizer", "backend_tokenizer")):
+                self.words.append(ascii(self.watchlist.value(partial(options_of_tokenizer, tokenizer))))
         if "is_set" in self.names:
             self.words += [str(self.watchlist.binding(event.is_set)) for event in self._events]
         read = [environment_names(code) for code in self.helpers]
@@ -364,6 +369,7 @@ class DependencySnapshot:
             self._events += [value] if isinstance(value, threading.Event) else []
         elif (read := reader_of(value)) is not None:
             self.words.append(f"{qualified(cls)} {self.watchlist.value(read)!a}")
+            self._tokenizers += [(path, value)] if cls.__name__ == "Tokenizer" else []
         elif is_plain_object(value):
             self._python_object(path, value)
         elif is_constant(value) and (state := reduced(value)) is not None:
