@@ -11,8 +11,8 @@ from tests.support import run_python
 # between any two steps of a commit. An audit hook sees them, in every thread.
 PROGRAM = """
 import itertools, os, sys, numpy as np, isoeval
-from isoeval.evaluation import storing
-storing.SHARD_BYTES = 3000
+from isoeval.evaluation import gathering, storing
+storing.SHARD_BYTES, gathering._QUICK_SECONDS = 3000, float("inf")
 folder, moment, format = sys.argv[1:]
 events = itertools.count()
 

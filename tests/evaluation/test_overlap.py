@@ -123,6 +123,7 @@ def test_a_model_sees_what_the_loader_has_set_for_its_own_batch():
     assert evaluate(lambda x: slow(x) * state.scale, batches()).read("output")[::2, 0].tolist() == list(range(0, 32, 4))
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize(("overlap", "is_ahead"), [(None, True), (False, False)])
 def test_our_own_reader_runs_ahead_of_preprocess(overlap, is_ahead, tmp_path):
     from PIL import Image

@@ -189,7 +189,7 @@ def test_a_signal_saves_what_is_done_and_another_number_of_ranks_goes_on(number,
     run = ["run", "m.py:net", "--data", "my data.npz", "--out", "out", "--metric", "accuracy", "--batch-size", "4"]
     command = [sys.executable, "-m", "isoeval", *run, "--engine", "numpy", "--nproc", str(before)]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and (not (tmp_path / "seen").exists() or (tmp_path / "seen").stat().st_size < 24):
+        while process.poll() is None and (not (tmp_path / "seen").exists() or (tmp_path / "seen").stat().st_size < 64):
             time.sleep(0.05)
         process.send_signal(number)
         *_, saved, advice = process.communicate(timeout=60)[1].splitlines()

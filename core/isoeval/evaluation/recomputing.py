@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from isoeval.base.closeness import coarsest, default_tolerance
-from isoeval.base.columns import TEXT_DTYPES, Column
+from isoeval.base.columns import TEXT_DTYPES, Column, have_one_shape
 from isoeval.base.differences import scaled_error
 from isoeval.base.host import Array, is_inexact
 from isoeval.data import digests
@@ -74,7 +74,7 @@ def first_difference(
         if name == f"{OWN_SECTION}/{TOP_SCORE}" and (np.isnan(ours) | np.isnan(theirs)).any():
             continue
         # Where a sample has one number, the other samples' give the scale.
-        whole = column.shapes is None and column.field == now[name].field
+        whole = have_one_shape([column, now[name]])
         if whole and _are_close(ours, theirs, column.dtype, tolerance):
             continue
         for row, pair in enumerate(zip(ours, theirs, strict=True)):
