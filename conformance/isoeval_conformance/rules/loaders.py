@@ -68,7 +68,7 @@ def loaders_keep_their_own_ways(subject: Subject) -> None:
     for name, (loader, batches) in subject.kit.odd_loaders(_SAMPLES).items():
         subject.given(f"a loader with {name}")
         seen: list[list[int]] = []
-        run = isoeval.evaluate(partial(_noting, seen), loader, allow_gaps=True)
+        run = isoeval.evaluate(partial(_noting, seen), loader, allow_gaps=True, batch_axis=0)
         positions = sorted(position for batch in batches for position in batch)
         expect_bits(run.read("outputs/output"), _X[positions])
         expect_equal({"index": run.index.tolist()}, {"index": positions})
