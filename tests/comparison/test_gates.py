@@ -30,7 +30,7 @@ def test_the_verdict_rests_on_the_drop_and_counts_the_flips():
     assert (result.passed, gate.became_wrong, gate.became_right, gate.beyond_chance) == (True, 7, 2, False)
     assert str(result).startswith("PASS")
     assert "7 samples became wrong, and 2 became right" in str(result)
-    assert not compare(reference, candidate, max_drop={"accuracy": 0.0049, "f1": 1})
+    assert not compare(reference, candidate, max_drop={"accuracy": 0.0049, "f1": 0.5})
     assert compare(candidate, reference, max_drop={"accuracy": 0, "cross_entropy": 0})
     worse = compare(wrong_on(0, 10), wrong_on(0, 60), data=DATA, max_drop={"cross_entropy": 0.01})
     assert (worse.passed, worse.gates["cross_entropy"].beyond_chance, str(worse)[:4]) == (False, True, "FAIL")
@@ -45,7 +45,7 @@ def test_the_verdict_rests_on_the_drop_and_counts_the_flips():
     ],
 )
 def test_a_gate_needs_the_same_samples_and_labels(data, cause):
-    result = compare(evaluate(wrong_on(0, 0), DATA), evaluate(wrong_on(0, 0), data), max_drop={"accuracy": 1})
+    result = compare(evaluate(wrong_on(0, 0), DATA), evaluate(wrong_on(0, 0), data), max_drop={"accuracy": 0.5})
     assert (result.passed, cause in str(result)) == (False, True)
 
 
@@ -61,14 +61,14 @@ def test_two_models_may_preprocess_the_same_texts_otherwise():
 
 
 def test_a_gate_uses_the_runs_own_options_and_stored_values():
-    metrics = {"hits": "accuracy,ignore=0", "my_loss": lambda y, p: (p.argmax(1) != y).mean(), "own": lambda p: p[0, 0]}
+    metrics = {"hits": "accuracy,ignore=0", "own": lambda p: p[0, 0]}
+    metrics["my_loss"] = Metric(lambda y, p: (p.argmax(1) != y).mean(), higher_is_better=False)
     one, other = (evaluate(wrong_on(0, stop), DATA, metrics=metrics) for stop in (0, 40))
     assert compare(one, other, max_drop={"hits": 0.04}).gates["hits"].candidate == other.metrics["hits"] == 0.96
     assert (
         compare(one, other, max_drop={"my_loss": 0.01}).passed,
         compare(other, one, max_drop={"my_loss": 0}).passed,
     ) == (False, True)
-    assert "higher is taken to be better" in str(compare(one, other, max_drop={"own": 5}))
     arrays = {"logits": one.read("output"), "labels": LABELS}
     assert not compare(arrays, {**arrays, "logits": np.full((1000, 4), np.nan)}, max_drop={"cross_entropy": 9})
     for max_drop in ({"confusion": 1}, {"acuracy": 1}, {"accuracy": "1"}, {}, 0.1):

@@ -63,6 +63,7 @@ BatchAxis = Annotated[
     list[str] | None,
     option("--batch-axis", "AXIS", "The axis that counts the samples; or NAME=AXIS, which is repeatable."),
 ]
+By = Annotated[list[str] | None, option("--by", "COLUMN", "Also each value of a kept column or label. Several cross.")]
 Html = Annotated[str | None, option("--html", "FILE", "Also write the report as a page.")]
 
 
@@ -80,6 +81,10 @@ def columns_of(
     if inputs and all(text.partition("=")[0].isidentifier() for text in inputs) and any("=" in text for text in inputs):
         given["inputs"] = {text.partition("=")[0]: _key(text.split("=", 1)[-1]) for text in inputs}
     return {**given, "labels": False} if no_labels else given
+
+
+def crossed(by: list[str] | None) -> str | list[str] | None:
+    return by[0] if by and len(by) == 1 else by or None
 
 
 def _key(text: str) -> str | int:

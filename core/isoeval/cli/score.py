@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import isoeval
-from isoeval.cli.options import Debug, Html, Json, Metrics, option, page_saver
+from isoeval.cli.options import By, Debug, Html, Json, Metrics, crossed, page_saver
 from isoeval.cli.shell import as_json, guarded, print_result
 
 
@@ -13,7 +13,7 @@ def score(
     context: typer.Context,
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="One or more run folders.")],
     metric: Metrics = None,
-    by: Annotated[str | None, option("--by", "COLUMN", "Also score each value of a kept column or label.")] = None,
+    by: By = None,
     worst: Annotated[
         int, typer.Option("--worst", metavar="N", min=0, help="How many of the worst samples to show.")
     ] = 5,
@@ -28,11 +28,13 @@ def score(
         from isoeval.metrics.scorecards import scorecard
         from isoeval.reports.scores import scores_json, scores_page, scores_text
 
-        save, cards = page_saver(html), []
+        save, cards, columns = page_saver(html), [], crossed(by)
         for path, run in [(path, isoeval.open_run(path)) for path in runs]:
             # The first release recorded only the names of a run's metrics.
             given = metric or ([] if "metrics" in run.provenance else list(filter(is_built_in_name, run.metrics)))
-            cards.append(scorecard(path, sections_of(run), run.index, run.provenance, run.complete, given, by, worst))
-        save(lambda: scores_page(cards, by))
-        text = as_json(scores_json(cards, by)) if json else scores_text(cards, by)
+            cards.append(
+                scorecard(path, sections_of(run), run.index, run.provenance, run.complete, given, columns, worst)
+            )
+        save(lambda: scores_page(cards, columns))
+        text = as_json(scores_json(cards, columns)) if json else scores_text(cards, columns)
     print_result(text)

@@ -14,9 +14,9 @@ from isoeval.base.host import Array
 from isoeval.base.text import quoted
 from isoeval.comparison.pairing import find
 from isoeval.comparison.sides import Side
-from isoeval.data.padding import DEFAULT_MASK, MASK_FIELD, as_mask, mask_name, not_a_mask
+from isoeval.data.padding import DEFAULT_MASK, as_mask, mask_name, not_a_mask
 from isoeval.evaluation.run import sections_of
-from isoeval.store.sections import OWN_SECTION
+from isoeval.store.sections import MASK_FIELD, OWN_SECTION
 
 _STEP = 4096
 _PROBED = 4

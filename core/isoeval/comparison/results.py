@@ -70,10 +70,12 @@ class MetricComparison:
     Attributes:
         max_drop: The largest drop allowed; for a loss, the largest rise.
         lower_is_better: Whether the metric is a loss.
-        direction_known: Whether ``lower_is_better`` is known rather than assumed.
         interval: The 95% confidence interval of the difference. None for a metric that is not built in.
         became_wrong: How many samples the reference gets right and the candidate wrong. None for a loss.
         became_right: How many samples the reference gets wrong and the candidate right.
+        reference_not_finite: In how many samples the reference's outputs are NaN or infinite.
+        became_not_finite: In how many others the candidate's are. Any of these fails the gate.
+        direction_known: Always true: a gate of unknown direction is refused.
     """
 
     name: str
@@ -81,10 +83,12 @@ class MetricComparison:
     candidate: float
     max_drop: float
     lower_is_better: bool
-    direction_known: bool
     interval: tuple[float, float] | None
     became_wrong: int | None
     became_right: int | None
+    reference_not_finite: int = 0
+    became_not_finite: int = 0
+    direction_known: bool = True
 
     @property
     def difference(self) -> float:
@@ -97,11 +101,16 @@ class MetricComparison:
         return None if self.interval is None else not self.interval[0] <= 0 <= self.interval[1]
 
     @property
-    def passed(self) -> bool:
-        """Whether the drop is within the limit, allowing for rounding of the two values. NaN never passes."""
+    def is_within_limit(self) -> bool:
+        """Whether both values are finite and the drop is within the limit, allowing for their rounding."""
         rounding = 4 * math.ulp(max(abs(self.reference), abs(self.candidate)))
         drop = self.difference if self.lower_is_better else -self.difference
-        return drop <= self.max_drop + rounding and math.isfinite(self.candidate)
+        return drop <= self.max_drop + rounding and math.isfinite(drop)
+
+    @property
+    def passed(self) -> bool:
+        """Whether the drop is within the limit, and no output has become NaN or infinite."""
+        return self.is_within_limit and not self.became_not_finite
 
 
 @dataclass(frozen=True)

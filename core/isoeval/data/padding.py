@@ -13,11 +13,10 @@ from isoeval.base.host import Array, as_numbers
 from isoeval.base.text import quoted
 from isoeval.data import digests
 from isoeval.data.schema import Step
-from isoeval.store.sections import OWN_SECTION
+from isoeval.store.sections import MASK_FIELD, OWN_SECTION
 from isoeval.tensors.leaves import host_array, shape_of
 
 DEFAULT_MASK = "attention_mask"
-MASK_FIELD = "mask"
 # The digest of the inputs without their padding, and with their channels first.
 PLAIN_FIELD = "plain_input"
 FIELDS = (MASK_FIELD, PLAIN_FIELD)

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
 
 from isoeval.base.columns import Column
 from isoeval.base.errors import MetricError
 from isoeval.base.host import Array
 from isoeval.base.protocols import Accumulator
-from isoeval.data.schema import Columns
+from isoeval.data.schema import Columns, Step
 from isoeval.metrics.definitions import Metric, is_built_in
 from isoeval.metrics.external import ObjectState, external_state
+from isoeval.metrics.fields import choose, naming
 from isoeval.metrics.scoring import count_into, external_value
 from isoeval.metrics.states import BuiltInState, Scorers
 from isoeval.ranks.group import Group
 from isoeval.store.sections import Sections
 from isoeval.store.writer import MemoryWriter
+from isoeval.tensors.leaves import host_array, shape_of
 
 _HELD_BYTES = 256 * 1024**2
 
@@ -24,6 +29,32 @@ _HELD_BYTES = 256 * 1024**2
 def by_full_name(sections: Columns) -> dict[str, Column]:
     """Return a batch's columns by ``section/field``."""
     return {f"{section}/{name}": column for section, columns in sections.items() for name, column in columns.items()}
+
+
+def with_shifts_checked(steps: Iterator[Step], metrics: Mapping[str, Metric]) -> Iterator[Step]:
+    """The stage that refuses a likelihood of the first batch's own input tokens, unless its shift is stated."""
+    for step in itertools.islice(steps, 1):
+        fields = by_full_name(step.sections)
+        for name, metric in metrics.items():
+            if is_built_in(metric) and metric.fn in ("cross_entropy", "perplexity") and "shift" not in metric.kwargs:
+                with naming(name):
+                    labels = fields[choose("label", cast("str | None", metric.label), fields)]
+                    if any(_are_the_labels(value, labels, metric.ignore) for _, value in step.inputs):
+                        raise MetricError(
+                            "its labels are the input tokens. A causal model predicts the next one: give "
+                            f"{metric.fn},shift=1. For a model that reconstructs its input, give shift=0"
+                        )
+        yield step
+    yield from steps
+
+
+def _are_the_labels(value: Any, labels: Column, ignore: int | None) -> bool:
+    tokens = host_array(value) if labels.values.ndim == 2 and shape_of(value) == labels.values.shape else None
+    if tokens is None or tokens.dtype.kind not in "iu" or tokens.shape[1] < 2:
+        return False
+    counted = labels.values != ignore
+    # A mask, or the few tokens that masked language modelling leaves as they are, may equal the labels by chance.
+    return len(np.unique(tokens[counted])) > 2 and np.array_equal(tokens[counted], labels.values[counted])
 
 
 class MetricAccumulator:

@@ -26,7 +26,7 @@ from isoeval.data.sources import EMPTY_DATA, Batch, Stream
 from isoeval.evaluation import overlap
 from isoeval.evaluation.forward import Forward, Postprocess, Rows, Uploaded, to_device
 from isoeval.evaluation.gathering import consume_gathered
-from isoeval.evaluation.metrics import MetricAccumulator, by_full_name
+from isoeval.evaluation.metrics import MetricAccumulator, by_full_name, with_shifts_checked
 from isoeval.evaluation.progress import progress_of
 from isoeval.evaluation.provenance import check_ranks_agree, completed, provenance_of, rank0_statistics
 from isoeval.evaluation.resuming import Resumption, find_resumption
@@ -122,6 +122,7 @@ def steps_from(
 ) -> Iterator[Step]:
     """The stage that splits and hashes batches, and adds the padding masks that ``compare`` needs."""
     steps = take_first(schema.split(batches), job.options.limit) if is_stream else schema.split(batches)
+    steps = with_shifts_checked(steps, job.metrics)
     return with_masks(steps, job.mask or DEFAULT_MASK, job.mask is not None, resumed.own_fields if resumed else None)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -87,12 +87,13 @@ class Run:
             columns[name] = as_numbers(np.asarray(rows)) if flat else pandas.Series(list(rows), self.index, kind)
         return pandas.DataFrame(columns, pandas.Index(self.index, name="index", copy=True))
 
-    def score(self, metrics: Metrics, *, by: str | None = None) -> dict[Any, Any]:
+    def score(self, metrics: Metrics, *, by: str | Sequence[str] | None = None) -> dict[Any, Any]:
         """Return metrics of the stored rows, by name. It needs no model, data or framework, and changes nothing.
 
         Args:
             metrics: Names, functions, metric objects or ``Metric`` objects, as ``evaluate`` takes them.
             by: A kept column or a label. The result is then a dict from each of that column's values to its metrics.
+                A list of columns crosses them, and the keys are tuples.
 
         >>> import isoeval
         >>> data = {"x": [0, 1, 1, 0], "labels": [0, 1, 0, 0], "source": ["web", "web", "app", "app"]}

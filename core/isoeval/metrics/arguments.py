@@ -23,16 +23,22 @@ from isoeval.metrics.states import Fields
 Arguments = list[Column | dict[str, Column]]
 
 
-_TRUE = re.compile(r"(y_)?(true|truth|targets?|labels?|gt|gold|references?|refs?|ground_truth)|y")
-_PREDICTED = re.compile(r"(y_)?(pred\w*|outputs?|logits|scores?|probs?|prob(a|abilities)|hyp\w*|hat|input)")
+# What a word in a parameter's name says: the higher, the more surely the parameter takes the outputs.
+_WORDS = {
+    r"true|truth|actuals?|gold|gt|refs?|references?|expected|observed": -2,
+    r"targets?|labels?": -1,
+    r"scores?|prob\w*|logits?|input": 1,
+    r"pred\w*|y?hat|hyp\w*|outputs?|estimat\w*|forecasts?|candidates?": 2,
+}
 
 
 def labels_come_first(parameters: Sequence[str], usually: bool) -> bool:
     """Return whether a function or ``update`` takes the labels first: by its parameter names, else ``usually``."""
-    if len(parameters) < 2:
-        return usually
-    first, second = parameters[:2] if usually else parameters[1::-1]
-    return usually != bool(_PREDICTED.fullmatch(first) and _TRUE.fullmatch(second))
+    signs = [
+        sum(sign for word in name.lower().split("_") for words, sign in _WORDS.items() if re.fullmatch(words, word))
+        for name in parameters[:2]
+    ]
+    return usually if len(set(signs)) < 2 else signs[0] < signs[1]
 
 
 class ArgumentReader:

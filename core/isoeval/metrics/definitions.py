@@ -25,7 +25,7 @@ LOSSES = ("mse", "mae", "cross_entropy", "perplexity")
 AVERAGES = ("macro", "micro", "weighted", "none")
 _BUILT_IN = re.compile("|".join(["accuracy", r"top[1-9]\d{0,8}", "confusion", *BY_CLASS, *LOSSES]))
 _TAKES = ("scores", "classes", "probabilities")
-_OPTIONS = ("name", "output", "label", "takes", "threshold", "ignore", "axis")
+_OPTIONS = ("name", "output", "label", "takes", "threshold", "ignore", "axis", "higher_is_better")
 _NUMBERS: dict[str, Callable[[str], Any]] = {"threshold": float, "ignore": int, "axis": int}
 
 Fields = str | Sequence[str]
@@ -47,7 +47,8 @@ class Metric:
         threshold: Scores above it mean class 1 and others class 0.
         ignore: A label that a built-in metric ignores, such as -100 for padding.
         axis: The class axis of the scores. The batch axis is axis 0.
-        kwargs: Any other keyword arguments. They go to the function; a built-in metric takes ``average`` and ``shift``.
+        higher_is_better: The direction of a function or object that declares none. A gate needs it.
+        kwargs: Any other keyword arguments, for the function. A built-in metric has ``average``, ``shift``, ``mask``.
 
     >>> from sklearn.metrics import fbeta_score
     >>> Metric(fbeta_score, name="f2", takes="classes", beta=2).kwargs
@@ -62,6 +63,7 @@ class Metric:
     threshold: float | None
     ignore: int | None
     axis: int | None
+    higher_is_better: bool | None
     kwargs: dict[str, Any] = dataclasses.field(hash=False)
 
     def __init__(
@@ -75,6 +77,7 @@ class Metric:
         threshold: float | None = None,
         ignore: int | None = None,
         axis: int | None = None,
+        higher_is_better: bool | None = None,
         kwargs: Mapping[str, Any] | None = None,
         **more: Any,
     ) -> None:
@@ -88,8 +91,10 @@ class Metric:
             raise MetricError(
                 f"axis must be that of the classes, such as 1 or -1, not {axis!r}. Axis 0 is the samples'."
             )
+        if not isinstance(higher_is_better, bool | None):
+            raise MetricError(f"higher_is_better must be True or False, not {higher_is_better!r}.")
         fields = [tuple(given) if isinstance(given, list) else given for given in (output, label)]
-        values = (fn, name, *fields, takes, threshold, ignore, axis, {**(kwargs or {}), **more})
+        values = (fn, name, *fields, takes, threshold, ignore, axis, higher_is_better, {**(kwargs or {}), **more})
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
 
@@ -128,14 +133,36 @@ def resolve_metrics(metrics: Metrics | None) -> dict[str, Metric]:
 def describe(metric: Metric) -> str:
     """Return a metric and its options as text, to be stored. A built-in metric's text can be parsed back."""
     words = [metric.fn if is_built_in(metric) else f"{_name_of(metric.fn)}()"]
-    for key in _OPTIONS[1:]:
+    for key in _OPTIONS[1:-1]:
         if (value := getattr(metric, key)) is not None and (key != "takes" or value != "scores"):
             words += [f"{key}={_text_of(item)}" for item in (value if isinstance(value, tuple) else [value])]
-    own = {**_settings_of(metric.fn), **metric.kwargs}
+    own = {**_settings_of(metric.fn), **metric.kwargs, **({} if is_built_in(metric) else directions_of(metric))}
     texts = {key: _text_of(value) for key, value in own.items() if value is not None}
     return ",".join(
         [*words, *(f"{key}={text if is_built_in(metric) else _veiled(text)}" for key, text in texts.items())]
     )
+
+
+def direction_key(member: str = "") -> str:
+    """Return the option under which ``describe`` gives the direction of a metric, or of a collection's member."""
+    return re.sub(r"\W", "_", f"higher_is_better_{member}") if member else "higher_is_better"
+
+
+def directions_of(metric: Metric) -> dict[str, bool | None]:
+    """Return whether higher is better, as stated or declared, for a metric and for each member of a collection."""
+    fn = getattr(metric.fn, "func", metric.fn)
+    members = fn.items() if metric_backend(fn) and hasattr(fn, "items") else ()
+    declared = getattr(metric.fn, "higher_is_better", getattr(fn, "higher_is_better", None))
+    if is_built_in(metric):
+        declared = metric.fn not in LOSSES
+    elif str(getattr(fn, "__module__", "")).startswith("sklearn.metrics."):
+        # Its documentation defines these endings. The Davies-Bouldin index alone departs from them.
+        ending = "error" if _name_of(fn) == "davies_bouldin_score" else _name_of(fn).rpartition("_")[2]
+        declared = {"score": True, "error": False, "loss": False, "deviance": False}.get(ending)
+    return {
+        direction_key(): declared if metric.higher_is_better is None else metric.higher_is_better,
+        **{direction_key(name): getattr(member, "higher_is_better", None) for name, member in members},
+    }
 
 
 def _veiled(text: str) -> str:
@@ -146,9 +173,9 @@ def _veiled(text: str) -> str:
 
 
 def _settings_of(fn: Any) -> dict[str, Any]:
-    """Return a metric object's constructor arguments that it keeps as attributes, and ``higher_is_better``."""
+    """Return a metric object's constructor arguments that it keeps as attributes."""
     names = signature_of(type(fn).__init__).parameters if metric_backend(fn) else ()
-    settings = {name: getattr(fn, name, None) for name in [*names, "higher_is_better"]}
+    settings = {name: getattr(fn, name, None) for name in names}
     return {**getattr(fn, "keywords", {}), **{name: value for name, value in settings.items() if not callable(value)}}
 
 
@@ -197,7 +224,7 @@ def _resolve(spec: Any) -> Metric:
 
 def _check_built_in(metric: Metric) -> None:
     known = ["average"] if metric.fn in BY_CLASS else []
-    known += [] if metric.fn in ("mse", "mae") else ["shift"]
+    known += [] if metric.fn in ("mse", "mae") else ["shift", "mask"]
     if unknown := [key for key in metric.kwargs if key not in known]:
         raise MetricError(
             f"The metric {metric.fn} has no option {unknown[0]!r}. It has: {quoted([*_OPTIONS, *known])}."
@@ -206,6 +233,10 @@ def _check_built_in(metric: Metric) -> None:
         raise MetricError(f"average must be one of {quoted(AVERAGES)}, not {metric.kwargs['average']!r}.")
     if not isinstance(shift := metric.kwargs.get("shift", 0), numbers.Integral) or int(shift) < 0:
         raise MetricError(f"shift must be a whole number of tokens, such as 1, not {shift!r}.")
+    if not isinstance(metric.kwargs.get("mask", True), bool):
+        raise MetricError(f"mask must be False, to count the padding too, not {metric.kwargs['mask']!r}.")
+    if metric.higher_is_better is (metric.fn in LOSSES):
+        raise MetricError(f"The metric {metric.fn} has higher_is_better={metric.fn not in LOSSES} by definition.")
     if isinstance(metric.output, tuple) or isinstance(metric.label, (tuple, bool)):
         raise MetricError(f"The metric {metric.fn} reads one output and one label. Give one name for each.")
 
@@ -245,7 +276,7 @@ def _parsed_value(key: str, text: str) -> Any:
             return _NUMBERS[key](text)
         except ValueError:
             raise MetricError(f"The metric's option {key} must be a number, not {text!r}.") from None
-    if key in _OPTIONS:
+    if key in _OPTIONS[:-1]:
         return False if (key, text.lower()) == ("label", "false") else text
     with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))

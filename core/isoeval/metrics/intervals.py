@@ -29,7 +29,12 @@ def interval_of(shares: Shares) -> Interval | None:
         return None
     if hits is None:
         low, high = _around(value, _resampled([shares])[0], len(shares.column))
-        return max(low, 0.0), high if shares.are_right() is None else min(high, 1.0)
+        if shares.are_right() is None:
+            return max(low, 0.0), high
+        if low == high:
+            unseen = _unseen(len(shares.column))
+            return value * (1 - unseen), value + (1 - value) * unseen
+        return max(low, 0.0), min(high, 1.0)
     count = len(hits)
     middle, spread = value + _Z**2 / (2 * count), _Z * math.sqrt(value * (1 - value) / count + (_Z / (2 * count)) ** 2)
     return max((middle - spread) / (1 + _Z**2 / count), 0.0), min((middle + spread) / (1 + _Z**2 / count), 1.0)
@@ -42,12 +47,19 @@ def paired_interval(reference: Shares, candidate: Shares) -> Interval | None:
         return None
     if before is None or after is None or len(before) != len(after):
         one, other = _resampled([reference, candidate])
-        return _around(difference, other - one, len(reference.column))
+        low, high = _around(difference, other - one, len(reference.column))
+        unseen = _unseen(len(reference.column)) if low == high and reference.are_right() is not None else 0.0
+        return max(low - unseen, -1.0) if unseen else low, min(high + unseen, 1.0) if unseen else high
     # Resampling is too sure of itself where few samples change, so the rates of change get Jeffreys' prior.
     better, worse = int((after > before).sum()), int((after < before).sum())
     rates = np.random.default_rng(_SEED).dirichlet([better + 0.5, worse + 0.5, len(after) - better - worse + 1], 20_000)
     low, high = np.quantile(rates[:, 0] - rates[:, 1], [0.025, 0.975]).tolist()
     return min(low, difference), max(high, difference)
+
+
+def _unseen(samples: int) -> float:
+    """Return Wilson's bound on the share of a kind of sample that none of these is. No resample can show one."""
+    return _Z**2 / (samples + _Z**2)
 
 
 def _hits(shares: Shares) -> Array | None:

@@ -16,6 +16,7 @@ from isoeval.metrics.definitions import BY_CLASS, LOSSES, Metric, Metrics, is_bu
 from isoeval.metrics.fields import labels_among
 from isoeval.metrics.intervals import Interval, interval_of
 from isoeval.metrics.scoring import (
+    By,
     StoredRows,
     built_in_states,
     classes_of,
@@ -70,7 +71,7 @@ def scorecard(
     provenance: Mapping[str, Any],
     complete: bool,
     given: Metrics | None,
-    by: str | None,
+    by: By | None,
     worst: int,
 ) -> Scorecard:
     """Score a run in one pass over its outputs. By default use the metrics that it was made with."""

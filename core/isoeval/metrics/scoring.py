@@ -27,6 +27,8 @@ from isoeval.metrics.states import BuiltInState, Fields, Scorers
 from isoeval.metrics.totals import Shares
 from isoeval.store.sections import SHARES
 
+By = str | Sequence[str]
+
 MAX_SLICES = 10_000
 # A metric object gets the same batches however the run was sharded, so that it rounds alike.
 _OBJECT_ROWS = 256
@@ -114,8 +116,21 @@ def external_value(name: str, metric: Metric, rows: StoredRows, index: Array) ->
     return state.accumulate()[name]
 
 
-def slices_of(rows: StoredRows, index: Array, by: str) -> dict[Any, Array]:
-    """Group samples by a column: map each of its values, ascending, to the samples' positions in ``index``."""
+def slices_of(rows: StoredRows, index: Array, by: By) -> dict[Any, Array]:
+    """Map each value of a column, or each tuple of several columns' values, to its samples' positions in ``index``."""
+    columns = [_grouped(rows, index, name) for name in ([by] if isinstance(by, str) else by)]
+    if not columns:
+        raise MetricError("by= takes the name of a column, or a list of one or more.")
+    cells, groups = np.unique(np.stack([numbers for _, numbers in columns], axis=1), axis=0, return_inverse=True)
+    if len(cells) > MAX_SLICES:
+        raise MetricError(f"The column {by!r} has {len(cells):,} values. Slice by one of {MAX_SLICES:,} at most.")
+    keys = [tuple(values[number] for (values, _), number in zip(columns, cell, strict=True)) for cell in cells.tolist()]
+    places = np.split(np.argsort(groups.ravel(), kind="stable"), np.cumsum(np.bincount(groups.ravel()))[:-1])
+    return {key[0] if isinstance(by, str) else key: own for key, own in zip(keys, places, strict=True)}
+
+
+def _grouped(rows: StoredRows, index: Array, by: str) -> tuple[list[Any], Array]:
+    """Return a column's distinct values, ascending, and each sample's number among them."""
     try:
         field = choose("label", by, rows.all_fields)
     except MetricError:
@@ -127,10 +142,7 @@ def slices_of(rows: StoredRows, index: Array, by: str) -> dict[Any, Array]:
     values = rows.column(field, index).rows()
     array = np.array(values, object) if isinstance(values, list) else as_numbers(values).ravel()
     distinct, groups = np.unique(array, return_inverse=True)
-    if len(distinct) > MAX_SLICES:
-        raise MetricError(f"The column {by!r} has {len(distinct):,} values. Slice by one of {MAX_SLICES:,} at most.")
-    places = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
-    return dict(zip(distinct.tolist(), places, strict=True))
+    return distinct.tolist(), groups
 
 
 def values_of(
@@ -156,7 +168,7 @@ def values_of(
 
 
 def score(
-    rows: StoredRows, index: Array, provenance: Mapping[str, Any], given: Metrics, by: str | None
+    rows: StoredRows, index: Array, provenance: Mapping[str, Any], given: Metrics, by: By | None
 ) -> dict[Any, Any]:
     """Return a dict by metric, or with ``by`` a dict of those by a column's value."""
     if not len(index):

@@ -6,6 +6,7 @@ For a mean, a share is a sum and a count. For a per-class metric, it is the samp
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from isoeval.metrics.definitions import BY_CLASS, Metric, describe
 from isoeval.metrics.fields import choose
 from isoeval.metrics.reading import Reading, label_axis, settle_reading, shapes_differ
 from isoeval.metrics.scores import Scores
+from isoeval.metrics.tokens import CountedTokens
 from isoeval.store.sections import SHARES
 
 # The columns of a confusion entry. A label or prediction of -1 is none: the scores had a NaN, or one of a sample's
@@ -31,10 +33,11 @@ _SAME_SHARE = {"top1": "accuracy", "perplexity": "cross_entropy", **dict.fromkey
 
 def sharing(metric: Metric) -> Metric:
     """Return the simplest metric that has the same shares."""
-    kwargs = {"shift": shift} if (shift := metric.kwargs.get("shift")) else {}
-    return dataclasses.replace(
-        metric, fn=_SAME_SHARE.get(metric.fn, metric.fn), name=None, takes="scores", kwargs=kwargs
-    )
+    kwargs = {
+        key: value for key, usual in (("shift", 0), ("mask", True)) if (value := metric.kwargs.get(key, usual)) != usual
+    }
+    fn = _SAME_SHARE.get(metric.fn, metric.fn)
+    return dataclasses.replace(metric, fn=fn, name=None, takes="scores", higher_is_better=None, kwargs=kwargs)
 
 
 def share_field(metric: Metric) -> str:
@@ -50,6 +53,7 @@ class Scorer:
         self._classes = classes
         self._reading: Reading | None = None
         self._label_axis: int | None = None
+        self._tokens = CountedTokens(self._metric)
 
     def fields(self, among: Mapping[str, Any]) -> tuple[str, str]:
         """Return the output and the label that it reads."""
@@ -61,17 +65,20 @@ class Scorer:
         """Return the shares of one batch."""
         return self.start(output, label)()
 
-    def start(self, output: Column | Scores, label: Column) -> Callable[[], Column]:
-        """Start computing one batch's shares, and return a function that waits for them."""
+    def start(self, output: Column | Scores, label: Column, mask: Column | None = None) -> Callable[[], Column]:
+        """Start computing one batch's shares, and return a function that waits for them. ``mask`` is 0 at padding."""
         if isinstance(output, Column) and output.dtype == "str" and self._classes and label.dtype not in TEXT_DTYPES:
             numbers = {name: number for number, name in enumerate(self._classes)}
             output = Column("int64", np.array([numbers.get(text.strip(), -1) for text in output.rows()]))
         if output.dtype in TEXT_DTYPES or label.dtype in TEXT_DTYPES:
             matches = self._of_text(output, label)
             return lambda: matches
-        if label.shapes is None and (isinstance(output, Scores) or output.shapes is None):
+        masks: Any = itertools.repeat(None)
+        if all(not isinstance(one, Column) or one.shapes is None for one in (output, label, mask)):
+            masks = masks if mask is None else [mask.values]
             pairs = [(output if isinstance(output, Scores) else Scores(output.values), label.values)]
         else:
+            masks = masks if mask is None else [np.asarray(row)[None] for row in mask.rows()]
             rows = zip(output.array()() if isinstance(output, Scores) else output.rows(), label.rows(), strict=True)
             pairs = [(Scores(np.asarray(one)[None]), np.asarray(other)[None]) for one, other in rows]
         if self._metric.fn in ("mse", "mae"):
@@ -79,7 +86,7 @@ class Scorer:
             return lambda: join([self._errors(array(), labels) for array, labels in arrays])
         if self._reading is None:
             self._settle(pairs)
-        parts = [self._of_numbers(scores, labels) for scores, labels in pairs]
+        parts = [self._of_numbers(*pair, real) for pair, real in zip(pairs, masks, strict=False)]
         return parts[0] if len(parts) == 1 else lambda: join([part() for part in parts])
 
     def _settle(self, pairs: list[tuple[Scores, Array]]) -> None:
@@ -109,7 +116,7 @@ class Scorer:
                 "postprocess=. If they are logits, add any constant there, which changes no likelihood"
             )
 
-    def _of_numbers(self, scores: Scores, given: Array) -> Callable[[], Column]:
+    def _of_numbers(self, scores: Scores, given: Array, real: Array | None) -> Callable[[], Column]:
         assert self._reading is not None
         metric, axis = self._metric, self._reading.axis
         classes = (
@@ -119,7 +126,7 @@ class Scorer:
             if "float" in scores.dtype or metric.threshold is not None
             else 0
         )
-        labels, counted = self._counted(self._reading.labels_for(scores.shape, given), classes)
+        labels, counted = self._counted(self._reading.labels_for(scores.shape, given), classes, real)
         if axis is None:
             array = scores.array()
             return lambda: self._of_values(as_numbers(array()), labels, counted, classes)
@@ -154,15 +161,10 @@ class Scorer:
         # Not -1, which a label may be.
         return np.where(np.isnan(values), np.iinfo(np.int64).min, values > self._metric.threshold)
 
-    def _counted(self, labels: Array, classes: int) -> tuple[Array, Array]:
+    def _counted(self, labels: Array, classes: int, real: Array | None) -> tuple[Array, Array]:
         """Return the labels, shifted to align with the scores and 0 where ignored, and a mask of those that count."""
         metric = self._metric
-        counted = np.ones(labels.shape, bool) if metric.ignore is None else labels != metric.ignore
-        if shift := metric.kwargs.get("shift"):
-            if labels.ndim < 2:
-                raise MetricError("shift= needs a label for each token, and a sample has one")
-            labels, counted = np.roll(labels, -shift, axis=1), np.roll(counted, -shift, axis=1)
-            counted[:, -shift:] = False
+        labels, counted = self._tokens.of(labels, real)
         labels = labels if counted.all() else labels * counted
         top = classes or (np.iinfo(np.int32).max if metric.fn == "confusion" else None)
         if top is not None and labels.size and labels.view(np.uint64).max() >= top:

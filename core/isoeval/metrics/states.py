@@ -15,9 +15,11 @@ from isoeval.metrics.shares import Scorer, share_field
 from isoeval.metrics.totals import Shares, shares_of
 from isoeval.ranks.group import Group
 from isoeval.store.accumulator import ResultsAccumulator, block_of
+from isoeval.store.sections import MASK_FIELD, OWN_SECTION
 
 # A batch's fields by their full names.
 Fields = Mapping[str, Column]
+_MASK = f"{OWN_SECTION}/{MASK_FIELD}"
 
 
 class Scorers:
@@ -32,7 +34,7 @@ class Scorers:
         needed: list[str] = []
         for field, (name, scorer) in self._scorers.items():
             with naming(name):
-                needed += [field] if field in among else scorer.fields(among)
+                needed += [field] if field in among else [*scorer.fields(among), *({_MASK} & among.keys())]
         return list(dict.fromkeys(needed))
 
     def shares(self, fields: Mapping[str, Column | Scores]) -> dict[str, Column]:
@@ -49,7 +51,8 @@ class Scorers:
                     output, label = scorer.fields(fields)
                     if isinstance(dense := values[output], Column) and dense.shapes is None:
                         values[output] = Scores(dense.values)
-                    started.append((field, name, scorer.start(values[output], _as_column(fields[label]))))
+                    mask: Any = fields.get(_MASK)
+                    started.append((field, name, scorer.start(values[output], _as_column(fields[label]), mask)))
 
         def finished() -> dict[str, Column]:
             for field, name, finish in started:

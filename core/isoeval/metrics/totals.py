@@ -127,6 +127,8 @@ class ClassShares:
         values = _ratio(self.metric.fn, hits, labels, predicted)
         # As in scikit-learn, a class counts if it is among the labels or the predictions.
         weights = labels if self._average == "weighted" else ((labels + predicted) > 0) | self.is_multi_label
+        if self.metric.ignore is not None and not self.is_multi_label:
+            weights = weights * (self._present[0][1:] != self.metric.ignore)
         with np.errstate(invalid="ignore"):
             means = np.asarray((values * weights).sum(-1) / weights.sum(-1))
         return np.nan_to_num(means) if self.is_multi_label else means
@@ -152,6 +154,11 @@ class ClassShares:
         side, entries = self.classes + 1, self._entries.astype(np.int64)
         counts = np.bincount((entries[:, LABEL] + 1) * side + entries[:, PREDICTED] + 1, entries[:, COUNT], side**2)
         return counts.reshape(side, side)[1:, 1:].astype(np.int64)
+
+    def are_undecided(self) -> Array:
+        """Return, per sample, whether a position has no prediction, since its scores have a NaN."""
+        lacking = (self._entries[:, PREDICTED] < 0) & (self._entries[:, COUNT] > 0) & (not self.is_multi_label)
+        return np.bincount(self._samples, lacking, len(self.column)) > 0
 
     def losses(self) -> Array:
         """Return the fraction of each sample's labels that are predicted wrongly."""

@@ -108,15 +108,19 @@ def gate_lines(found: MetricComparison) -> Iterator[str]:
     """Yield lines with a metric's change, its limit, and the statistical confidence."""
     change = "rise" if found.lower_is_better else "drop"
     values = f"{metric_text(found.reference)} -> {metric_text(found.candidate)}"
-    side = "within" if found.passed else "beyond"
+    side = "within" if found.is_within_limit else "beyond"
     yield f"{values}  {found.difference:+.4g}, {side} the allowed {change} of {found.max_drop:g}"
     if found.interval is not None:
         chance = "beyond chance" if found.beyond_chance else "could be chance"
         yield f"95% interval {found.interval[0]:+.4g} to {found.interval[1]:+.4g}: {chance}"
     if found.became_wrong is not None:
         yield f"{counted(found.became_wrong, 'sample')} became wrong, and {found.became_right:,} became right"
-    if not found.direction_known:
-        yield "higher is taken to be better: if it is a loss, have 'loss' in its name"
+    if found.became_not_finite:
+        yield f"the outputs of {counted(found.became_not_finite, 'sample')} became NaN or infinite, which fails"
+    if found.reference_not_finite:
+        yield f"the reference's outputs are NaN or infinite in {counted(found.reference_not_finite, 'sample')}"
+    if not found.lower_is_better and 0 <= found.reference <= found.max_drop:
+        yield "even a value of 0 would pass: the limit is not below the reference's value"
 
 
 def origin_text(value: object) -> str:

@@ -13,6 +13,7 @@ from isoeval.reports.summaries import JSON_VERSION
 
 if TYPE_CHECKING:
     from isoeval.metrics.scorecards import Scorecard, Scores
+    from isoeval.metrics.scoring import By
 
 _CLASSES_SHOWN = 20
 _SLICES_SHOWN = 50
@@ -20,7 +21,7 @@ _MATRIX_SIDE = 24
 _BY_CLASS = ("support", "precision", "recall", "f1", "iou")
 
 
-def scores_text(cards: Sequence[Scorecard], by: str | None) -> str:
+def scores_text(cards: Sequence[Scorecard], by: By | None) -> str:
     """Return one table of all runs, and then each run's slices, classes and worst samples."""
     lines = _table("run", [(card.run + ("" if card.complete else " (INCOMPLETE)"), card.overall) for card in cards])
     if any(card.overall.intervals for card in cards):
@@ -28,8 +29,8 @@ def scores_text(cards: Sequence[Scorecard], by: str | None) -> str:
     for card in cards:
         of_run = f" in {printable(card.run)}" if len(cards) > 1 else ""
         if card.slices:
-            slices = [(_cell(key), scores) for key, scores in card.slices.items()]
-            lines += ["", f"By {printable(by)}{of_run}", *_table(str(by), slices[:_SLICES_SHOWN])]
+            slices = [(slice_text(key), scores) for key, scores in card.slices.items()]
+            lines += ["", f"By {printable(slice_text(by))}{of_run}", *_table(slice_text(by), slices[:_SLICES_SHOWN])]
             lines += [f"And {len(slices) - _SLICES_SHOWN:,} more: see --json."] if len(slices) > _SLICES_SHOWN else []
         if card.classes:
             rows = [[row["class"], *(_cell(row[name]) for name in _BY_CLASS)] for row in _classes_shown(card)]
@@ -39,7 +40,7 @@ def scores_text(cards: Sequence[Scorecard], by: str | None) -> str:
     return "\n".join(lines)
 
 
-def scores_json(cards: Sequence[Scorecard], by: str | None) -> dict[str, Any]:
+def scores_json(cards: Sequence[Scorecard], by: By | None) -> dict[str, Any]:
     runs = [
         {
             "run": card.run,
@@ -54,12 +55,14 @@ def scores_json(cards: Sequence[Scorecard], by: str | None) -> dict[str, Any]:
     return {"version": JSON_VERSION, "by": by, "runs": runs}
 
 
-def scores_page(cards: Sequence[Scorecard], by: str | None) -> str:
+def scores_page(cards: Sequence[Scorecard], by: By | None) -> str:
     """Return the page, with each metric's slices as bars, and the confusion matrix as a grid."""
     sections = [
         {
             "card": card,
-            "slices": _bars([(_cell(key), scores) for key, scores in list(card.slices.items())[: 4 * _SLICES_SHOWN]]),
+            "slices": _bars(
+                [(slice_text(key), scores) for key, scores in list(card.slices.items())[: 4 * _SLICES_SHOWN]]
+            ),
             "classes_title": _classes_title(card),
             "classes": [[row["class"], *(_cell(row[name]) for name in _BY_CLASS)] for row in _classes_shown(card)],
             "matrix": _matrix(card),
@@ -68,7 +71,11 @@ def scores_page(cards: Sequence[Scorecard], by: str | None) -> str:
         for card in cards
     ]
     overall = _rows("run", [(card.run + ("" if card.complete else " (incomplete)"), card.overall) for card in cards])
-    return str(templates().get_template("score.html").render(overall=overall, runs=sections, by=by, columns=_BY_CLASS))
+    return str(
+        templates()
+        .get_template("score.html")
+        .render(overall=overall, runs=sections, by=slice_text(by), columns=_BY_CLASS)
+    )
 
 
 def _flat(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -98,7 +105,14 @@ def _with_interval(value: Any, interval: tuple[float, float] | None) -> str:
     return metric_text(value) + ("" if interval is None else " [{}, {}]".format(*map(metric_text, interval)))
 
 
+def slice_text(key: Any) -> str:
+    """Return a column's name or value, or those of several crossed columns."""
+    return " / ".join(map(_cell, key if isinstance(key, (tuple, list)) else [key]))
+
+
 def _text(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_text, value))
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 

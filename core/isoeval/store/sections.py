@@ -18,6 +18,8 @@ from isoeval.store.shards import Shard
 
 # The section in which evaluate keeps what only isoeval reads, such as each sample's input fingerprint.
 OWN_SECTION = "_isoeval"
+# Its field that is False at the padding of the inputs.
+MASK_FIELD = "mask"
 # The section that has each sample's share of the built-in metrics, in a run without its outputs.
 SHARES = "_isoeval_shares"
 
