@@ -74,7 +74,7 @@ def test_columns_go_to_parameters_of_their_names_and_integers_stay_token_ids(tmp
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("a,b,label\n1,2,0\n3,n/a,1\n5,6,0\n", {}, "row 2.*'b'.*'n/a'"),
+        ("a,b,label\n1,2,0\n3,many,1\n5,6,0\n", {}, "row 2.*'b'.*'many'"),
         ("a,b,label\n1,2,0\n3,4,\n", {}, "row 2.*'label'.*blank"),
         ("a,name,label\n1,x,0\n3,y,1\n", {}, "'name'.*keep="),
         ("a,b,label\n1,2,cat\n3,4,cow\n", {"classes": NAMES}, "Sample 1 has 'cow'.*'cat', 'dog'"),

@@ -4,10 +4,11 @@ import sys
 import numpy as np
 import pytest
 
-from isoeval import IsoevalWarning
 from isoeval.base.errors import DataError, UnsupportedError
+from isoeval.data.csv_files import open_csv
 from isoeval.data.frames import is_frame, is_hf_dataset, open_frame, open_hf_dataset
-from isoeval.data.table_files import open_csv, open_jsonl, open_parquet
+from isoeval.data.json_files import open_jsonl
+from isoeval.data.parquet_files import open_parquet
 
 pytestmark = pytest.mark.frameworks
 
@@ -51,6 +52,10 @@ def everything(table):
         "x,label\n1.5,a,\n2,b,\n",
         "x,label,\n1.5,a\n2,b\n",
         ",x,label\n0,1.5,a\n1,2,b\n",
+        "x,label\n1.5,a\r\n2,b\r",
+        "Results\nx;label\n1.5;a\n2;b\n",
+        'x, label\n1.50, "a"\n2, "b"\n',
+        '"x","label"\n"1.5","a"\n"2","b"\n',
     ],
 )
 def test_a_csv_as_people_save_it_gives_the_clean_result(load, text):
@@ -72,14 +77,15 @@ def test_a_csv_as_people_save_it_gives_the_clean_result(load, text):
         ("a,b\nx,y,z\nu,v,w\n", "Column 3 .* no name"),
         ('a,b\n1,2\n3,"x\n4,5\n', "line 3 .* quote"),
         ('a\nx\n"y\nz\n', "line 3 .* quote"),
-        ("a,b\n1,2\r\n3,4\n5,6\n", "line endings|line 2"),
+        ("5.1,3.5,small\n4.9,3.0,large\n", "no header"),
+        ("good film,pos\nbad film,neg\nfine film,pos\n", "no header"),
+        ("good film,1\nbad film,0\n", "no header"),
         ("a,b\né,1\n".encode("cp1252"), "not UTF-8"),
-        pytest.param(("a,b\n" + "x,1\n" * 9000 + "é,1\n").encode("cp1252"), "line 9,002 .* not UTF-8", id="late"),
+        pytest.param(("a,b\n" + "x,1\n" * 9000 + "é,1\n").encode("cp1252"), r"not UTF-8.*\\xe9,1", id="late"),
         ("a,b\nx,1\n".encode("utf-16"), "not UTF-8"),
         ("a;b\n1,5;2\n2,5;3\n", "row 1 .* column 'a' has '1,5' .* decimal point"),
-        *[(f"a,b\n1,2\n3,{cell}\n5,6\n", f"row 2 .* 'b' has '{cell}'") for cell in ["n/a", "NaN", "abc", "0x10"]],
-        ("a,b\n1,2\n3,\n", "row 2 .* 'b' has a blank"),
-        pytest.param("a,b\n" + "1,2\n" * 50_000 + "3,?\n", r"row 50,001 .* '\?'", id="beyond any sample"),
+        *[(f"a,b\n1,2\n3,{cell}\n5,6\n", f"row 2 .* 'b' has '{cell}'") for cell in ["abc", "0x10"]],
+        pytest.param("a,b\n" + "1,2\n" * 50_000 + "3,x\n", r"row 50,001 .* 'x'", id="beyond any sample"),
     ],
 )
 def test_a_bad_csv_gets_a_message_that_names_the_cause(load, text, message):
@@ -100,12 +106,12 @@ def test_text_stays_as_written(load):
     assert everything(load(f"text,n\n{'x' * 200_000},1\n"))["n"] == [1]
 
 
-def test_ids_keep_their_text_unless_they_are_inputs_or_labels(load):
+def test_ids_keep_their_text_unless_numbers_are_needed(load):
     table = load("a,b,c,gap,n\n007,1e5,12345678901234567890,1,1\n010,2,3,,2\n")
     batch = table.read([0])
     assert plain(batch) == {"a": ["007"], "b": ["1e5"], "c": ["12345678901234567890"], "gap": [1], "n": [1]}
     assert (batch["gap"].dtype, batch["n"].dtype) == (np.float64, np.int64)
-    table.check(["a", "b"], numbers=False)
+    table.check(["a", "b"], numbers=True)
     assert (everything(table)["a"], everything(table)["b"]) == ([7, 10], [1e5, 2])
 
 
@@ -133,8 +139,8 @@ def test_json_lines_keep_their_values(load):
         "tags": [[], ["a"]],
     }
     with pytest.raises(DataError, match=r"row 2 .* 'n/a'"):
-        table.check(["y"], numbers=False)
-    for text, message in [("", "no rows"), ('{"a": 1}\n{"a":\n', "Malformed JSON"), ("[1]\n", "object a line")]:
+        table.check_labels(["y"], ())
+    for text, message in [("", "no rows"), ('{"a": 1}\n{"a":\n', "line 2 is not JSON"), ("[1]\n", "object a line")]:
         with pytest.raises(DataError, match=message):
             load(text, "data.jsonl")
 
@@ -199,26 +205,26 @@ def test_typed_tables_name_the_cell_that_is_no_number(typed):
     assert [name for name in typed.names if typed.is_numeric(name)] == ["x", "gap", "flag", "spoilt"]
     typed.check(["x", "flag", "ids", "grid"], numbers=True)
     typed.check(["text", "spoilt", "tags"], numbers=False)
-    # A test's warnings are errors, and pandas' own NA is only a warning.
-    message = f"row {3 if typed.path else 2} .* 'gap' has a blank|'gap' has a blank in row 2 .* NaN"
-    with pytest.raises((DataError, IsoevalWarning), match=message):
-        typed.check(["gap"], numbers=False)
+    for name in ("gap", "text"):
+        with pytest.raises(
+            DataError, match=f"row {(2 if name == 'gap' else 1) + bool(typed.path)} .* '{name}' has a blank"
+        ):
+            typed.check_labels([name], ())
     with pytest.raises(DataError, match="'spoilt' has 'n/a'"):
         typed.check(["spoilt"], numbers=True)
 
 
-def test_pandas_needs_no_arrow_and_lets_nan_pass(monkeypatch):
+def test_pandas_lets_nan_pass_and_needs_arrow(monkeypatch):
     import pandas as pd
 
     frame = pd.DataFrame({0: [1.0, np.nan], "mixed": [1, "n/a"], "on": pd.to_datetime(["2024-01-02", None])})
+    table = open_frame(frame.assign(z=[1j, 2]))
+    table.check(["0", "z"], numbers=True)
+    batch = plain(table.read(range(2)))
+    assert (batch["on"], batch["mixed"], batch["z"]) == (["2024-01-02 00:00:00", ""], ["1", "n/a"], [1j, 2])
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    table = open_frame(frame)
-    table.check(["0"], numbers=True)
-    assert table.read(range(2))["on"] == ["2024-01-02 00:00:00", ""]
-    with pytest.raises(DataError, match="'mixed' has 'n/a'"):
-        table.check(["mixed"], numbers=False)
     with pytest.raises(UnsupportedError, match=r"isoeval\[data\]"):
-        open_parquet("data.parquet")
+        open_frame(frame)
 
 
 def test_a_single_column_is_no_frame():
@@ -242,8 +248,8 @@ def test_parquet_is_read_in_any_order_until_it_changes(tmp_path, group):
     pq.write_table(pa.table({"n": [1.0, np.nan]}), path)
     with pytest.raises(DataError, match="changed"):
         table.read([0])
-    with pytest.raises(DataError, match=r"row 2 .* nan"):
-        open_parquet(str(path)).check(["n"], numbers=False)
+    with pytest.raises(DataError, match=r"row 2 .* blank"):
+        open_parquet(str(path)).check_labels(["n"], ())
     path.write_text("a,b\n")
     with pytest.raises(DataError, match="as Parquet"):
         open_parquet(str(path))

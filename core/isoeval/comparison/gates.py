@@ -87,9 +87,9 @@ def gate(
     if len(shares) == 2 and (before := shares[0].are_right()) is not None:
         after = shares[1].are_right()
         flips = int(np.sum(before & ~after)), int(np.sum(after & ~before))
-    not_numbers = np.sum(broken[0]), np.sum(broken[1] & ~broken[0])
+    not_numbers = int(np.sum(broken[0])), int(np.sum(broken[1] & ~broken[0]))
     interval = paired_interval(*shares) if len(shares) == 2 else None
-    return MetricComparison(name, values[0], values[1], limit, is_loss, interval, *flips, *map(int, not_numbers))
+    return MetricComparison(name, values[0], values[1], limit, is_loss, interval, *flips, *not_numbers)
 
 
 def _metric_of(name: str, given: Mapping[str, Metric], side: Side, other: Side) -> Metric | None:
@@ -148,7 +148,8 @@ def _is_higher_better(name: str, metrics: list[Metric | None], sides: tuple[Side
 
 def _not_numbers(name: str, metric: Metric | None, side: Side, index: Array, shares: Shares | None) -> Array:
     """Return, per sample, whether the outputs that a metric reads have a NaN, or an infinity as their highest value."""
-    rows, chosen = sections_of(side.run), metric and metric.output
+    rows = sections_of(side.run)
+    chosen: Any = metric and metric.output
     fields = outputs_among(rows.all_fields)
     if fields and metric is not None and (chosen or is_built_in(metric)):
         with naming(name):

@@ -6,8 +6,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from isoeval.base.errors import DataError
 from isoeval.base.host import Array, as_numbers
 from isoeval.base.paths import PathLike
 from isoeval.base.text import first_few
+from isoeval.models.callees import Callee
 
 Classes = PathLike | Iterable[Any] | Mapping[int, str]
 
@@ -58,19 +60,64 @@ def _lines(file: str) -> list[str]:
     raise DataError(f"The file of classes {file!r} {problem}.")
 
 
+class ModelClasses(NamedTuple):
+    """The classes that a model declares. ``are_labels`` says that numbers among them are labels, not positions."""
+
+    names: tuple[str, ...]
+    are_labels: bool
+
+
+def object_of(model: Callee) -> Any:
+    """Return the module that a model is, or the object that it is a method of, else None."""
+    return model.module if model.module is not None else getattr(getattr(model, "source", None), "__self__", None)
+
+
+def classes_of_model(model: Callee) -> ModelClasses | None:
+    """Return the ``classes_`` of an estimator that gives scores, or the ``id2label`` of a module's config."""
+    owner, method = object_of(model), getattr(getattr(model, "source", None), "__name__", None)
+    if method in ("predict_proba", "predict_log_proba", "decision_function"):
+        classes = getattr(owner, "classes_", ())
+        return ModelClasses(class_names(classes), True) if getattr(classes, "ndim", None) == 1 else None
+    with suppress(AttributeError, DataError):
+        return ModelClasses(class_names(owner.config.id2label), False)
+    return None
+
+
+def _renumbering(own: tuple[str, ...], names: tuple[str, ...]) -> Array:
+    """Return the model's number for each of the data's classes. Where the names say nothing, the numbers stay."""
+    places = {name.casefold(): number for number, name in enumerate(names)}
+    found = [places.get(name.strip().casefold()) for name in own]
+    if None not in found and len(places) == len(names):
+        return np.array(found, np.int64)
+    if len(places) == len(names) and any(place not in (None, number) for number, place in enumerate(found)):
+        raise DataError(
+            f"The data numbers its classes as {first_few(map(repr, own), len(own), 10)}, and the model as "
+            f"{first_few(map(repr, names), len(names), 10)}. Give the data's names in the order of the scores, "
+            "with classes= or --classes."
+        )
+    return np.arange(len(own))
+
+
 class ClassNumbers:
     """Turns labels that are the names of classes into their numbers."""
 
-    def __init__(self, names: tuple[str, ...]) -> None:
+    def __init__(self, names: tuple[str, ...], own: Mapping[str, tuple[str, ...]]) -> None:
         self.names = names
+        self._renumbered = {field: _renumbering(theirs, names) for field, theirs in own.items()}
         counts = Counter(names)
         self._numbers = {name: number for number, name in enumerate(names) if counts[name] == 1}
+        folded = Counter(map(str.casefold, names))
+        self._in_any_case = {name.casefold(): name for name in names if folded[name.casefold()] == 1}
         # Classes called -1 and 1, or 1 to 5, are names too, though a table gives them as numbers.
         self._are_numerals = all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in names)
         self._by_value = {np.float32(name): name for name in names} if self._are_numerals else {}
 
     def number(self, field: str, labels: Column, indices: Array) -> Column:
         """Return a batch's labels as class numbers. Labels that are not names are returned unchanged."""
+        if (numbers := self._renumbered.get(field)) is not None and "int" in labels.dtype:
+            values = labels.values.astype(np.int64)
+            is_class = (values >= 0) & (values < len(numbers))
+            return Column("int64", np.where(is_class, numbers[values * is_class], values), labels.shapes)
         if labels.dtype == TEXT_LIST:
             rows = zip(labels.rows(), indices, strict=True)
             return Column.of_arrays("int64", [self._numbered(field, row, [index] * len(row)) for row, index in rows])
@@ -88,7 +135,7 @@ class ClassNumbers:
     def _numbered(self, field: str, labels: Iterable[str], indices: Iterable[int]) -> Array:
         numbers = []
         for label, index in zip(labels, indices, strict=True):
-            if (name := label.strip()) not in self._numbers:
+            if (name := self._in_any_case.get(label.strip().casefold(), label.strip())) not in self._numbers:
                 known = first_few(map(repr, self.names), len(self.names), 10)
                 problem = "the name of several classes" if name in self.names else f"none of the classes {known}"
                 raise DataError(

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from isoeval.base.errors import DataError, IsoevalWarning
+from isoeval.base.errors import DataError
 from isoeval.base.text import quoted
 from isoeval.data.arrow_tables import ArrowTable, has_gaps
 from isoeval.data.tables import (
     Table,
     bad_cell,
-    cell_as_array,
     example_of,
     from_objects,
-    is_spoilt_numbers,
-    refuse_text,
     require,
     unique_names,
 )
@@ -37,13 +35,39 @@ def is_frame(data: object) -> bool:
 
 def open_frame(data: Any) -> Table:
     """Return a frame as a table. A lazy frame or a stream is read into memory."""
+    pa = require("pyarrow", "data frames")
+    data = data.collect() if _is_a(data, "polars", "LazyFrame") else data
     if _is_a(data, "pandas", "DataFrame"):
-        return _PandasTable(data)
-    pa = require("pyarrow", "Polars and Arrow tables")
-    if _is_a(data, "polars", "LazyFrame"):
-        data = data.collect()
-    # Polars' stream holds string views, which few of Arrow's functions take.
-    return ArrowTable(data.to_arrow() if _is_a(data, "polars", "DataFrame") else pa.table(data))
+        columns = dict(zip(unique_names(data.columns, None), map(_from_pandas, data.items()), strict=True))
+    elif _is_a(data, "polars", "DataFrame"):  # Its stream holds string views, which few of Arrow's functions take.
+        columns = {one.name: one.to_list() if one.dtype.is_object() else one.to_arrow() for one in data}
+    else:
+        return ArrowTable(pa.table(data))
+    # Arrow holds the row numbers of a column of Python objects.
+    objects = {name: cells for name, cells in columns.items() if isinstance(cells, list)}
+    rows = {
+        name: pa.array([None if c is None else n for n, c in enumerate(cells)], "int64")
+        for name, cells in objects.items()
+    }
+    table = ArrowTable(pa.table({**columns, **rows}))
+    table.decoders.update({name: partial(_objects_at, cells, example_of(cells)) for name, cells in objects.items()})
+    return table
+
+
+def _objects_at(cells: list[Any], example: Any, rows: Any) -> Any:
+    return from_objects([None if row is None else cells[row] for row in rows.to_pylist()], example)
+
+
+def _from_pandas(item: tuple[Any, Any]) -> Any:
+    """Return a column as an Arrow array if it holds plain numbers or texts, else as a list with None for a blank."""
+    pa, series = sys.modules["pyarrow"], item[1]
+    cells = series if series.dtype.kind in "biuf" else series.astype(object).where(series.notna(), None).tolist()
+    if isinstance(cells, list) and not all(isinstance(cell, (str, Number, np.bool_, type(None))) for cell in cells):
+        return cells
+    with suppress(pa.ArrowException, TypeError, OverflowError):
+        return pa.array(cells)
+    is_numeric = all(isinstance(cell, (float, complex)) for cell in cells)
+    return list(cells) if is_numeric else pa.array([None if cell is None else str(cell) for cell in cells])
 
 
 def is_hf_dataset(data: object) -> bool:
@@ -87,14 +111,18 @@ class _HuggingFaceTable(ArrowTable):
             yield from rows.column(name).chunks
 
     def has_nulls(self, name: str) -> bool:
-        # The stored column is much quicker to look at than a shuffled one, but may have rows that were not selected.
-        return any(has_gaps(chunk, nan=False) for chunk in self._raw.data.column(name).chunks) and (
-            any(has_gaps(chunk, nan=False) for chunk in self.scan(name))
-        )
+        return self.first_gap(name, nan=False) is not None
 
-    def check_gaps(self, name: str) -> None:
-        if self.has_nulls(name):
-            super().check_gaps(name)
+    def first_gap(self, name: str, nan: bool) -> int | None:
+        # The stored column is much quicker to look at than a shuffled one, but may have rows that were not selected.
+        is_stored = any(has_gaps(chunk, nan) for chunk in self._raw.data.column(name).chunks)
+        return super().first_gap(name, nan) if is_stored else None
+
+    def check_labels(self, names: Collection[str], classes: Collection[str]) -> None:
+        super().check_labels(() if self._transformed else names, classes)
+
+    def classes_of(self, name: str) -> tuple[str, ...]:
+        return () if self._transformed else super().classes_of(name)
 
     def read(self, positions: Sequence[int]) -> dict[str, Any]:
         columns = super().read(positions) if len(self._formatted) < len(self.names) else {}
@@ -120,65 +148,6 @@ class _HuggingFaceTable(ArrowTable):
             for name in names:
                 if not hasattr(first[name][0], "shape"):
                     raise bad_cell(None, 0, name, first[name][0], numeric=False)
-
-
-class _PandasTable:
-    """A pandas frame, without Arrow: its cells may be any objects, and pyarrow need not be installed."""
-
-    path: str | None = None
-
-    def __init__(self, frame: Any) -> None:
-        self.names = unique_names(frame.columns, None)
-        self._length = len(frame)
-        self._series = {str(name): series for name, series in frame.items()}
-        self._values = {name: _pandas_values(series) for name, series in self._series.items()}
-        self._examples = {name: example_of(values) for name, values in self._values.items() if values.dtype == object}
-
-    def __len__(self) -> int:
-        return self._length
-
-    def read(self, positions: Sequence[int]) -> dict[str, Any]:
-        rows = np.asarray(positions, dtype=np.intp)
-        columns = {name: values[rows] for name, values in self._values.items()}
-        return columns | {name: from_objects(columns[name], example) for name, example in self._examples.items()}
-
-    def is_numeric(self, name: str) -> bool:
-        return name not in self._examples or is_spoilt_numbers(lambda: self._values[name])
-
-    def check(self, names: Collection[str], *, numbers: bool) -> None:
-        for name in names:
-            series, values = self._series[name], self._values[name]
-            example = self._examples.get(name)
-            is_tensor = hasattr(example, "__dlpack__") and not isinstance(example, np.ndarray)
-            if name not in self._examples or is_tensor or cell_as_array(example) is not None:
-                # NaN is a float like any other, but None and NA are blanks.
-                for row in np.flatnonzero(series.isna().to_numpy()):
-                    if name in self._examples or series.dtype == "category":
-                        raise bad_cell(None, int(row), name, None)
-                    if not isinstance(series.iloc[row], Number):
-                        message = f"Column {name!r} has a blank in row {row:,} (by position), which is taken for NaN."
-                        warnings.warn(message, IsoevalWarning, stacklevel=2)
-                        break
-            elif numbers or (self.is_numeric(name) and any(isinstance(cell, Number) for cell in series.dropna())):
-                refuse_text(None, name, values.__iter__)
-
-
-def _pandas_values(series: Any) -> Any:
-    """Return a column as an array of numbers, or of objects with None for a blank."""
-    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biufc":
-        return series.to_numpy()
-    blank = series.isna().to_numpy()
-    cells = series.to_numpy(dtype=object, copy=True)
-    cells[blank] = None
-    kind = sys.modules["pandas"].api.types.infer_dtype(cells, skipna=True)
-    if kind in ("integer", "boolean", "floating", "mixed-integer-float", "decimal"):
-        if blank.any() or kind == "decimal":
-            return cells.astype(np.float64)
-        values = np.array(cells.tolist(), dtype=getattr(series.dtype, "numpy_dtype", None))
-        return values if values.dtype != object else values.astype(str).astype(object)
-    if kind.startswith("mixed") and all(isinstance(cell, (str, Number)) for cell in cells[~blank]):
-        cells[~blank] = [str(cell) for cell in cells[~blank]]
-    return cells
 
 
 def _is_a(data: object, module: str, name: str) -> bool:

@@ -71,7 +71,9 @@ def looks_like_sample(item: Any) -> bool:
     columns = [item] if kind is None else items_of(item, kind)[1]
     shape = shape_of(columns[0]) if columns else None
     if shape is not None and len(shape) == 3:
-        return shape[0] in (1, 3) and min(shape[1:]) >= 8 and len(columns) == 1
+        is_bytes = str(getattr(columns[0], "dtype", "")).endswith("uint8")
+        channels_last = shape[2] in ((1, 3, 4) if is_bytes else (3,)) and min(shape[:2]) >= (8 if is_bytes else 16)
+        return len(columns) == 1 and (channels_last or (shape[0] in (1, 3) and min(shape[1:]) >= 8))
     return bool(columns) and all(_is_tokens(column) or len(shape_of(column) or ()) == 1 for column in columns)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -49,6 +49,7 @@ class Indexed:
         probes: How many samples ranks can afford to load, to check that they have the same data.
         classes: The names of the classes, if the data states them.
         is_thread_safe: Whether loading runs none of the user's code in this process, and so may run ahead on a thread.
+        own_names: For a label whose numbers the data itself names, those names.
     """
 
     length: int
@@ -61,6 +62,7 @@ class Indexed:
     probes: int = 16
     classes: tuple[str, ...] | None = None
     is_thread_safe: bool = False
+    own_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def plan(self, limit: int | None = None) -> Plan:
         """Return the batches of the first ``limit`` samples, or of all."""

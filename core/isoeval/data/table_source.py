@@ -14,6 +14,7 @@ from isoeval.base.errors import DataError, IsoevalWarning
 from isoeval.base.indices import LABEL_KEYS
 from isoeval.base.text import first_few
 from isoeval.data import frames
+from isoeval.data.classes import classes_of_model, object_of
 from isoeval.data.collating import Uneven, stack_samples
 from isoeval.data.images import ImageFolder
 from isoeval.data.options import DataOptions
@@ -28,20 +29,30 @@ def open_table(table: Table, options: DataOptions) -> Indexed:
     spelling = _spelling(table, options.roles)
     columns = {name: column for column, name in spelling.items()}
     roles = _by_name(options.roles, list(columns))
+    classes, own_names = options.classes, {}
     if len(table):
-        roles = _with_inputs(table, columns, roles, options)
+        roles = _with_inputs(table, columns, _in_fitted_order(roles, columns, options), options)
         parts = settle_layout(columns, roles).split(columns)
+        table.keep_exact([column for column in parts.keep.values() if column not in parts.inputs.values()])
         # A column that is named for preprocess is the user's to read, such as texts that are often numbers.
         if options.preprocess is None or options.roles.inputs is None or roles.stacks:
             table.check(list(parts.inputs.values()), numbers=roles.stacks)
-        if roles.labels is None and "y" in parts.labels and {"x", "z"} <= set(columns):
+        if roles.labels is None and "y" in parts.labels and {"x", "z"} <= set(map(str.lower, columns)):
             raise DataError(
                 "Beside 'x' and 'z', the column 'y' could be the labels or a coordinate. State it: labels='y' "
                 "(--labels y), another column, or labels=False (--no-labels)."
             )
-        # Classes may be called 1, 2 and "other".
-        labels = [] if options.classes else list(parts.labels.values())
-        table.check([*labels, *([] if parts.index is None else [parts.index])], numbers=False)
+        own_names = {name: names for name, column in parts.labels.items() if (names := table.classes_of(column))}
+        if classes is None and len(parts.labels) == 1 and (declared := classes_of_model(options.model)):
+            (column,) = parts.labels.values()
+            named = table.classes_of(column) or getattr(table, "classes", None) or table.read(range(1))[column]
+            # Scores of an estimator are in the order of its classes, whatever those are.
+            is_named = any(isinstance(n, str) and n.casefold() in map(str.casefold, declared.names) for n in named)
+            classes = declared.names if is_named or declared.are_labels else None
+        table.check_labels(list(parts.labels.values()), classes or ())
+        table.check_labels([] if parts.index is None else [parts.index], ())
+        if options.limit is None:
+            table.check_end()
 
     def load(plan: Plan) -> Iterator[Batch]:
         for span in plan:
@@ -49,7 +60,9 @@ def open_table(table: Table, options: DataOptions) -> Indexed:
             batch = {name: _marked(read[column]) for name, column in columns.items()}
             yield Batch(batch, to_index(span), stacked=True)
 
-    return Indexed(len(table), load, roles, options.samples_per_batch, is_thread_safe=True)
+    return Indexed(
+        len(table), load, roles, options.samples_per_batch, classes=classes, own_names=own_names, is_thread_safe=True
+    )
 
 
 def open_images(folder: ImageFolder, options: DataOptions) -> Indexed:
@@ -57,7 +70,8 @@ def open_images(folder: ImageFolder, options: DataOptions) -> Indexed:
     roles = options.roles
     keep = tuple(dict.fromkeys([*roles.keep, "file"]))
     roles = dataclasses.replace(roles, keep=keep, inputs=roles.inputs or {"image": "image"})
-    return dataclasses.replace(open_table(folder, dataclasses.replace(options, roles=roles)), classes=folder.classes)
+    source = open_table(folder, dataclasses.replace(options, roles=roles))
+    return dataclasses.replace(source, classes=source.classes or folder.classes)
 
 
 def open_hf_dataset(data: Any, options: DataOptions) -> Indexed:
@@ -93,7 +107,7 @@ def _marked(rows: Any) -> Any:
 
 def _spelling(table: Table, roles: Roles) -> dict[str, str]:
     """Return the name to use for each column. In a file, ``Label`` matches ``label`` unless that exists too."""
-    spelling = {name: name for name in table.names if not name.startswith("__index_level_")}  # pandas' row labels.
+    spelling = {name: name for name in table.names}
     if table.path is None:
         return spelling
     stated = [
@@ -125,8 +139,24 @@ def _by_name(roles: Roles, names: list[str]) -> Roles:
     )
 
 
+def _in_fitted_order(roles: Roles, columns: dict[str, str], options: DataOptions) -> Roles:
+    """Return the roles with the inputs that an estimator was fitted on, in that order."""
+    fitted = [str(name) for name in getattr(object_of(options.model), "feature_names_in_", ())]
+    stated = None if roles.inputs is None else set(roles.inputs.values())
+    if not fitted or options.preprocess is not None or (stated is not None and stated != set(fitted)):
+        return roles
+    if missing := [name for name in fitted if name not in columns]:
+        raise DataError(
+            f"The model was fitted on the columns {first_few(map(repr, missing), len(missing))}, which the data lacks. "
+            "Rename its columns, or name them in the model's order with inputs= or --input."
+        )
+    return dataclasses.replace(roles, inputs={name: name for name in fitted}, stacks=True)
+
+
 def _with_inputs(table: Table, columns: dict[str, str], roles: Roles, options: DataOptions) -> Roles:
     """Return the roles, with the inputs chosen where the columns are not simply the parameters."""
+    if roles.stacks:
+        return roles
     layout, parameters = settle_layout(columns, roles), roles.parameters
     inputs = layout.split(columns).inputs
     texts = [name for name, column in inputs.items() if not table.is_numeric(column)]

@@ -18,6 +18,7 @@ from isoeval.base.text import quoted
 
 # Both Python and Arrow match these patterns, against stripped cells and in any case.
 NUMBER = r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity)"
+BOOL = "true|false"
 MISSING = r"|-+|\?|\.|nan|#?n/?a|null|none"
 # A number as a spreadsheet shows it: 1,5 or 1 234.50 or (12) or $3 or 4%.
 FORMATTED = (
@@ -39,7 +40,19 @@ class Table(Protocol):
         """Return all columns of some rows, in the order asked: numbers as arrays, and the rest as lists."""
 
     def check(self, names: Collection[str], *, numbers: bool) -> None:
-        """Raise DataError unless these columns can be used as inputs or labels."""
+        """Raise DataError unless these columns can be inputs. A missing number becomes NaN."""
+
+    def check_labels(self, names: Collection[str], classes: Collection[str]) -> None:
+        """Raise DataError unless every row has these labels. Cells that are among ``classes`` stay text."""
+
+    def keep_exact(self, names: Collection[str]) -> None:
+        """Read these columns as text if their numbers would be written otherwise, as 3.10 would."""
+
+    def check_end(self) -> None:
+        """Raise DataError if the last row is no sample."""
+
+    def classes_of(self, name: str) -> tuple[str, ...]:
+        """Return the names that the table itself gives to a column's numbers, if any."""
 
     def is_numeric(self, name: str) -> bool:
         """Return whether a column holds one number (or bool) per row, apart from any invalid cells."""
@@ -63,17 +76,27 @@ def unique_names(names: Iterable[object], path: str | None) -> tuple[str, ...]:
 
 def bad_cell(path: str | None, row: int, name: str, cell: object, *, numeric: bool = True) -> DataError:
     """Return the error for a cell that is not a number. ``row`` counts from 0."""
-    if path is None:
-        where = f"The table's row {row:,} (by position, counting from 0)"
-    else:
-        where = f"{path}, row {row + 1:,} (counting the rows of data from 1)"
-    value = "a blank" if cell is None or str(cell) == "" else f"{cell!r:.80}"
+    where = _cell_at(path, row, name, cell)
     if not numeric:
-        return DataError(f"{where}: column {name!r} has {value}, but the model needs numbers. {_NOT_AN_INPUT}")
+        return DataError(f"{where}, but the model needs numbers. {_NOT_AN_INPUT}")
     return DataError(
-        f"{where}: column {name!r} has {value} where a number is needed. Write a plain number, such as 1234.5 with a "
+        f"{where} where a number is needed. Write a plain number, such as 1234.5 with a "
         f"decimal point, or delete the row. {_NOT_AN_INPUT}"
     )
+
+
+def blank_label(path: str | None, row: int, name: str, cell: object) -> DataError:
+    """Return the error for a row without its label or index."""
+    return DataError(
+        f"{_cell_at(path, row, name, cell)}, and every sample needs one. Fill in or delete such rows, or pass "
+        f'labels=False and keep={name!r} (--no-labels --keep). JSON Lines and Parquet can state an empty text: "".'
+    )
+
+
+def _cell_at(path: str | None, row: int, name: str, cell: object) -> str:
+    where = f"The table's row {row:,} (by position, counting from 0)"
+    where = where if path is None else f"{path}, row {row + 1:,} (counting the rows of data from 1)"
+    return f"{where}: column {name!r} has {'a blank' if cell is None or not str(cell).strip() else f'{cell!r:.80}'}"
 
 
 def runs_of(positions: Sequence[int]) -> list[range]:
@@ -87,21 +110,22 @@ def runs_of(positions: Sequence[int]) -> list[range]:
     return runs
 
 
-def _matches(pattern: str, cell: object) -> bool:
+def matches(pattern: str, cell: object) -> bool:
+    """Return whether a stripped cell matches, in any case. None is a blank."""
     text = "" if cell is None else cell
     return isinstance(text, str) and re.fullmatch(pattern, text.strip(), re.IGNORECASE) is not None
 
 
 def is_spoilt_numbers(cells: Callable[[], Iterable[Any]]) -> bool:
     """Return whether a text column starts mostly with numbers, but has a cell that is not a number."""
-    filled = [cell for cell in islice(cells(), 1000) if not _matches(MISSING, cell)]
-    count = sum(_matches(f"{NUMBER}|{FORMATTED}", cell) for cell in filled)
-    return count > 0 and 2 * count >= len(filled) and not all(_matches(NUMBER, cell) for cell in cells())
+    filled = [cell for cell in islice(cells(), 1000) if not matches(MISSING, cell)]
+    count = sum(matches(f"{NUMBER}|{FORMATTED}", cell) for cell in filled)
+    return count > 0 and 2 * count >= len(filled) and not all(matches(NUMBER, cell) for cell in cells())
 
 
 def refuse_text(path: str | None, name: str, cells: Callable[[], Iterable[Any]]) -> None:
     for row, cell in enumerate(cells()):
-        if not _matches(NUMBER, cell):
+        if not matches(NUMBER, cell):
             raise bad_cell(path, row, name, cell, numeric=is_spoilt_numbers(cells))
     raise DataError(f"Column {name!r} of {path or 'the table'} is typed as text. Cast it to numbers. {_NOT_AN_INPUT}")
 

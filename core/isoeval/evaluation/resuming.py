@@ -35,7 +35,7 @@ from isoeval.store.attempt import check_unoccupied
 from isoeval.store.files import Folder
 from isoeval.store.manifest import NAME, Manifest, check_free, names_in
 from isoeval.store.reader import committed_rows, pinned_manifest
-from isoeval.store.sections import OWN_SECTION, SHARES
+from isoeval.store.sections import MASK_FIELD, OWN_SECTION, SHARES
 from isoeval.tensors.leaves import shape_of
 
 UNCHECKED = "unchecked"
@@ -197,7 +197,7 @@ class Resumption:
         """Check some rows' inputs, labels and kept columns. Return whether only computing them can tell."""
         index, is_padded, can_tell = step.indices[rows], self._setup.is_padded, {}
         for name, column in by_full_name(step.sections).items():
-            if name == f"{OWN_SECTION}/{padding.MASK_FIELD}":
+            if name == f"{OWN_SECTION}/{MASK_FIELD}":
                 continue
             section, field = self.rows.places[name]
             stored, now = section.read(field, index), column.take(rows).rows()

@@ -15,7 +15,7 @@ from isoeval.base.host import Array, as_numbers, dtype_name, is_inexact
 from isoeval.metrics import reductions
 from isoeval.metrics.definitions import Metric
 from isoeval.metrics.fields import choose, labels_among, outputs_among, short_name
-from isoeval.metrics.reading import AmbiguousAxisError, Reading, class_numbers, settle_reading, stated_axis
+from isoeval.metrics.reading import AmbiguousAxisError, Reading, class_numbers, numbers_in, settle_reading, stated_axis
 from isoeval.metrics.shares import are_probabilities
 from isoeval.metrics.states import Fields
 
@@ -74,6 +74,8 @@ class ArgumentReader:
             fields[name] if isinstance(name, str) else {short_name(one): fields[one] for one in name}
             for name in self.names(fields)
         ]
+        if isinstance(arguments[0], Column) and arguments[0].dtype not in TEXT_DTYPES and len(arguments) > 1:
+            arguments[1] = _with_numbers(arguments[1])
         output, label = arguments[0], arguments[1] if len(arguments) > 1 else None
         if self._metric.takes == "scores" or not isinstance(output, Column) or output.dtype in TEXT_DTYPES:
             return arguments
@@ -144,6 +146,14 @@ class ArgumentReader:
             if self._reading.axis is not None:
                 return self._reading.labels_for(scores.shape, labels)
         return _without_unit_axis(class_numbers(labels))
+
+
+def _with_numbers(label: Column | dict[str, Column]) -> Column | dict[str, Column]:
+    """Return a label that a table kept as text, such as 1.50, as numbers. Among several columns, ids stay text."""
+    if isinstance(label, Column):
+        return (numbers_in(label) if label.dtype == "str" else None) or label
+    found = {name: numbers_in(column) for name, column in label.items() if column.dtype == "str"}
+    return {**label, **{name: column for name, column in found.items() if column and column.dtype == "float64"}}
 
 
 def _chosen(option: str, chosen: Any, among: Collection[str]) -> str | list[str]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from isoeval.base.columns import Column
 from isoeval.base.errors import MetricError
 from isoeval.base.host import Array, as_numbers, is_inexact
 from isoeval.metrics.definitions import Metric
@@ -91,6 +93,15 @@ def class_numbers(labels: Array) -> Array:
     if labels.dtype.kind == "f" and not (whole := np.isfinite(labels) & (labels == np.floor(labels))).all():
         raise MetricError(f"the label {labels[~whole].flat[0]} is not a class number. Give whole numbers")
     return labels.astype(np.int64, copy=False)
+
+
+def numbers_in(texts: Column) -> Column | None:
+    """Return labels such as 007, 1.50 or True as numbers, or None if one is no number."""
+    cells = [{"true": "1", "false": "0"}.get(text.strip().lower(), text) for text in texts.rows()]
+    for dtype in ("int64", "float64") if "_" not in "".join(cells) else ():
+        with suppress(ValueError, OverflowError):
+            return Column(dtype, np.array(cells).astype(dtype))
+    return None
 
 
 def is_one_hot(labels: Array, axis: int) -> bool:

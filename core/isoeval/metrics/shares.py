@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.base.columns import TEXT_DTYPES, TEXT_LIST, Column, join
+from isoeval.base.columns import TEXT_DTYPES, TEXT_LIST, Column, Field, join
 from isoeval.base.errors import MetricError
 from isoeval.base.host import Array, as_numbers
 from isoeval.metrics import reductions
 from isoeval.metrics.definitions import BY_CLASS, Metric, describe
 from isoeval.metrics.fields import choose
-from isoeval.metrics.reading import Reading, label_axis, settle_reading, shapes_differ
+from isoeval.metrics.reading import Reading, label_axis, numbers_in, settle_reading, shapes_differ
 from isoeval.metrics.scores import Scores
 from isoeval.metrics.tokens import CountedTokens
 from isoeval.store.sections import SHARES
@@ -70,6 +70,10 @@ class Scorer:
         if isinstance(output, Column) and output.dtype == "str" and self._classes and label.dtype not in TEXT_DTYPES:
             numbers = {name: number for number, name in enumerate(self._classes)}
             output = Column("int64", np.array([numbers.get(text.strip(), -1) for text in output.rows()]))
+        if label.dtype == "str" and output.dtype not in TEXT_DTYPES:
+            label = numbers_in(label) or label
+        elif output.dtype == "str" and label.field == Field("int64", ()):
+            label = Column.of_text("str", list(map(str, label.values.tolist())))
         if output.dtype in TEXT_DTYPES or label.dtype in TEXT_DTYPES:
             matches = self._of_text(output, label)
             return lambda: matches
