@@ -25,16 +25,19 @@ def results():
     noise = (random.normal(size=x.shape) * 10 ** random.normal(-6, 1.2, (1797, 1))).astype("float32")
     runs = [isoeval.evaluate(lambda x: {"logits": x, HOSTILE: x[:, 0]}, (x, labels), metrics="accuracy", batch_size=8)]
     runs += [isoeval.evaluate(lambda x: {"logits": x, HOSTILE: x[:, 0]}, (x + noise, labels), metrics="accuracy")]
+    data = {"x": x + 3 * np.eye(10)[labels], "labels": labels, "source": random.choice(["web", "app", HOSTILE], 1797)}
+    gated = [isoeval.evaluate(lambda x, k=k: x + k * np.sin(99 * x), data, keep="source") for k in (0, 0.5)]
     odd = [nn_of("torch").Sequential(OrderedDict({HOSTILE: nn_of("torch").Linear(10, 2)})) for _ in range(2)]
     return {
         "compare": isoeval.compare(*runs, check_inputs=False),
+        "gate": isoeval.compare(*gated, max_drop={"accuracy": 0.02}, by="source"),
         "locate": isoeval.locate(original, port, ports.TOKENS),
         "hostile": isoeval.locate(*odd, x[:2]),
     }
 
 
 def test_a_page_escapes_users_text_and_needs_nothing_from_elsewhere(results):
-    for name in ("compare", "hostile"):
+    for name in ("compare", "gate", "hostile"):
         page = results[name].to_html()
         assert ("&lt;script&gt;" in page, re.findall(r"<(?:script|img|link)|url\(|https?:", page)) == (True, [])
 
@@ -69,7 +72,7 @@ def luminance(colour):
 
 @pytest.mark.browser
 @pytest.mark.parametrize(("scheme", "width"), [("light", 900), ("dark", 900), ("light", 340), ("dark", 340)])
-@pytest.mark.parametrize("name", ["compare", "locate", "hostile"])
+@pytest.mark.parametrize("name", ["compare", "gate", "locate", "hostile"])
 def test_a_page_is_readable_and_starts_with_the_verdict(browser, results, name, scheme, width, tmp_path):
     (tmp_path / "page.html").write_text(results[name].to_html(), "utf-8")
     browser.execute_cdp_cmd(
@@ -84,7 +87,11 @@ def test_a_page_is_readable_and_starts_with_the_verdict(browser, results, name, 
             getComputedStyle(document.body).backgroundColor, all("body *").map(e => getComputedStyle(e).color),
             all(".bad .track i").map(e => e.offsetWidth)]"""
     )
-    assert (text.split()[0], overflow, HOSTILE in text) == ("DIFFERENT", 0, name != "locate")
+    assert (text.split()[0], overflow, HOSTILE in text) == (
+        "FAIL" if name == "gate" else "DIFFERENT",
+        0,
+        name != "locate",
+    )
     assert (luminance(page) > 0.5, max(bars) > 5) == (scheme == "light", True)
     for colour in set(colours):
         darker, lighter = sorted(map(luminance, (page, colour)))

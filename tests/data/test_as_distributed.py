@@ -157,7 +157,6 @@ def test_class_labels_and_images_of_a_hugging_face_dataset(tmp_path):
             evaluate(same, source, classes="red,green,blue", **options)
 
 
-@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 def test_an_estimator_gets_its_columns_by_name_and_its_scores_their_classes(file):
     from sklearn.linear_model import LogisticRegression
 
@@ -165,10 +164,29 @@ def test_an_estimator_gets_its_columns_by_name_and_its_scores_their_classes(file
     labels = np.where(features["age"] > features["debt"], 5, 1)
     estimator = LogisticRegression().fit(features, labels)
     data = file(features[["debt", "age", "income"]].assign(label=labels, note=3).to_csv(index=False))
-    for method in (estimator.predict, estimator.predict_proba):
+    for method in (estimator, estimator.predict, estimator.predict_proba):
         assert evaluate(method, data, metrics="accuracy").metrics == {"accuracy": estimator.score(features, labels)}
     with pytest.raises(DataError, match="fitted on the columns 'debt'"):
         evaluate(estimator.predict, features.rename(columns={"debt": "loans"}))
+
+
+def test_a_pipeline_gets_texts_and_missing_values_as_it_was_fitted(file):
+    from sklearn.compose import make_column_transformer
+    from sklearn.feature_extraction.text import CountVectorizer
+    from sklearn.impute import SimpleImputer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    data = file("home town,age,label\n" + "a,1,no\nb,,yes\n,3,yes\na,4,maybe\n" * 3)
+    frame = pd.read_csv(data)
+    columns = make_column_transformer((OneHotEncoder(), ["home town"]), (SimpleImputer(), ["age"]))
+    model = make_pipeline(columns, LogisticRegression()).fit(frame[["age", "home town"]], frame["label"])
+    run = evaluate(model, data, metrics="accuracy")
+    np.testing.assert_allclose(run.read("output"), model.predict_proba(frame[["age", "home town"]]))
+    assert run.metrics == {"accuracy": model.score(frame[["age", "home town"]], frame["label"])}
+    texts = make_pipeline(CountVectorizer(), LogisticRegression()).fit(["good", "bad"], ["yes", "no"])
+    assert evaluate(texts, file("text,label\nbad,no\ngood,yes\n"), metrics="accuracy").metrics == {"accuracy": 1}
 
 
 def test_python_objects_in_polars_and_coordinates_in_any_case(file):

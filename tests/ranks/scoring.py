@@ -41,6 +41,13 @@ def on_one_and_two(name, model, data, expected, **options):
         assert next(iter(run.metrics.values())) == pytest.approx(expected, rel=1e-5), (name, outputs, "resumed")
 
 
+def library_metrics():
+    sys.path.insert(0, str(Path(__file__).parents[2]))
+    from tests.metrics.test_libraries import check_values
+
+    check_values()
+
+
 def mean_iou():
     scores, labels = RANDOM.normal(size=(37, 3, 8, 8)).astype("float32"), RANDOM.integers(3, size=(37, 8, 8))
     labels[:, 0] = 255

@@ -49,7 +49,7 @@ class RanksLostError(RankError):
 
 
 class MismatchError(IsoevalError, AssertionError):
-    """``assert_same`` found a difference. Test runners show it as a failed assertion."""
+    """``assert_same`` found a difference, or a score missed its floor. Test runners show it as a failed assertion."""
 
 
 class IsoevalWarning(UserWarning):

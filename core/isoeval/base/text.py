@@ -75,3 +75,15 @@ def speed_text(speed: Any) -> str:
         return text
     except (LookupError, TypeError, ValueError):  # A writer's provenance is the user's own.
         return str(speed)
+
+
+def cell_text(value: object) -> str:
+    """Return a sample's value for a table."""
+    if type(value) is int and abs(value) >= 10_000:
+        return str(value) if abs(value) >= 10**9 else f"{value:,}"
+    return metric_text(value.decode(errors="backslashreplace") if isinstance(value, bytes) else value) or '""'
+
+
+def slice_text(key: object) -> str:
+    """Return a column's name or value, or those of several crossed columns."""
+    return " / ".join(map(cell_text, key if isinstance(key, (tuple, list)) else [key]))

@@ -9,17 +9,21 @@ from isoeval.cli.options import (
     DATA_HELP,
     SIDE_HELP,
     AllowGaps,
+    AtLeast,
     BatchAxis,
     BatchSize,
+    By,
     Classes,
     Debug,
     Device,
     Html,
     Inputs,
     Json,
+    Junit,
     Keep,
     Labels,
     Limit,
+    Markdown,
     Mask,
     Metrics,
     NoFloat32,
@@ -31,6 +35,7 @@ from isoeval.cli.options import (
     Quiet,
     axes_of,
     columns_of,
+    crossed,
     option,
     page_saver,
     switch,
@@ -58,6 +63,8 @@ def compare(
     max_drop: Annotated[
         list[str] | None, option("--max-drop", "METRIC=D", "Judge by this metric, which may drop by D. Repeatable.")
     ] = None,
+    at_least: AtLeast = None,
+    by: By = None,
     metric: Metrics = None,
     batch_size: BatchSize = None,
     device: Device = None,
@@ -73,6 +80,8 @@ def compare(
     allow_gaps: AllowGaps = False,
     quiet: Quiet = False,
     html: Html = None,
+    markdown: Markdown = None,
+    junit: Junit = None,
     json: Json = False,
     overlap: Overlap = None,
     mask: Mask = None,
@@ -82,10 +91,14 @@ def compare(
 ) -> None:
     """Check whether two runs or models agree."""
     with guarded(debug or context.obj):
-        from isoeval.cli.parsing import parse_drops, parse_fields, parse_tolerances
+        from isoeval.cli.parsing import parse_fields, parse_limits, parse_tolerances
         from isoeval.reports.comparison import report
 
-        save = page_saver(html)
+        save, save_markdown, save_junit = (
+            page_saver(html),
+            page_saver(markdown, "--markdown"),
+            page_saver(junit, "--junit"),
+        )
         result = isoeval.compare(
             reference,
             candidate,
@@ -94,7 +107,9 @@ def compare(
             fields=parse_fields(field or [], ignore or []),
             equal_nan=equal_nan,
             check_inputs=not no_check_inputs,
-            max_drop=parse_drops(max_drop or []),
+            max_drop=parse_limits(max_drop or [], "--max-drop"),
+            at_least=parse_limits(at_least or [], "--at-least"),
+            by=crossed(by),
             mask=False if no_mask else mask,
             check_float32=not no_check_float32,
             metrics=metric or (),
@@ -110,5 +125,7 @@ def compare(
             **columns_of(inputs, labels, no_labels, keep, outputs),
         )
         save(result.to_html)
+        save_markdown(result.to_markdown)
+        save_junit(result.to_junit)
     print_result(as_json(summaries.comparison_json(result)) if json else report(result, with_speed=True))
     raise typer.Exit(0 if result.passed else DIFFERENT)

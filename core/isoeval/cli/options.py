@@ -18,7 +18,7 @@ def switch(flag: str, text: str) -> Any:
 
 
 DATA_HELP = (
-    "A .csv, .tsv, .jsonl, .parquet, .npz or .npy file, a folder of images, or a file.py:name that gives the data."
+    "A table (.csv, .jsonl, .parquet and more), .npz or .npy file, a folder of images or shards, or file.py:name."
 )
 SIDE_HELP = "A run folder, an .npz or .npy file, or with --data a model file or file.py:name."
 
@@ -64,6 +64,9 @@ BatchAxis = Annotated[
     option("--batch-axis", "AXIS", "The axis that counts the samples; or NAME=AXIS, which is repeatable."),
 ]
 By = Annotated[list[str] | None, option("--by", "COLUMN", "Also each value of a kept column or label. Several cross.")]
+AtLeast = Annotated[list[str] | None, option("--at-least", "METRIC=V", "Fail if this metric is below V. Repeatable.")]
+Markdown = Annotated[str | None, option("--markdown", "FILE", "Also write a summary for a pull request.")]
+Junit = Annotated[str | None, option("--junit", "FILE", "Also write JUnit XML for CI.")]
 Html = Annotated[str | None, option("--html", "FILE", "Also write the report as a page.")]
 
 
@@ -103,19 +106,20 @@ def axes_of(texts: list[str] | None) -> int | dict[str, int] | None:
     return axes.get("", axes or None)
 
 
-def page_saver(path: str | None) -> Callable[[Callable[[], str]], None]:
-    """Check up front that the HTML report can be written, and return a function that writes it."""
+def page_saver(path: str | None, flag: str = "--html") -> Callable[[Callable[[], str]], None]:
+    """Check up front that a report can be written, and return a function that writes it."""
     if path is None:
         return lambda page: None
     from isoeval.reports.pages import templates
     from isoeval.store.files import open_folder
 
-    templates()
-    file = as_path(path, "--html", isoeval.DataError)
+    if flag == "--html":
+        templates()
+    file = as_path(path, flag, isoeval.DataError)
     if file.is_dir() or not file.parent.is_dir():
-        raise isoeval.DataError(f"--html {path!r} is not a file in a folder that exists. Give one such as report.html.")
+        raise isoeval.DataError(f"{flag} {path!r} is not a file in a folder that exists. Give another path.")
 
     def save(page: Callable[[], str]) -> None:
-        open_folder(file.parent, "--html", sync=False).put(file.name, page().encode())
+        open_folder(file.parent, flag, sync=False).put(file.name, page().encode())
 
     return save

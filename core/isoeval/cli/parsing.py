@@ -63,14 +63,14 @@ def parse_pairs(texts: Sequence[str]) -> dict[str, str | None]:
     return {one: other or None for one, _, other in (text.partition("=") for text in texts)}
 
 
-def parse_drops(texts: Sequence[str]) -> dict[str, float] | None:
-    """Return the largest allowed drop of each named metric."""
+def parse_limits(texts: Sequence[str], flag: str) -> dict[str, float] | None:
+    """Return the limit of each named metric."""
     try:
         drops = {name: float(drop) for name, _, drop in (text.rpartition("=") for text in texts)}
     except ValueError:
         drops = {"": 0.0}
     if "" in drops:
-        raise DataError("--max-drop takes a metric and a number, such as accuracy=0.005.")
+        raise DataError(f"{flag} takes a metric and a number, such as accuracy=0.5.")
     if len(drops) < len(texts):
-        raise DataError("--max-drop names a metric twice. Give one limit for each.")
+        raise DataError(f"{flag} names a metric twice. Give one limit for each.")
     return drops or None

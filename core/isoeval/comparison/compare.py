@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from isoeval.base.closeness import Tolerance, parse_tolerance
 from isoeval.base.errors import DataError
 from isoeval.base.sizes import whole_number
 from isoeval.base.text import quoted
-from isoeval.comparison.gates import checked_limits
+from isoeval.comparison.gates import Limits
 from isoeval.comparison.live import LiveSide, judge_modules, with_randomness_noted
 from isoeval.comparison.pairing import FieldChoice
 from isoeval.comparison.results import Comparison
@@ -22,6 +22,7 @@ from isoeval.evaluation.evaluate import evaluation_of
 from isoeval.evaluation.pipeline import run_evaluation
 from isoeval.evaluation.storing import Destination
 from isoeval.metrics.definitions import is_built_in_name, resolve_metrics
+from isoeval.metrics.floors import checked_limits
 from isoeval.ranks.finding import find_group
 from isoeval.ranks.group import TIMEOUT
 from isoeval.tensors.leaves import copy_tensors
@@ -58,6 +59,8 @@ def compare(
     equal_nan: bool = False,
     check_inputs: bool = True,
     max_drop: Mapping[str, float] | None = None,
+    at_least: Mapping[str, float] | None = None,
+    by: str | Sequence[str] | None = None,
     mask: str | bool | None = None,
     check_float32: bool = True,
     **options: Any,
@@ -76,6 +79,8 @@ def compare(
         check_inputs: Whether to fail if the two runs had different inputs.
         max_drop: A quality gate: for each named metric, the maximum drop (for a loss, the maximum rise). The comparison
             then requires these limits and the same samples and labels, instead of equal outputs.
+        at_least: A gate too: for each named metric, the candidate's lowest value.
+        by: A kept column or label, or a list of them to cross. A gate's limits then apply to each slice too.
         mask: The name of the input that is 1 at real positions and 0 at padding. Padding is not compared. By default
             ``attention_mask``, where its shape fits; False disables masking.
         check_float32: Whether to also compare two modules in float32 on a few samples, if either computes in lower
@@ -104,10 +109,13 @@ def compare(
     if models and data is None:
         raise DataError(f"The {models[0]} is a model, so it needs data to run on. Give data= or --data.")
     sides = {role: open_side(side, role) for role, side in given.items() if role not in models}
-    drops = None if max_drop is None else checked_limits(max_drop)
+    falls, floors = checked_limits(max_drop, "max_drop"), checked_limits(at_least, "at_least")
+    drops = {name: Limits(falls.get(name), floors.get(name)) for name in {**falls, **floors}}
+    if by is not None and not drops:
+        raise DataError("by= applies a gate's limits to each slice. Give max_drop= or at_least= too.")
     if drops and (tolerance is not None or not (fields is None or isinstance(fields, Mapping))):
         raise DataError(
-            "With max_drop the outputs are not compared, so there is no use for a tolerance or a list of fields. "
+            "In a gate the outputs are not compared, so there is no use for a tolerance or a list of fields. "
             "Give one of the two."
         )
     metrics = options["metrics"] = resolve_metrics(options.get("metrics"))
@@ -130,7 +138,7 @@ def compare(
         sides[role] = Side(title_of(given[role], role), run)
         live[role] = LiveSide(sides[role], job, readings.__next__)
     only = None if limit is None else sides[(models or ["reference"])[0]].run.index[:limit]
-    criteria = Criteria(limits, fields, equal_nan, check_inputs, mask, drops, metrics, only, len(models) == 2)
+    criteria = Criteria(limits, fields, equal_nan, check_inputs, mask, drops, metrics, only, len(models) == 2, by=by)
     if len(models) == 2 and check_float32 and not drops:
         result = judge_modules(list(live.values()), criteria)
     else:

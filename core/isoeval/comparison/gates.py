@@ -1,18 +1,18 @@
-"""The ``max_drop`` quality gate: whether the candidate's metrics dropped by more than is allowed."""
+"""The quality gate: whether the candidate's metrics are within their limits, and which samples broke."""
 
 from __future__ import annotations
 
-import math
-import numbers
+import dataclasses
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoeval.base.errors import DataError, MetricError
-from isoeval.base.host import Array, as_numbers, is_float
+from isoeval.base.errors import MetricError
+from isoeval.base.host import Array
 from isoeval.comparison.results import MetricComparison
 from isoeval.comparison.sides import Side
 from isoeval.evaluation.run import sections_of
@@ -26,22 +26,33 @@ from isoeval.metrics.definitions import (
     recorded_texts,
 )
 from isoeval.metrics.fields import choose, labels_among, naming, outputs_among
+from isoeval.metrics.floors import check_floor, not_finite, one_number
 from isoeval.metrics.intervals import paired_interval
-from isoeval.metrics.scoring import built_in_states, classes_of, external_value, metrics_for
-from isoeval.metrics.totals import ClassShares, Shares
+from isoeval.metrics.resampling import Resampled
+from isoeval.metrics.scorecards import described, plain_outputs, predictions
+from isoeval.metrics.scoring import (
+    By,
+    built_in_states,
+    classes_of,
+    external_value,
+    metrics_for,
+    resampled_of,
+    slices_of,
+    values_of,
+)
+from isoeval.metrics.shares import sharing
+from isoeval.metrics.totals import Shares
 
+_BROKEN_SHOWN = 20
 _FIELD_OPTIONS = ("output=", "label=", "axis=", "higher_is_better")
 _DIRECTION = re.compile(r",\s*higher_is_better=(?i:(true)|false)(?=,|$)")
 
 
-def checked_limits(max_drop: Any) -> dict[str, float]:
-    """Validate ``max_drop=``, and return the maximum drop of each metric."""
-    limits = max_drop.values() if isinstance(max_drop, Mapping) else [None]
-    if not limits or not all(isinstance(limit, numbers.Real) and math.isfinite(limit) for limit in limits):
-        raise DataError(
-            f"max_drop= takes a dict of numbers by metric, such as {{'accuracy': 0.005}}, not {max_drop!r}."
-        )
-    return {str(name): float(limit) for name, limit in max_drop.items()}
+class Limits(NamedTuple):
+    """What a gate allows one metric."""
+
+    max_drop: float | None
+    at_least: float | None
 
 
 def labels_read(names: Iterable[str], given: Mapping[str, Metric], side: Side, other: Side) -> list[str]:
@@ -55,41 +66,117 @@ def labels_read(names: Iterable[str], given: Mapping[str, Metric], side: Side, o
     return [name for name, full in side.fields.items() if full in labels]
 
 
+class _Measured(NamedTuple):
+    """A metric on one side. Without ``metric`` only its stored value is known."""
+
+    side: Side
+    metric: Metric | None
+    value: float
+    shares: Shares | Resampled | None
+    not_finite: Array
+
+
 def gate(
-    name: str, limit: float, given: Mapping[str, Metric], sides: tuple[Side, Side], index: Array
+    name: str, limits: Limits, given: Mapping[str, Metric], sides: tuple[Side, Side], index: Array, by: By | None
 ) -> MetricComparison:
     """Compare one metric on the samples that both sides have. ``given`` holds the metrics passed to ``compare``."""
     metrics = [_metric_of(name, given, side, other) for side, other in (sides, sides[::-1])]
-    shares: list[Any] = []
-    values, broken = [], []
-    for side, metric in zip(sides, metrics, strict=True):
-        rows = sections_of(side.run)
-        if metric is None:
-            values.append(_stored_value(name, side, len(index)))
-        elif is_built_in(metric):
-            if limit >= 1 and metric.fn not in LOSSES:
-                raise MetricError(
-                    f"{name!r} cannot drop by more than {limit:g}. Give a fraction: 0.01 for one point in 100."
-                )
-            metrics_for({name: metric}, rows, side.run.provenance)
-            state = built_in_states(rows, index, {name: metric}, classes_of(side.run.provenance))[name]
-            values.append(state.compute())
-            shares.append(state.shares())
-        else:
-            values.append(external_value(name, metric, rows, index))
-        broken.append(_not_numbers(name, metric, side, index, shares[-1] if metric and is_built_in(metric) else None))
-        if isinstance(values[-1], bool) or not isinstance(values[-1], (int, float)):
-            raise MetricError(
-                f"max_drop needs a metric that is one number, and {name!r} is a {type(values[-1]).__name__}."
-            )
-    is_loss = not _is_higher_better(name, metrics, sides)
-    flips: tuple[int | None, int | None] = None, None
-    if len(shares) == 2 and (before := shares[0].are_right()) is not None:
-        after = shares[1].are_right()
-        flips = int(np.sum(before & ~after)), int(np.sum(after & ~before))
-    not_numbers = int(np.sum(broken[0])), int(np.sum(broken[1] & ~broken[0]))
-    interval = paired_interval(*shares) if len(shares) == 2 else None
-    return MetricComparison(name, values[0], values[1], limit, is_loss, interval, *flips, *not_numbers)
+    if (metric := metrics[0]) and is_built_in(metric) and (limits.max_drop or 0) >= 1 and metric.fn not in LOSSES:
+        raise MetricError(
+            f"{name!r} cannot drop by more than {limits.max_drop:g}. Give a fraction: 0.01 for one point."
+        )
+    if limits.at_least is not None:
+        check_floor(name, metric, limits.at_least)
+    is_loss = not _is_higher_better(name, metrics, sides, has_floor=limits.at_least is not None)
+    pair = [_measured(name, own, side, index) for side, own in zip(sides, metrics, strict=True)]
+
+    def compared(pair: list[_Measured]) -> MetricComparison:
+        before, after = pair
+        flips: list[Any] = [None, None]
+        rights = [None if isinstance(one.shares, Resampled | None) else one.shares.are_right() for one in pair]
+        if rights[0] is not None and rights[1] is not None:
+            flips = [np.sum(rights[0] & ~rights[1]).item(), np.sum(rights[1] & ~rights[0]).item()]
+        interval = paired_interval(before.shares, after.shares) if before.shares and after.shares else None
+        broken = int(before.not_finite.sum()), int(np.sum(after.not_finite & ~before.not_finite))
+        figures = before.value, after.value, limits.max_drop, is_loss, interval, flips[0], flips[1], *broken
+        return MetricComparison(name, *figures, at_least=limits.at_least, samples=len(before.not_finite))
+
+    cells = {} if by is None else slices_of(sections_of(sides[0].run), index, by)
+    slices = {
+        key: compared([_slice(name, one, index, at, f"{by} is {key!r}") for one in pair]) for key, at in cells.items()
+    }
+    failing = [cells[key] for key, found in slices.items() if not found.passed]
+    return dataclasses.replace(compared(pair), slices=slices, broken=_broken(name, pair, index, failing))
+
+
+def _measured(name: str, metric: Metric | None, side: Side, index: Array) -> _Measured:
+    rows, shares = sections_of(side.run), None
+    if metric is None:
+        value = _stored_value(name, side, len(index))
+    elif is_built_in(metric):
+        metrics_for({name: metric}, rows, side.run.provenance)
+        state = built_in_states(rows, index, {name: metric}, classes_of(side.run.provenance))[name]
+        value, shares = state.compute(), state.shares()
+    elif not outputs_among(rows.all_fields) and name in _stored(side):
+        metric, value = None, _stored_value(name, side, len(index))
+    else:
+        value = external_value(name, metric, rows, index)
+    value, broken = one_number(name, value), not_finite(name, metric, rows, index, shares)
+    resampled = None if shares or metric is None else resampled_of(name, metric, rows, index)
+    return _Measured(side, metric, value, shares or resampled, broken)
+
+
+def _slice(name: str, whole: _Measured, index: Array, places: Array, where: str) -> _Measured:
+    if whole.metric is None:
+        raise MetricError(
+            f"Only the stored value of {name!r} is known, not its slices. Give it with metrics= or --metric."
+        )
+    known = {} if isinstance(whole.shares, Resampled | None) else {name: whole.shares}
+    value = values_of({name: whole.metric}, known, sections_of(whole.side.run), index, places, where)[name]
+    shares = whole.shares and whole.shares.take(places)
+    return whole._replace(value=one_number(name, value), shares=shares, not_finite=whole.not_finite[places])
+
+
+def _broken(name: str, pair: list[_Measured], index: Array, first: list[Array]) -> tuple[dict[str, Any], ...]:
+    """Return the samples that got worse by most, those of the slices ``first`` before the others."""
+    before, after = (one.shares.losses() if one.shares else None for one in pair)
+    with np.errstate(invalid="ignore"):
+        growth = np.zeros(len(index)) if before is None or after is None else np.nan_to_num(after - before)
+    growth[pair[1].not_finite & ~pair[0].not_finite] = np.inf
+    worse = np.flatnonzero(growth > 0)
+    is_later = ~np.isin(worse, np.concatenate([worse[:0], *first]))
+    chosen = index[worse[np.lexsort((-growth[worse], is_later))][:_BROKEN_SHOWN]]
+    names = classes_of(pair[0].side.run.provenance) or []
+    samples = [
+        {"index": int(n), **own}
+        for n, own in zip(chosen, described(sections_of(pair[0].side.run), chosen, names), strict=True)
+    ]
+    for role, one in zip(("reference", "candidate"), pair, strict=True) if samples else ():
+        for sample, predicted in zip(samples, _predictions(name, one, chosen, names), strict=False):
+            sample[role] = predicted
+    return tuple(samples)
+
+
+def _predictions(name: str, one: _Measured, index: Array, names: list[str]) -> list[Any]:
+    rows, metric = sections_of(one.side.run), one.metric
+    if metric is not None and metric.fn not in ("mse", "mae"):
+        fields: Any = {
+            "output": metric.output,
+            "label": metric.label,
+            "axis": metric.axis,
+            "threshold": metric.threshold,
+        }
+        confusion = (
+            dataclasses.replace(sharing(metric), fn="confusion")
+            if is_built_in(metric)
+            else Metric("confusion", **fields)
+        )
+        with suppress(MetricError):
+            ordered = np.sort(index)
+            shares = built_in_states(rows, ordered, {name: confusion}, names or None)[name].shares()
+            if shares.column.field.shape == (1, 5):
+                return predictions(shares.take(np.searchsorted(ordered, index)), names)
+    return plain_outputs(rows, index, metric and metric.output)
 
 
 def _metric_of(name: str, given: Mapping[str, Metric], side: Side, other: Side) -> Metric | None:
@@ -130,7 +217,7 @@ def _stored_value(name: str, side: Side, samples: int) -> Any:
     return _stored(side)[_DIRECTION.sub("", name)]
 
 
-def _is_higher_better(name: str, metrics: list[Metric | None], sides: tuple[Side, Side]) -> bool:
+def _is_higher_better(name: str, metrics: list[Metric | None], sides: tuple[Side, Side], has_floor: bool) -> bool:
     """Return the direction that a metric's definition, its options or its name in the gate state."""
     bare, stated = _DIRECTION.sub("", name), {bool(match[1]) for match in _DIRECTION.finditer(name)}
     stated |= {directions_of(metric)[direction_key()] for metric in metrics if metric is not None}  # type: ignore[misc]
@@ -138,30 +225,11 @@ def _is_higher_better(name: str, metrics: list[Metric | None], sides: tuple[Side
         for own, text in recorded_texts(side.run.provenance).items():
             key, options = direction_key("" if own == bare else bare), text.split(",")
             stated |= {way for way in (True, False) if f"{key}={way}" in options}
-    if len(stated := stated - {None}) != 1:
+    if has_floor and False in stated:
+        raise MetricError(f"A lower {bare!r} is better, so a floor would pass the worst models. Give it a max_drop.")
+    if len(stated := stated - {None} or {True} & {has_floor}) != 1:
         raise MetricError(
             f"{'It is stated both ways' if stated else 'Nothing says'} whether a higher {bare!r} is better. Give "
             f"Metric(..., higher_is_better=False) or True, or gate on the name '{bare},higher_is_better=False' or True."
         )
     return stated.pop()
-
-
-def _not_numbers(name: str, metric: Metric | None, side: Side, index: Array, shares: Shares | None) -> Array:
-    """Return, per sample, whether the outputs that a metric reads have a NaN, or an infinity as their highest value."""
-    rows = sections_of(side.run)
-    chosen: Any = metric and metric.output
-    fields = outputs_among(rows.all_fields)
-    if fields and metric is not None and (chosen or is_built_in(metric)):
-        with naming(name):
-            fields = [
-                choose("output", one, rows.all_fields) for one in (chosen if isinstance(chosen, tuple) else [chosen])
-            ]
-    found = shares.are_undecided() if isinstance(shares, ClassShares) else np.zeros(len(index), bool)
-    # With more axes, a NaN may be at a position that does not count. The shares know which do.
-    kinds = {field: rows.all_fields[field] for field in fields}
-    fields = [f for f, kind in kinds.items() if is_float(kind.dtype) and len(kind.shape) < 2 and all(kind.shape)]
-    for indices, columns in rows.windows(fields, index) if fields else ():
-        for column in columns.values():
-            highest = as_numbers(np.asarray(column.rows())).reshape(len(indices), -1).max(axis=1)
-            found[np.searchsorted(index, indices)] |= ~np.isfinite(highest)
-    return found

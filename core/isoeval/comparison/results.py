@@ -8,6 +8,7 @@ from typing import Any
 
 from isoeval.base.closeness import Tolerance
 from isoeval.base.columns import Field
+from isoeval.metrics.floors import reaches
 
 
 @dataclass(frozen=True)
@@ -65,23 +66,26 @@ class FieldComparison:
 
 @dataclass(frozen=True)
 class MetricComparison:
-    """The comparison of one ``max_drop`` metric, on the samples that both sides have.
+    """The comparison of one metric of a gate, on the samples that both sides have.
 
     Attributes:
         max_drop: The largest drop allowed; for a loss, the largest rise.
         lower_is_better: Whether the metric is a loss.
-        interval: The 95% confidence interval of the difference. None for a metric that is not built in.
+        interval: The 95% confidence interval of the difference. None if only stored values are known.
         became_wrong: How many samples the reference gets right and the candidate wrong. None for a loss.
         became_right: How many samples the reference gets wrong and the candidate right.
         reference_not_finite: In how many samples the reference's outputs are NaN or infinite.
         became_not_finite: In how many others the candidate's are. Any of these fails the gate.
         direction_known: Always true: a gate of unknown direction is refused.
+        at_least: The candidate's floor.
+        slices: With ``by``, the same result for each slice. Every one must pass.
+        broken: Up to 20 samples that got worse: each one's index, labels, kept columns and two predictions.
     """
 
     name: str
     reference: float
     candidate: float
-    max_drop: float
+    max_drop: float | None
     lower_is_better: bool
     interval: tuple[float, float] | None
     became_wrong: int | None
@@ -89,6 +93,10 @@ class MetricComparison:
     reference_not_finite: int = 0
     became_not_finite: int = 0
     direction_known: bool = True
+    at_least: float | None = None
+    samples: int = 0
+    slices: dict[Any, MetricComparison] = field(default_factory=dict, hash=False)
+    broken: tuple[dict[str, Any], ...] = field(default=(), hash=False)
 
     @property
     def difference(self) -> float:
@@ -105,12 +113,22 @@ class MetricComparison:
         """Whether both values are finite and the drop is within the limit, allowing for their rounding."""
         rounding = 4 * math.ulp(max(abs(self.reference), abs(self.candidate)))
         drop = self.difference if self.lower_is_better else -self.difference
-        return drop <= self.max_drop + rounding and math.isfinite(drop)
+        return self.max_drop is None or (drop <= self.max_drop + rounding and math.isfinite(drop))
+
+    @property
+    def reaches_floor(self) -> bool:
+        """Whether the candidate's value is at least its floor, if it has one."""
+        return self.at_least is None or reaches(self.candidate, self.at_least)
+
+    @property
+    def meets_limits(self) -> bool:
+        """Whether the values meet both limits, and no output has become NaN or infinite. It ignores the slices."""
+        return self.is_within_limit and self.reaches_floor and not self.became_not_finite
 
     @property
     def passed(self) -> bool:
-        """Whether the drop is within the limit, and no output has become NaN or infinite."""
-        return self.is_within_limit and not self.became_not_finite
+        """Whether the metric meets its limits, on all samples and in every slice."""
+        return self.meets_limits and all(own.passed for own in self.slices.values())
 
 
 @dataclass(frozen=True)
@@ -163,6 +181,18 @@ class Comparison:
         from isoeval.reports.pages import comparison_page
 
         return comparison_page(self)
+
+    def to_markdown(self) -> str:
+        """Return a summary for a pull request."""
+        from isoeval.reports import checks
+
+        return checks.markdown(checks.comparison_summary(self))
+
+    def to_junit(self) -> str:
+        """Return JUnit XML, with a test case for each gate and field."""
+        from isoeval.reports import checks
+
+        return checks.junit(checks.comparison_summary(self))
 
     def __bool__(self) -> bool:
         return self.passed

@@ -14,7 +14,7 @@ from isoeval.base.host import Array
 from isoeval.base.text import counted, first_few, some_quoted
 from isoeval.base.trees import is_unnamed
 from isoeval.comparison.fields import FieldReader, compare_field
-from isoeval.comparison.gates import gate, labels_read
+from isoeval.comparison.gates import Limits, gate, labels_read
 from isoeval.comparison.inputs import check_inputs_of
 from isoeval.comparison.limits import Limit, Stated, limits_of
 from isoeval.comparison.masks import Mask, mask_axis, masks_of, may_be_features
@@ -24,6 +24,7 @@ from isoeval.comparison.results import Comparison, FieldComparison
 from isoeval.comparison.sides import Side
 from isoeval.data import digests
 from isoeval.metrics.definitions import Metric
+from isoeval.metrics.scoring import By
 from isoeval.models.precision import FULL, recorded_precision
 
 ROLES = ("reference", "candidate")
@@ -34,7 +35,7 @@ class Criteria:
     """The options of a comparison. The first attributes are the arguments of ``compare``.
 
     Attributes:
-        metrics: The metrics that ``max_drop`` may name.
+        metrics: The metrics that ``gates`` may name.
         only: The samples to compare, if not all.
         one_loader: Whether both sides are known to have had exactly the same data.
         precision: The precision that the sides computed in, if it is known more accurately than from their provenance.
@@ -46,12 +47,13 @@ class Criteria:
     equal_nan: bool = False
     check_inputs: bool = True
     mask: str | bool | None = None
-    max_drop: Mapping[str, float] | None = None
+    gates: Mapping[str, Limits] | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     only: Array | None = None
     one_loader: bool = False
     precision: str | None = None
     measured: Mapping[str, float] = field(default_factory=dict)
+    by: By | None = None
 
     @property
     def names_all_fields(self) -> bool:
@@ -60,7 +62,7 @@ class Criteria:
 
 def judge(reference: Side, candidate: Side, criteria: Criteria) -> Comparison:
     """Compare two sides, sample by sample."""
-    sides, only, drops = dict(zip(ROLES, (reference, candidate), strict=True)), criteria.only, criteria.max_drop
+    sides, only, drops = dict(zip(ROLES, (reference, candidate), strict=True)), criteria.only, criteria.gates
     indices = {role: side.run.index if only is None else _common(side.run.index, only) for role, side in sides.items()}
     index = _common(*indices.values())
     problems = list(_sample_problems(sides, indices, index))
@@ -104,7 +106,8 @@ def judge(reference: Side, candidate: Side, criteria: Criteria) -> Comparison:
     )
     if drops:
         gates = {
-            name: gate(name, drop, criteria.metrics, (reference, candidate), index) for name, drop in drops.items()
+            name: gate(name, drop, criteria.metrics, (reference, candidate), index, criteria.by)
+            for name, drop in drops.items()
         }
         problems += [f"the candidate lacks the labels {n!r}" for n in labels if n not in fields and len(labels) == 1]
         others = {name: values for name, values in metrics.items() if name not in gates}

@@ -68,18 +68,16 @@ class ModelClasses(NamedTuple):
 
 
 def object_of(model: Callee) -> Any:
-    """Return the module that a model is, or the object that it is a method of, else None."""
-    return model.module if model.module is not None else getattr(getattr(model, "source", None), "__self__", None)
+    """Return the module or the function that a model is, whose attributes may declare its columns and classes."""
+    return model.module if model.module is not None else getattr(model, "source", None)
 
 
 def classes_of_model(model: Callee) -> ModelClasses | None:
-    """Return the ``classes_`` of an estimator that gives scores, or the ``id2label`` of a module's config."""
-    owner, method = object_of(model), getattr(getattr(model, "source", None), "__name__", None)
-    if method in ("predict_proba", "predict_log_proba", "decision_function"):
-        classes = getattr(owner, "classes_", ())
-        return ModelClasses(class_names(classes), True) if getattr(classes, "ndim", None) == 1 else None
+    """Return the ``classes_`` that a function declares, or the ``id2label`` of a module's config."""
+    if getattr(classes := getattr(object_of(model), "classes_", ()), "ndim", None) == 1:
+        return ModelClasses(class_names(classes), True)
     with suppress(AttributeError, DataError):
-        return ModelClasses(class_names(owner.config.id2label), False)
+        return ModelClasses(class_names(object_of(model).config.id2label), False)
     return None
 
 
@@ -123,6 +121,8 @@ class ClassNumbers:
             return Column.of_arrays("int64", [self._numbered(field, row, [index] * len(row)) for row, index in rows])
         if labels.dtype == "str":
             return Column("int64", self._numbered(field, labels.rows(), indices))
+        if labels.dtype == "bool" and {"False", "True"} == set(self.names):
+            return Column("int64", np.where(labels.values, self._numbers["True"], self._numbers["False"]))
         if self._are_numerals and labels.field.shape in ((), (1,)) and labels.dtype != "bytes":
             names = [self._name_of(value) for value in as_numbers(labels.values).ravel().tolist()]
             return Column("int64", self._numbered(field, names, indices).reshape(labels.values.shape))

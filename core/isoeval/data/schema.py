@@ -116,6 +116,9 @@ class Schema:
             data = {**data, **result} if by_keyword and isinstance(data, Mapping) else data
             inputs = dict(result) if by_keyword else dict(enumerate(result if type(result) is tuple else [result]))
             inputs = {key: _stacked(value) for key, value in inputs.items()}
+            if by_keyword and "labels" in inputs and not parts.labels and options.roles.labels != ():
+                is_input = any(spec.name == "labels" for spec in options.model.inputs)
+                parts = parts._replace(labels={"labels": inputs["labels"] if is_input else inputs.pop("labels")})
         samples_first = inputs
         if options.axes:
             samples_first, inputs = self._in_both_layouts(inputs, rows, batch.stacked and options.preprocess is None)

@@ -150,17 +150,15 @@ def _in_fitted_order(roles: Roles, columns: dict[str, str], options: DataOptions
             f"The model was fitted on the columns {first_few(map(repr, missing), len(missing))}, which the data lacks. "
             "Rename its columns, or name them in the model's order with inputs= or --input."
         )
-    return dataclasses.replace(roles, inputs={name: name for name in fitted}, stacks=True)
+    return dataclasses.replace(roles, inputs={name: name for name in fitted}, by_keyword=True)
 
 
 def _with_inputs(table: Table, columns: dict[str, str], roles: Roles, options: DataOptions) -> Roles:
     """Return the roles, with the inputs chosen where the columns are not simply the parameters."""
-    if roles.stacks:
-        return roles
     layout, parameters = settle_layout(columns, roles), roles.parameters
     inputs = layout.split(columns).inputs
     texts = [name for name, column in inputs.items() if not table.is_numeric(column)]
-    if len(inputs) == 1:
+    if len(inputs) == 1 and not (roles.by_keyword and roles.parameters.any_keyword):
         # A data frame's one column goes as it is, like any array.
         takes_rows = len(options.model.table_input("float64").shape or ()) == 2 and options.preprocess is None
         return dataclasses.replace(roles, stacks=takes_rows and not texts and table.path is not None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from isoeval.base.columns import Field, Rows
-from isoeval.base.errors import DataError, IsoevalWarning, UnsupportedError
+from isoeval.base.errors import DataError, IsoevalWarning, MismatchError, UnsupportedError
 from isoeval.base.host import Array, as_numbers
 from isoeval.base.paths import PathLike
 from isoeval.base.sizes import whole_number
 from isoeval.base.text import counted, first_few, quoted
 from isoeval.evaluation.padding import padded
 from isoeval.metrics.definitions import Metrics
-from isoeval.metrics.scoring import score
+from isoeval.metrics.scorecards import score
 from isoeval.store.files import open_folder
 from isoeval.store.manifest import Manifest
 from isoeval.store.reader import read_folder
@@ -87,23 +87,32 @@ class Run:
             columns[name] = as_numbers(np.asarray(rows)) if flat else pandas.Series(list(rows), self.index, kind)
         return pandas.DataFrame(columns, pandas.Index(self.index, name="index", copy=True))
 
-    def score(self, metrics: Metrics, *, by: str | Sequence[str] | None = None) -> dict[Any, Any]:
+    def score(
+        self,
+        metrics: Metrics = (),
+        *,
+        by: str | Sequence[str] | None = None,
+        at_least: Mapping[str, float] | None = None,
+    ) -> dict[Any, Any]:
         """Return metrics of the stored rows, by name. It needs no model, data or framework, and changes nothing.
 
         Args:
             metrics: Names, functions, metric objects or ``Metric`` objects, as ``evaluate`` takes them.
             by: A kept column or a label. The result is then a dict from each of that column's values to its metrics.
                 A list of columns crosses them, and the keys are tuples.
+            at_least: A floor for some metrics, also in each slice. A value that misses it raises ``MismatchError``.
 
         >>> import isoeval
         >>> data = {"x": [0, 1, 1, 0], "labels": [0, 1, 0, 0], "source": ["web", "web", "app", "app"]}
         >>> isoeval.evaluate(lambda x: x, data, keep="source").score("accuracy", by="source")
         {'app': {'accuracy': 0.5}, 'web': {'accuracy': 1.0}}
         """
+        if at_least and not self.complete:
+            raise MismatchError("FAIL  the run is incomplete. Resume it before it is gated.")
         if not self.complete and len(self):
             message = f"The run is incomplete, so its metrics are those of its {counted(len(self), 'sample')} so far."
             warnings.warn(message, IsoevalWarning, stacklevel=2)
-        return score(self._sections, self.index, self.provenance, metrics, by)
+        return score(self._sections, self.index, self.provenance, metrics, by, at_least)
 
     def verify(self) -> None:
         """Read every shard, and raise ``RunError`` for the first that is damaged."""

@@ -17,6 +17,7 @@ from isoeval.base.errors import MetricError
 from isoeval.base.references import is_factory, is_reference, referenced
 from isoeval.base.signatures import signature_of
 from isoeval.base.text import quoted
+from isoeval.metrics.libraries import LIBRARY_METRICS, LibraryMetric
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import owner_of
 
@@ -132,15 +133,14 @@ def resolve_metrics(metrics: Metrics | None) -> dict[str, Metric]:
 
 def describe(metric: Metric) -> str:
     """Return a metric and its options as text, to be stored. A built-in metric's text can be parsed back."""
-    words = [metric.fn if is_built_in(metric) else f"{_name_of(metric.fn)}()"]
+    is_named = isinstance(metric.fn, (str, LibraryMetric))
+    words = [_name_of(metric.fn) + ("" if is_named else "()")]
     for key in _OPTIONS[1:-1]:
         if (value := getattr(metric, key)) is not None and (key != "takes" or value != "scores"):
             words += [f"{key}={_text_of(item)}" for item in (value if isinstance(value, tuple) else [value])]
-    own = {**_settings_of(metric.fn), **metric.kwargs, **({} if is_built_in(metric) else directions_of(metric))}
+    own = {**_settings_of(metric.fn), **metric.kwargs, **({} if is_named else directions_of(metric))}
     texts = {key: _text_of(value) for key, value in own.items() if value is not None}
-    return ",".join(
-        [*words, *(f"{key}={text if is_built_in(metric) else _veiled(text)}" for key, text in texts.items())]
-    )
+    return ",".join([*words, *(f"{key}={text if is_named else _veiled(text)}" for key, text in texts.items())])
 
 
 def direction_key(member: str = "") -> str:
@@ -197,18 +197,22 @@ def recorded_texts(provenance: Mapping[str, Any]) -> dict[str, str]:
 
 
 def recorded_metrics(provenance: Mapping[str, Any]) -> dict[str, Metric]:
-    """Return the built-in metrics recorded in a run. Others are not loaded, since stored data must not run code."""
+    """Return a run's metrics that have names of ours. Others are not loaded, since stored data must not run code."""
     texts = recorded_texts(provenance)
     return {name: _resolve(text) for name, text in texts.items() if is_built_in_name(text.partition(",")[0])}
 
 
 def is_built_in_name(name: str) -> bool:
-    """Return whether a name is that of a built-in metric."""
-    return bool(_BUILT_IN.fullmatch(name))
+    """Return whether a name is that of a built-in metric, or of one that we get from its library."""
+    return bool(_BUILT_IN.fullmatch(name)) or name in LIBRARY_METRICS
 
 
 def _resolve(spec: Any) -> Metric:
     metric = spec if isinstance(spec, Metric) else _parse(spec) if isinstance(spec, str) else Metric(spec)
+    if isinstance(metric.fn, str) and (named := LIBRARY_METRICS.get(metric.fn)):
+        if unknown := [key for key in metric.kwargs if key not in named.options]:
+            raise MetricError(f"The metric {metric.fn} has no option {unknown[0]!r}. It has: {quoted(named.options)}.")
+        metric = dataclasses.replace(metric, fn=named)
     if isinstance(metric.fn, str) and not _BUILT_IN.fullmatch(metric.fn):
         metric = _load(metric.fn, metric)
     if inspect.isclass(metric.fn) and hasattr(metric.fn, "update"):
@@ -286,7 +290,8 @@ def _parsed_value(key: str, text: str) -> Any:
 def _load(text: str, given: Metric) -> Metric:
     if not is_reference(text):
         raise MetricError(
-            f"There is no metric {text!r}. Use accuracy, top5 (any k), {', '.join([*BY_CLASS, 'confusion', *LOSSES])}, "
+            f"There is no metric {text!r}. Use accuracy, top5 (any k), "
+            f"{', '.join([*BY_CLASS, 'confusion', *LOSSES, *LIBRARY_METRICS])}, "
             "one at a time, or give a function f(y_true, y_pred) as module:name."
         )
     kwargs = given.kwargs

@@ -13,18 +13,22 @@ import numpy as np
 
 from isoeval.base.columns import TEXT_DTYPES, Column, join
 from isoeval.base.errors import MetricError
-from isoeval.base.host import as_numbers
+from isoeval.base.host import Array, as_numbers
 from isoeval.base.signatures import signature_of
 from isoeval.base.text import summary_of
 from isoeval.metrics.arguments import ArgumentReader, Arguments, labels_come_first
-from isoeval.metrics.definitions import Metric, metric_backend
+from isoeval.metrics.definitions import Metric, direction_key, directions_of, metric_backend
 from isoeval.metrics.fields import naming
+from isoeval.metrics.libraries import LibraryMetric, Parts
 from isoeval.metrics.reading import stated_axis
+from isoeval.metrics.resampling import Resampled
 from isoeval.metrics.states import Fields
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.leaves import host_array
 
 _OBJECT_BYTES = 16 * 1024**2
+# A metric that reads more than this gets no interval, which would read it hundreds of times.
+RESAMPLED_BYTES = 64 * 1024**2
 
 
 def external_state(name: str, metric: Metric) -> ExternalState:
@@ -35,6 +39,7 @@ def external_state(name: str, metric: Metric) -> ExternalState:
 
 class _External:
     name: str
+    _metric: Metric
     _reader: ArgumentReader
 
     def needs(self, among: Collection[str]) -> list[str]:
@@ -42,6 +47,27 @@ class _External:
         with naming(self.name):
             names = self._reader.names(among)
         return list(dict.fromkeys(one for name in names for one in ([name] if isinstance(name, str) else name)))
+
+    def resampled(self, fields: Fields, samples: int) -> Resampled | None:
+        """Return the metric on any choice of these rows. None if they are too large, or grouped by a further column."""
+        arguments, fn = self._read(fields), self._metric.fn
+        columns = [column for a in arguments for column in (a.values() if isinstance(a, dict) else [a])]
+        if len(arguments) > 2 or sum(column.nbytes for column in columns) > RESAMPLED_BYTES:
+            return None
+        places, direction = np.arange(samples), directions_of(self._metric)[direction_key()]
+        if isinstance(fn, LibraryMetric) and fn.parts is not None:
+            parts: Parts = fn.parts(*map(_rows_of, arguments[::-1]), **self._metric.kwargs)
+            return Resampled(lambda at: float(parts.combine(parts.rows[at].sum(axis=0))), places, direction, True)
+
+        def compute(at: Array) -> Any:
+            return self._value_of(
+                [{n: c.take(at) for n, c in a.items()} if isinstance(a, dict) else a.take(at) for a in arguments]
+            )
+
+        return Resampled(compute, places, direction)
+
+    def _value_of(self, arguments: Arguments) -> Any:
+        raise NotImplementedError
 
     def _read(self, fields: Fields) -> Arguments:
         with naming(self.name):
@@ -76,6 +102,12 @@ class FunctionState(_External):
         with naming(self.name):
             return {self.name: plain(value)}
 
+    def _value_of(self, arguments: Arguments) -> Any:
+        try:
+            return plain(self._call(arguments))
+        except Exception as cause:
+            raise self._failure(cause) from cause
+
     def try_on(self, fields: Fields) -> None:
         """Try the function on one batch, and raise for a usage error. Ignore failures such as a missing class."""
         arguments = self._read({name: column.copy() for name, column in fields.items()})
@@ -85,7 +117,8 @@ class FunctionState(_External):
                 self._call(arguments)
             except Exception as cause:
                 hint = self._hint(_with_every_class(arguments))
-                if hint or (isinstance(cause, TypeError) and not _has_one_label(arguments)):
+                is_ours = isinstance(self._metric.fn, LibraryMetric)
+                if hint or (isinstance(cause, TypeError) and (is_ours or not _has_one_label(arguments))):
                     raise self._failure(cause, hint) from cause
 
     def works_on(self, output: Column, label: Column) -> bool:
@@ -115,7 +148,12 @@ class FunctionState(_External):
 
     def _hint(self, arguments: Arguments) -> str:
         """If the function fails on scores but works on probabilities or classes, return a hint to set ``takes``."""
-        if self._metric.takes != "scores" or len(arguments) != 2 or self._works(arguments):
+        if (
+            self._metric.takes != "scores"
+            or len(arguments) != 2
+            or isinstance(self._metric.fn, LibraryMetric)
+            or self._works(arguments)
+        ):
             return ""
         for takes in ("probabilities", "classes"):
             other = FunctionState(self.name, dataclasses.replace(self._metric, takes=takes, output=None, label=None))
@@ -177,6 +215,11 @@ class ObjectState(_External):
         value = self._guarded(self._copy.compute)
         with naming(self.name):
             return {self.name: plain(value)}
+
+    def _value_of(self, arguments: Arguments) -> Any:
+        self.reset()
+        self._feed([arguments])
+        return self.accumulate()[self.name]
 
     def try_on(self, fields: Fields) -> None:
         """Try the metric object on one batch, raising if that fails, and then reset it."""

@@ -1,4 +1,4 @@
-"""95% confidence intervals for a built-in metric, and for its difference between two runs of the same samples.
+"""95% confidence intervals for a metric, and for its difference between two runs of the same samples.
 
 The samples are assumed to be independent. Resampling is seeded, so reports are reproducible.
 """
@@ -11,6 +11,7 @@ from statistics import NormalDist
 import numpy as np
 
 from isoeval.base.host import Array
+from isoeval.metrics.resampling import RESAMPLES, Resampled
 from isoeval.metrics.totals import MeanShares, Shares
 
 Interval = tuple[float, float]
@@ -22,8 +23,11 @@ _GROUPS = 200
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def interval_of(shares: Shares) -> Interval | None:
+def interval_of(shares: Shares | Resampled) -> Interval | None:
     """Return a scalar metric's interval: Wilson's if each sample is one hit or miss, else a bootstrap interval."""
+    if isinstance(shares, Resampled):
+        found = _called_on_resamples([shares])
+        return found if found and found[0] < found[1] else None
     value, hits = shares.value(), _hits(shares)
     if not isinstance(value, float) or not math.isfinite(value) or len(shares.column) < 2:
         return None
@@ -40,8 +44,11 @@ def interval_of(shares: Shares) -> Interval | None:
     return max((middle - spread) / (1 + _Z**2 / count), 0.0), min((middle + spread) / (1 + _Z**2 / count), 1.0)
 
 
-def paired_interval(reference: Shares, candidate: Shares) -> Interval | None:
+def paired_interval(reference: Shares | Resampled, candidate: Shares | Resampled) -> Interval | None:
     """Return the paired interval of the candidate's value minus the reference's."""
+    if isinstance(reference, Resampled) or isinstance(candidate, Resampled):
+        sides = [side for side in (reference, candidate) if isinstance(side, Resampled)]
+        return _called_on_resamples(sides) if len(sides) == 2 else None
     difference, before, after = candidate.value() - reference.value(), _hits(reference), _hits(candidate)
     if not math.isfinite(difference) or len(reference.column) < 2:
         return None
@@ -55,6 +62,22 @@ def paired_interval(reference: Shares, candidate: Shares) -> Interval | None:
     rates = np.random.default_rng(_SEED).dirichlet([better + 0.5, worse + 0.5, len(after) - better - worse + 1], 20_000)
     low, high = np.quantile(rates[:, 0] - rates[:, 1], [0.025, 0.975]).tolist()
     return min(low, difference), max(high, difference)
+
+
+def _called_on_resamples(sides: list[Resampled]) -> Interval | None:
+    """Return the bootstrap interval of one side's value, or of the second's minus the first's."""
+    random, count = np.random.default_rng(_SEED), len(sides[0].places)
+
+    def at(rows: Array) -> float:
+        return sides[-1].value_at(rows) - (sides[0].value_at(rows) if len(sides) > 1 else 0)
+
+    if count < 2 or not math.isfinite(value := at(np.arange(count))):
+        return None
+    values = np.array([at(random.integers(count, size=count)) for _ in range(RESAMPLES)])
+    if len(values := values[np.isfinite(values)]) < 0.9 * RESAMPLES:
+        return None
+    low, high = _around(value, values, count)
+    return max(low, min(float(values.min()), value)), min(high, max(float(values.max()), value))
 
 
 def _unseen(samples: int) -> float:

@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from isoeval.base.columns import TEXT_DTYPES
-from isoeval.base.errors import MetricError
+from isoeval.base.errors import MetricError, MismatchError
 from isoeval.base.host import Array, as_numbers
-from isoeval.metrics.definitions import BY_CLASS, LOSSES, Metric, Metrics, is_built_in, recorded_metrics
-from isoeval.metrics.fields import labels_among
-from isoeval.metrics.intervals import Interval, interval_of
+from isoeval.base.text import printable
+from isoeval.metrics.definitions import (
+    BY_CLASS,
+    LOSSES,
+    Metric,
+    Metrics,
+    direction_key,
+    directions_of,
+    is_built_in,
+    recorded_metrics,
+)
+from isoeval.metrics.fields import choose, labels_among
+from isoeval.metrics.floors import Floor, check_floor, checked_limits, not_finite, one_number
+from isoeval.metrics.intervals import Interval, interval_of, paired_interval
+from isoeval.metrics.resampling import Resampled
 from isoeval.metrics.scoring import (
     By,
     StoredRows,
@@ -22,6 +36,7 @@ from isoeval.metrics.scoring import (
     classes_of,
     external_value,
     metrics_for,
+    resampled_of,
     slices_of,
     values_of,
 )
@@ -36,11 +51,20 @@ _MOST_CLASSES = 100_000
 
 @dataclass(frozen=True)
 class Scores:
-    """The metrics of some samples, with a 95% interval for each built-in one whose value is a number."""
+    """The metrics of some samples, with a 95% interval for each whose value is a number."""
 
     samples: int
     metrics: dict[str, Any]
     intervals: dict[str, Interval]
+
+
+class Standing(NamedTuple):
+    """A run's place among several by a metric, and the paired interval of its difference from the best."""
+
+    rank: int
+    metric: str
+    interval: Interval | None
+    beyond_chance: bool | None
 
 
 @dataclass(frozen=True)
@@ -51,7 +75,8 @@ class Scorecard:
         slices: The scores for each value of the column that was sliced by.
         classes: For each class among the labels: its name, support, precision, recall, f1 and iou.
         confusion: The counts by label and prediction, if each position has one label.
-        worst: The worst samples by the first built-in metric, each with its index, loss, labels and kept columns.
+        worst: The worst samples by the first metric that has a value for one, with their labels and kept columns.
+        first: What ranking needs: the first metric, its shares, and the samples' indices and labels.
     """
 
     run: str
@@ -62,6 +87,14 @@ class Scorecard:
     class_names: list[str]
     confusion: Array | None
     worst: list[dict[str, Any]]
+    floors: list[Floor]
+    first: tuple[Metric, Shares | Resampled | None, bytes]
+    standing: Standing | None = None
+
+    @property
+    def passed(self) -> bool:
+        """Whether the run has no floors, or is complete and reaches them."""
+        return not self.floors or (self.complete and all(floor.passed for floor in self.floors))
 
 
 def scorecard(
@@ -73,9 +106,11 @@ def scorecard(
     given: Metrics | None,
     by: By | None,
     worst: int,
+    at_least: Mapping[str, float] | None = None,
 ) -> Scorecard:
     """Score a run in one pass over its outputs. By default use the metrics that it was made with."""
     metrics = metrics_for(given, rows, provenance) if given else recorded_metrics(provenance)
+    limits = _add_floors(at_least, metrics, rows, provenance)
     if not metrics or not len(index):
         raise MetricError(f"{title!r} has no samples." if metrics else "Name a metric, such as --metric accuracy.")
     slices, names = {} if by is None else slices_of(rows, index, by), classes_of(provenance)
@@ -86,10 +121,10 @@ def scorecard(
     shares = {name: state.shares() for name, state in states.items()}
     values = {n: states[n].compute() if n in states else external_value(n, m, rows, index) for n, m in metrics.items()}
 
+    measured = {n: shares[n] if n in shares else resampled_of(n, m, rows, index) for n, m in metrics.items()}
+
     def scores(samples: int, values: dict[str, Any], places: Array | None) -> Scores:
-        own = {
-            name: shares[name] if places is None else shares[name].take(places) for name in metrics if name in shares
-        }
+        own = {name: part if places is None else part.take(places) for name, part in measured.items() if part}
         intervals = {name: interval_of(part) for name, part in own.items()}
         return Scores(samples, values, {name: interval for name, interval in intervals.items() if interval})
 
@@ -98,19 +133,89 @@ def scorecard(
     count = 0 if by_class is None else by_class.classes
     class_names = [*(names or ()), *map(str, range(len(names or ()), count))]
     has_matrix = by_class is not None and not by_class.is_multi_label and count <= MAX_CONFUSION_CLASSES
+    sliced = {key: values_of(metrics, shares, rows, index, at, f"{by} is {key!r}") for key, at in slices.items()}
+    labels = [
+        rows.column(name, index).values for name in labels_among(rows.all_fields) if not rows.all_fields[name].shape
+    ]
+    first = next(iter(metrics))
     return Scorecard(
         run=title,
         complete=complete,
         overall=scores(len(index), values, None),
-        slices={
-            key: scores(len(places), values_of(metrics, shares, rows, index, places, f"{by} is {key!r}"), places)
-            for key, places in slices.items()
-        },
+        slices={key: scores(len(places), sliced[key], places) for key, places in slices.items()},
         classes=[] if by_class is None else _classes(by_class, class_names),
         class_names=class_names,
         confusion=by_class.matrix() if by_class is not None and has_matrix else None,
-        worst=_worst(rows, index, shares, class_names, worst) if shares and worst else [],
+        worst=_worst(rows, index, measured, shares, class_names, worst) if worst else [],
+        floors=_floors(limits, metrics, shares, rows, index, values, sliced),
+        first=(metrics[first], measured[first], b"".join(array.tobytes() for array in (index, *labels))),
     )
+
+
+def score(
+    rows: StoredRows, index: Array, provenance: Mapping[str, Any], given: Metrics, by: By | None, at_least: Any
+) -> dict[Any, Any]:
+    """Return a dict by metric, or with ``by`` a dict of those by a column's value. Raise if one misses its floor."""
+    if not len(index):
+        raise MetricError("The run has no samples to score.")
+    metrics = metrics_for(given, rows, provenance)
+    limits = _add_floors(at_least, metrics, rows, provenance)
+    slices = {} if by is None else slices_of(rows, index, by)
+    states = built_in_states(rows, index, metrics, classes_of(provenance))
+    shares = {name: state.shares() for name, state in states.items() if slices or limits}
+    whole = [(name, metric) for name, metric in metrics.items() if by is None or name in limits]
+    values = {n: states[n].compute() if n in states else external_value(n, m, rows, index) for n, m in whole}
+    sliced = {key: values_of(metrics, shares, rows, index, at, f"{by} is {key!r}") for key, at in slices.items()}
+    if missed := [f for f in _floors(limits, metrics, shares, rows, index, values, sliced) if not f.passed]:
+        raise MismatchError("\n".join(printable(f"FAIL  {floor}") for floor in missed[:50]))
+    return values if by is None else sliced
+
+
+def _add_floors(
+    at_least: Any, metrics: dict[str, Metric], rows: StoredRows, provenance: Mapping[str, Any]
+) -> dict[str, float]:
+    """Return the floors, having added the metrics that only they name."""
+    limits = checked_limits(at_least, "at_least")
+    for name, limit in limits.items():
+        if name not in metrics:
+            (metrics[name],) = metrics_for(name, rows, provenance).values()
+        check_floor(name, metrics[name], limit)
+    return limits
+
+
+def _floors(
+    limits: Mapping[str, float],
+    metrics: Mapping[str, Metric],
+    shares: Mapping[str, Shares],
+    rows: StoredRows,
+    index: Array,
+    values: Mapping[str, Any],
+    sliced: Mapping[Any, Mapping[str, Any]],
+) -> list[Floor]:
+    floors = []
+    for name, limit in limits.items():
+        broken = int(not_finite(name, metrics[name], rows, index, shares.get(name)).sum())
+        floors.append(Floor(name, one_number(name, values[name]), limit, None, broken))
+        floors += [Floor(name, one_number(name, own[name]), limit, key) for key, own in sliced.items()]
+    return floors
+
+
+def ranked(cards: Sequence[Scorecard]) -> list[Scorecard]:
+    """Return several cards with their standings by the first metric, if it is one number of a known direction."""
+    name = next(iter(cards[0].overall.metrics))
+    values = [card.overall.metrics.get(name) for card in cards if next(iter(card.overall.metrics)) == name]
+    higher = directions_of(cards[0].first[0])[direction_key()]
+    numbers = [-value if higher else value for value in values if isinstance(value, (int, float))]
+    if len(numbers) < max(len(cards), 2) or higher is None:
+        return list(cards)
+    order = sorted(range(len(cards)), key=lambda place: (math.isnan(numbers[place]), numbers[place]))
+    _, best, samples = cards[order[0]].first
+    standings = {}
+    for rank, place in enumerate(order, 1):
+        _, own, own_samples = cards[place].first
+        interval = paired_interval(best, own) if rank > 1 and best and own and own_samples == samples else None
+        standings[place] = Standing(rank, name, interval, interval and not interval[0] <= 0 <= interval[1])
+    return [dataclasses.replace(card, standing=standings[place]) for place, card in enumerate(cards)]
 
 
 def _helpers(metrics: Mapping[str, Metric], rows: StoredRows, ranks_samples: bool) -> dict[str, Metric]:
@@ -142,29 +247,61 @@ def _classes(shares: ClassShares, names: list[str]) -> list[dict[str, Any]]:
 
 
 def _worst(
-    rows: StoredRows, index: Array, shares: Mapping[str, Shares], names: list[str], count: int
+    rows: StoredRows,
+    index: Array,
+    measured: Mapping[str, Shares | Resampled | None],
+    shares: Mapping[str, Shares],
+    names: list[str],
+    count: int,
 ) -> list[dict[str, Any]]:
-    losses = np.nan_to_num(next(iter(shares.values())).losses(), nan=np.inf, posinf=np.inf)
+    parts = sorted(filter(None, measured.values()), key=lambda part: isinstance(part, Resampled))
+    part, losses = next(((p, own) for p in parts if (own := p.losses()) is not None), (None, None))
+    if losses is None:
+        return []
+    losses = np.nan_to_num(losses, nan=np.inf, posinf=np.inf)
     margins = shares[_MARGIN].losses() if _MARGIN in shares else losses
     places = np.lexsort((-margins, -losses))[:count]
-    places = places[losses[places] > 0]
+    places = places[losses[places] > (losses.min() if isinstance(part, Resampled) else 0)]
     if not len(places):
         return []
-    samples: list[dict[str, Any]] = [{"index": int(index[place]), "loss": float(losses[place])} for place in places]
+    key, sign = ("value", -1) if isinstance(part, Resampled) and part.higher_is_better else ("loss", 1)
+    found = zip(places, described(rows, index[places], names), strict=True)
+    samples = [{"index": int(index[place]), key: sign * float(losses[place]), **own} for place, own in found]
+    if (confusion := shares.get(_CONFUSION)) and confusion.column.field.shape == (1, 5):
+        predicted = predictions(confusion.take(places), names)
+    else:
+        predicted = plain_outputs(rows, index[places], None)
+    return [{**sample, "predicted": one} for sample, one in zip(samples, predicted, strict=False)] or samples
+
+
+def described(rows: StoredRows, index: Array, names: Sequence[str]) -> list[dict[str, Any]]:
+    """Return some samples' labels and kept columns, where those are one value each."""
+    samples: list[dict[str, Any]] = [{} for _ in index]
     labels = labels_among(rows.all_fields)
-    for name, field in rows.all_fields.items():
+    for name, field in rows.all_fields.items() if samples else ():
         if (name in labels or name.startswith(("keep/", "inputs/"))) and field.shape in ((), (1,)):
-            values = rows.column(name, index[places]).rows()
-            values = values if isinstance(values, list) else as_numbers(values).ravel().tolist()
-            for sample, value in zip(samples, values, strict=True):
-                is_class = labels == [name] and type(value) is int and 0 <= value < len(names)
-                sample[name] = _named(value, names) if is_class else value
-    if _CONFUSION in shares and shares[_CONFUSION].column.field.shape == (1, 5):
-        predicted = shares[_CONFUSION].column.values.reshape(-1, 5)[places, PREDICTED].tolist()
-        for sample, number in zip(samples, predicted, strict=True):
-            sample["predicted"] = _named(number, names) if 0 <= number < len(names) else None
+            for sample, value in zip(samples, _values(rows, name, index), strict=True):
+                sample[name] = _named(value, names) if labels == [name] and type(value) is int else value
     return samples
 
 
-def _named(number: int, names: list[str]) -> Any:
-    return number if names[number] == str(number) else names[number]
+def predictions(confusion: Shares, names: Sequence[str]) -> list[Any]:
+    """Return the predicted classes of samples that have one label each."""
+    return [None if n < 0 else _named(n, names) for n in confusion.column.values.reshape(-1, 5)[:, PREDICTED].tolist()]
+
+
+def plain_outputs(rows: StoredRows, index: Array, output: Any) -> list[Any]:
+    """Return some samples' outputs if each is one number or text, else nothing."""
+    with suppress(MetricError):
+        field = choose("output", output, rows.all_fields)
+        return _values(rows, field, index) if len(index) and rows.all_fields[field].shape in ((), (1,)) else []
+    return []
+
+
+def _values(rows: StoredRows, field: str, index: Array) -> list[Any]:
+    values = rows.column(field, index).rows()
+    return values if isinstance(values, list) else list(as_numbers(values).ravel().tolist())
+
+
+def _named(number: int, names: Sequence[str]) -> Any:
+    return names[number] if 0 <= number < len(names) and names[number] != str(number) else number

@@ -20,8 +20,10 @@ from isoeval.metrics.definitions import (
     recorded_metrics,
     resolve_metrics,
 )
-from isoeval.metrics.external import FunctionState, external_state
+from isoeval.metrics.external import RESAMPLED_BYTES, FunctionState, external_state
 from isoeval.metrics.fields import choose, naming
+from isoeval.metrics.libraries import LIBRARY_METRICS
+from isoeval.metrics.resampling import Resampled
 from isoeval.metrics.shares import share_field, sharing
 from isoeval.metrics.states import BuiltInState, Fields, Scorers
 from isoeval.metrics.totals import Shares
@@ -64,6 +66,8 @@ def metrics_for(metrics: Metrics | None, rows: StoredRows, provenance: Mapping[s
         if not isinstance(spec, str):
             return spec
         if not is_built_in_name(spec):
+            return dataclasses.replace(recorded[spec], name=spec) if spec in recorded else spec
+        if spec in LIBRARY_METRICS:
             return dataclasses.replace(recorded[spec], name=spec) if spec in recorded else spec
         if not has_shares or share_field(Metric(spec)) in rows.all_fields:
             return spec
@@ -116,6 +120,16 @@ def external_value(name: str, metric: Metric, rows: StoredRows, index: Array) ->
     return state.accumulate()[name]
 
 
+def resampled_of(name: str, metric: Metric, rows: StoredRows, index: Array) -> Resampled | None:
+    """Return a function or metric object on any choice of some stored samples, unless their rows are too large."""
+    state = external_state(name, metric)
+    needed = state.needs(rows.all_fields)
+    size = sum(rows.column(field, index[:8]).nbytes for field in needed) * len(index) / len(index[:8])
+    if size > RESAMPLED_BYTES and not (isinstance(state, FunctionState) and metric.takes == "classes"):
+        return None
+    return state.resampled(_among({field: rows.column(field, index) for field in needed}, rows), len(index))
+
+
 def slices_of(rows: StoredRows, index: Array, by: By) -> dict[Any, Array]:
     """Map each value of a column, or each tuple of several columns' values, to its samples' positions in ``index``."""
     columns = [_grouped(rows, index, name) for name in ([by] if isinstance(by, str) else by)]
@@ -165,23 +179,6 @@ def values_of(
         except MetricError as error:
             raise MetricError(f"Where {where}: {error}") from error.__cause__
     return values
-
-
-def score(
-    rows: StoredRows, index: Array, provenance: Mapping[str, Any], given: Metrics, by: By | None
-) -> dict[Any, Any]:
-    """Return a dict by metric, or with ``by`` a dict of those by a column's value."""
-    if not len(index):
-        raise MetricError("The run has no samples to score.")
-    metrics = metrics_for(given, rows, provenance)
-    slices = None if by is None else slices_of(rows, index, by)
-    states = built_in_states(rows, index, metrics, classes_of(provenance))
-    if slices is None:
-        return {
-            n: states[n].compute() if n in states else external_value(n, m, rows, index) for n, m in metrics.items()
-        }
-    shares = {name: state.shares() for name, state in states.items()}
-    return {key: values_of(metrics, shares, rows, index, places, f"{by} is {key!r}") for key, places in slices.items()}
 
 
 def _among(fields: Fields, rows: StoredRows) -> Any:

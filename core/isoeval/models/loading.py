@@ -95,6 +95,8 @@ def load_model(
         name, (source, earlier) = source.name, loaded_of(source).recipe
         given = {**earlier, **given}
     source = module_within(source)
+    if inspect.ismethod(source) or not callable(source):
+        source = opened_by_plugin("isoeval_adapt_model", model=source) or source
     model = _load(source, name, {**defaults, **given})
     model.recipe = source, {option: value for option, value in given.items() if option not in _ONCE}
     return Model(model)

@@ -23,6 +23,11 @@ def isoeval_open_model(name: str) -> Callable[[], Any] | None:
 
 
 @hookspec(firstresult=True)
+def isoeval_adapt_model(model: Any) -> Callable[..., Any] | None:
+    """Return a function that runs a model which is no function or module: an object, or a method of one."""
+
+
+@hookspec(firstresult=True)
 def isoeval_open_data(name: str) -> Any | None:
     """Return the data at this path, name or URL, as any object that ``evaluate`` takes."""
 

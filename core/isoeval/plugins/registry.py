@@ -41,7 +41,7 @@ def register_built_in(plugin: ModuleType) -> None:
     _manager.register(plugin)
 
 
-def opened_by_plugin(hook: str, **arguments: str) -> Any:
+def opened_by_plugin(hook: str, **arguments: Any) -> Any:
     """Return what the first plugin that knows a model's name, some data or a URL makes of it, or None."""
     _registered()
     for own in reversed(getattr(_manager.hook, hook).get_hookimpls()):

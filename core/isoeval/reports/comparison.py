@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from isoeval.base.closeness import Tolerance, checks_elements
 from isoeval.base.columns import TEXT_DTYPES
 from isoeval.base.text import aligned, counted, first_few, metric_text, printable, speed_text
+from isoeval.reports.gates import broken_rows, gate_lines, slice_rows
 
 if TYPE_CHECKING:
-    from isoeval.comparison.results import Comparison, FieldComparison, MetricComparison
+    from isoeval.comparison.results import Comparison, FieldComparison
 
 INPUTS = {"same": "same inputs", "different": "different inputs", "not checked": "inputs not checked"}
 
@@ -49,7 +50,12 @@ def report(result: Comparison, with_speed: bool = False) -> str:
     if result.origins:
         said = (f"{k} {origin_text(a)} vs {origin_text(b)}" for k, (a, b) in result.origins.items())
         rows.append(("origin", "; ".join(said)))
-    lines += [*aligned(rows), *(f"Note: {note}" for note in result.notes)]
+    lines += aligned(rows)
+    for found in result.gates.values():
+        lines += aligned(slice_rows(found))
+        if found.broken and not found.passed:
+            lines += [f"Samples that got worse by {found.name}:", *aligned(broken_rows(found)[:11])]
+    lines += [*(f"Note: {note}" for note in result.notes)]
     if result.passed:
         lines.append("The candidate is within the limits." if result.gates else _agreement(result))
     elif result.next_step:
@@ -102,25 +108,6 @@ def verdict_of(result: Any) -> str:
     if getattr(result, "gates", None):
         return "PASS" if result.passed else "FAIL"
     return "SAME" if result.passed else "DIFFERENT"
-
-
-def gate_lines(found: MetricComparison) -> Iterator[str]:
-    """Yield lines with a metric's change, its limit, and the statistical confidence."""
-    change = "rise" if found.lower_is_better else "drop"
-    values = f"{metric_text(found.reference)} -> {metric_text(found.candidate)}"
-    side = "within" if found.is_within_limit else "beyond"
-    yield f"{values}  {found.difference:+.4g}, {side} the allowed {change} of {found.max_drop:g}"
-    if found.interval is not None:
-        chance = "beyond chance" if found.beyond_chance else "could be chance"
-        yield f"95% interval {found.interval[0]:+.4g} to {found.interval[1]:+.4g}: {chance}"
-    if found.became_wrong is not None:
-        yield f"{counted(found.became_wrong, 'sample')} became wrong, and {found.became_right:,} became right"
-    if found.became_not_finite:
-        yield f"the outputs of {counted(found.became_not_finite, 'sample')} became NaN or infinite, which fails"
-    if found.reference_not_finite:
-        yield f"the reference's outputs are NaN or infinite in {counted(found.reference_not_finite, 'sample')}"
-    if not found.lower_is_better and 0 <= found.reference <= found.max_drop:
-        yield "even a value of 0 would pass: the limit is not below the reference's value"
 
 
 def origin_text(value: object) -> str:

@@ -13,11 +13,11 @@ from isoeval.reports.comparison import (
     INPUTS,
     causes_of,
     field_lines,
-    gate_lines,
     origin_text,
     precision_rows,
     verdict_of,
 )
+from isoeval.reports.gates import broken_rows, gate_bars, gate_lines, slice_rows
 from isoeval.reports.location import groups_of, measure_of, operations_of, place_of
 from isoeval.reports.tree import tree_of
 
@@ -42,6 +42,7 @@ def templates() -> Any:
     environment.globals.update(
         verdict_of=verdict_of, gate_lines=gate_lines, causes_of=causes_of, precision_rows=precision_rows
     )
+    environment.globals.update(gate_bars=gate_bars, slice_rows=slice_rows, broken_rows=broken_rows)
     return environment
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from isoeval.base.text import aligned, counted, metric_text, printable
+from isoeval.base.text import aligned, cell_text, counted, metric_text, printable, slice_text
 from isoeval.reports.pages import templates
 from isoeval.reports.summaries import JSON_VERSION
 
@@ -23,9 +23,11 @@ _BY_CLASS = ("support", "precision", "recall", "f1", "iou")
 
 def scores_text(cards: Sequence[Scorecard], by: By | None) -> str:
     """Return one table of all runs, and then each run's slices, classes and worst samples."""
-    lines = _table("run", [(card.run + ("" if card.complete else " (INCOMPLETE)"), card.overall) for card in cards])
+    lines = _table("run", _titled(cards, " (INCOMPLETE)"))
     if any(card.overall.intervals for card in cards):
         lines.append("In brackets: 95% intervals.")
+    lines += map(printable, _ranking_lines(cards))
+    lines += [printable(line) for card in cards for _, line in _floor_lines(card)]
     for card in cards:
         of_run = f" in {printable(card.run)}" if len(cards) > 1 else ""
         if card.slices:
@@ -33,7 +35,7 @@ def scores_text(cards: Sequence[Scorecard], by: By | None) -> str:
             lines += ["", f"By {printable(slice_text(by))}{of_run}", *_table(slice_text(by), slices[:_SLICES_SHOWN])]
             lines += [f"And {len(slices) - _SLICES_SHOWN:,} more: see --json."] if len(slices) > _SLICES_SHOWN else []
         if card.classes:
-            rows = [[row["class"], *(_cell(row[name]) for name in _BY_CLASS)] for row in _classes_shown(card)]
+            rows = [[row["class"], *(cell_text(row[name]) for name in _BY_CLASS)] for row in _classes_shown(card)]
             lines += ["", f"{_classes_title(card)}{of_run}", *aligned([["class", *_BY_CLASS], *rows])]
         if card.worst:
             lines += ["", f"The worst samples{of_run}", *aligned(_worst_rows(card))]
@@ -47,6 +49,9 @@ def scores_json(cards: Sequence[Scorecard], by: By | None) -> dict[str, Any]:
             "complete": card.complete,
             **vars(card.overall),
             "slices": [{"value": _text(key), **vars(scores)} for key, scores in card.slices.items()],
+            "standing": card.standing and card.standing._asdict(),
+            "passed": card.passed,
+            "floors": [{**vars(floor), "where": _text(floor.where), "passed": floor.passed} for floor in card.floors],
             "classes": card.classes,
             "worst": [{name: _text(value) for name, value in sample.items()} for sample in card.worst],
         }
@@ -60,22 +65,46 @@ def scores_page(cards: Sequence[Scorecard], by: By | None) -> str:
     sections = [
         {
             "card": card,
+            "floors": _floor_lines(card),
             "slices": _bars(
                 [(slice_text(key), scores) for key, scores in list(card.slices.items())[: 4 * _SLICES_SHOWN]]
             ),
             "classes_title": _classes_title(card),
-            "classes": [[row["class"], *(_cell(row[name]) for name in _BY_CLASS)] for row in _classes_shown(card)],
+            "classes": [[row["class"], *(cell_text(row[name]) for name in _BY_CLASS)] for row in _classes_shown(card)],
             "matrix": _matrix(card),
             "worst": _worst_rows(card) if card.worst else [],
         }
         for card in cards
     ]
-    overall = _rows("run", [(card.run + ("" if card.complete else " (incomplete)"), card.overall) for card in cards])
+    overall = _rows("run", _titled(cards, " (incomplete)"))
     return str(
         templates()
         .get_template("score.html")
-        .render(overall=overall, runs=sections, by=slice_text(by), columns=_BY_CLASS)
+        .render(overall=overall, ranking=_ranking_lines(cards), runs=sections, by=slice_text(by), columns=_BY_CLASS)
     )
+
+
+def _titled(cards: Sequence[Scorecard], incomplete: str) -> list[tuple[str, Scores]]:
+    """Return the runs, the best first."""
+    ranked = sorted(cards, key=lambda card: card.standing.rank if card.standing else 0)
+    return [(card.run + ("" if card.complete else incomplete), card.overall) for card in ranked]
+
+
+def _ranking_lines(cards: Sequence[Scorecard]) -> list[str]:
+    lines = []
+    for (rank, metric, interval, beyond_chance), run in sorted(
+        ((card.standing, card.run) for card in cards if card.standing), key=lambda pair: pair[0].rank
+    ):
+        verdict = "worse than the best beyond chance" if beyond_chance else "could be as good as the best"
+        said = "not paired with the best" if interval is None else "{} ({:+.4g} to {:+.4g})".format(verdict, *interval)
+        lines.append(f"{rank}. {run}: {f'the best by {metric}' if rank == 1 else said}")
+    return lines
+
+
+def _floor_lines(card: Scorecard) -> list[tuple[bool, str]]:
+    shown = [floor for floor in card.floors if floor.where is None or not floor.passed]
+    lines = [(floor.passed, f"{'PASS' if floor.passed else 'FAIL'}  {card.run}: {floor}") for floor in shown]
+    return lines + [(False, f"FAIL  {card.run} is incomplete")] * bool(lines and not card.complete)
 
 
 def _flat(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -105,19 +134,10 @@ def _with_interval(value: Any, interval: tuple[float, float] | None) -> str:
     return metric_text(value) + ("" if interval is None else " [{}, {}]".format(*map(metric_text, interval)))
 
 
-def slice_text(key: Any) -> str:
-    """Return a column's name or value, or those of several crossed columns."""
-    return " / ".join(map(_cell, key if isinstance(key, (tuple, list)) else [key]))
-
-
 def _text(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(map(_text, value))
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
-
-
-def _cell(value: Any) -> str:
-    return f"{value:,}" if type(value) is int and abs(value) >= 10_000 else metric_text(_text(value)) or '""'
 
 
 def _classes_shown(card: Scorecard) -> list[dict[str, Any]]:
@@ -133,7 +153,9 @@ def _classes_title(card: Scorecard) -> str:
 
 def _worst_rows(card: Scorecard) -> list[list[str]]:
     names = sorted(card.worst[0], key=lambda name: name.startswith(("keep/", "inputs/")))
-    rows = [[str(sample[name]) if name == "index" else _cell(sample[name]) for name in names] for sample in card.worst]
+    rows = [
+        [str(sample[name]) if name == "index" else cell_text(sample[name]) for name in names] for sample in card.worst
+    ]
     return [names, *rows]
 
 

@@ -79,16 +79,19 @@ def model_json(model: Model) -> dict[str, Any]:
 
 def comparison_json(result: Comparison) -> dict[str, Any]:
     fields = {name: {"passed": field.passed, **vars(field)} for name, field in result.fields.items()}
-    gates = {
-        name: {"passed": gate.passed, "difference": gate.difference, "beyond_chance": gate.beyond_chance, **vars(gate)}
-        for name, gate in result.gates.items()
-    }
+    gates = {name: _gate_json(gate) for name, gate in result.gates.items()}
     parts = {
         "fields": fields,
         "gates": gates,
         "float32": None if result.float32 is None else comparison_json(result.float32),
     }
     return {"version": JSON_VERSION, "passed": result.passed, **vars(result), **parts}
+
+
+def _gate_json(gate: Any) -> dict[str, Any]:
+    slices = [{"value": key, **_gate_json(own)} for key, own in gate.slices.items()]
+    derived = {"passed": gate.passed, "difference": gate.difference, "beyond_chance": gate.beyond_chance}
+    return {**derived, **vars(gate), "slices": slices}
 
 
 def location_json(result: Location) -> dict[str, Any]:

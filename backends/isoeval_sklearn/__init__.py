@@ -1,0 +1,1 @@
+"""The plugin that evaluates scikit-learn estimators and pipelines."""
