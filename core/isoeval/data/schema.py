@@ -116,6 +116,9 @@ class Schema:
             data = {**data, **result} if by_keyword and isinstance(data, Mapping) else data
             inputs = dict(result) if by_keyword else dict(enumerate(result if type(result) is tuple else [result]))
             inputs = {key: _stacked(value) for key, value in inputs.items()}
+            if by_keyword and "labels" in inputs and not parts.labels and options.roles.labels != ():
+                is_input = any(spec.name == "labels" for spec in options.model.inputs)
+                parts = parts._replace(labels={"labels": inputs["labels"] if is_input else inputs.pop("labels")})
         samples_first = inputs
         if options.axes:
             samples_first, inputs = self._in_both_layouts(inputs, rows, batch.stacked and options.preprocess is None)
@@ -187,7 +190,7 @@ def is_empty(batch: Batch) -> bool:
 def settle_schema(first: Batch | None, source: Indexed | Stream, options: DataOptions) -> Schema:
     """Return the schema of a source, given its first batch if it has one."""
     names = options.classes or source.classes
-    classes = None if names is None else ClassNumbers(names)
+    classes = None if names is None else ClassNumbers(names, source.own_names if isinstance(source, Indexed) else {})
     if first is None:
         return Schema(options, Layout(source.roles, False, (), frozenset()), False, (), (), (), classes)
     layout = settle_layout(first.data, source.roles, None if first.positions is None else len(first.positions))

@@ -20,12 +20,16 @@ from isoeval.metrics.definitions import (
     recorded_metrics,
     resolve_metrics,
 )
-from isoeval.metrics.external import FunctionState, external_state
+from isoeval.metrics.external import RESAMPLED_BYTES, FunctionState, external_state
 from isoeval.metrics.fields import choose, naming
+from isoeval.metrics.libraries import LIBRARY_METRICS
+from isoeval.metrics.resampling import Resampled
 from isoeval.metrics.shares import share_field, sharing
 from isoeval.metrics.states import BuiltInState, Fields, Scorers
 from isoeval.metrics.totals import Shares
 from isoeval.store.sections import SHARES
+
+By = str | Sequence[str]
 
 MAX_SLICES = 10_000
 # A metric object gets the same batches however the run was sharded, so that it rounds alike.
@@ -62,6 +66,8 @@ def metrics_for(metrics: Metrics | None, rows: StoredRows, provenance: Mapping[s
         if not isinstance(spec, str):
             return spec
         if not is_built_in_name(spec):
+            return dataclasses.replace(recorded[spec], name=spec) if spec in recorded else spec
+        if spec in LIBRARY_METRICS:
             return dataclasses.replace(recorded[spec], name=spec) if spec in recorded else spec
         if not has_shares or share_field(Metric(spec)) in rows.all_fields:
             return spec
@@ -114,8 +120,31 @@ def external_value(name: str, metric: Metric, rows: StoredRows, index: Array) ->
     return state.accumulate()[name]
 
 
-def slices_of(rows: StoredRows, index: Array, by: str) -> dict[Any, Array]:
-    """Group samples by a column: map each of its values, ascending, to the samples' positions in ``index``."""
+def resampled_of(name: str, metric: Metric, rows: StoredRows, index: Array) -> Resampled | None:
+    """Return a function or metric object on any choice of some stored samples, unless their rows are too large."""
+    state = external_state(name, metric)
+    needed = state.needs(rows.all_fields)
+    size = sum(rows.column(field, index[:8]).nbytes for field in needed) * len(index) / len(index[:8])
+    if size > RESAMPLED_BYTES and not (isinstance(state, FunctionState) and metric.takes == "classes"):
+        return None
+    return state.resampled(_among({field: rows.column(field, index) for field in needed}, rows), len(index))
+
+
+def slices_of(rows: StoredRows, index: Array, by: By) -> dict[Any, Array]:
+    """Map each value of a column, or each tuple of several columns' values, to its samples' positions in ``index``."""
+    columns = [_grouped(rows, index, name) for name in ([by] if isinstance(by, str) else by)]
+    if not columns:
+        raise MetricError("by= takes the name of a column, or a list of one or more.")
+    cells, groups = np.unique(np.stack([numbers for _, numbers in columns], axis=1), axis=0, return_inverse=True)
+    if len(cells) > MAX_SLICES:
+        raise MetricError(f"The column {by!r} has {len(cells):,} values. Slice by one of {MAX_SLICES:,} at most.")
+    keys = [tuple(values[number] for (values, _), number in zip(columns, cell, strict=True)) for cell in cells.tolist()]
+    places = np.split(np.argsort(groups.ravel(), kind="stable"), np.cumsum(np.bincount(groups.ravel()))[:-1])
+    return {key[0] if isinstance(by, str) else key: own for key, own in zip(keys, places, strict=True)}
+
+
+def _grouped(rows: StoredRows, index: Array, by: str) -> tuple[list[Any], Array]:
+    """Return a column's distinct values, ascending, and each sample's number among them."""
     try:
         field = choose("label", by, rows.all_fields)
     except MetricError:
@@ -127,10 +156,7 @@ def slices_of(rows: StoredRows, index: Array, by: str) -> dict[Any, Array]:
     values = rows.column(field, index).rows()
     array = np.array(values, object) if isinstance(values, list) else as_numbers(values).ravel()
     distinct, groups = np.unique(array, return_inverse=True)
-    if len(distinct) > MAX_SLICES:
-        raise MetricError(f"The column {by!r} has {len(distinct):,} values. Slice by one of {MAX_SLICES:,} at most.")
-    places = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
-    return dict(zip(distinct.tolist(), places, strict=True))
+    return distinct.tolist(), groups
 
 
 def values_of(
@@ -153,23 +179,6 @@ def values_of(
         except MetricError as error:
             raise MetricError(f"Where {where}: {error}") from error.__cause__
     return values
-
-
-def score(
-    rows: StoredRows, index: Array, provenance: Mapping[str, Any], given: Metrics, by: str | None
-) -> dict[Any, Any]:
-    """Return a dict by metric, or with ``by`` a dict of those by a column's value."""
-    if not len(index):
-        raise MetricError("The run has no samples to score.")
-    metrics = metrics_for(given, rows, provenance)
-    slices = None if by is None else slices_of(rows, index, by)
-    states = built_in_states(rows, index, metrics, classes_of(provenance))
-    if slices is None:
-        return {
-            n: states[n].compute() if n in states else external_value(n, m, rows, index) for n, m in metrics.items()
-        }
-    shares = {name: state.shares() for name, state in states.items()}
-    return {key: values_of(metrics, shares, rows, index, places, f"{by} is {key!r}") for key, places in slices.items()}
 
 
 def _among(fields: Fields, rows: StoredRows) -> Any:
