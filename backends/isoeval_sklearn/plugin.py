@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -47,4 +47,4 @@ def _function(estimator: Any, name: str) -> Callable[..., Any]:
     function.__name__ = function.__qualname__ = f"{type(estimator).__name__}.{name}"
     function.feature_names_in_ = () if columns is None else columns
     function.classes_ = getattr(estimator, "classes_", ()) if name not in ("predict", "transform") else ()
-    return function
+    return cast("Callable[..., Any]", function)
