@@ -18,6 +18,7 @@ NAMES = (
     "evaluating",
     "overlapping",
     "tables",
+    "intervals",
     "scoring",
     "comparing",
     "locating",

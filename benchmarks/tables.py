@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,15 @@ from timing import Figure, peak_memory
 import isoeval
 
 SMALL, LARGE = 100_000, 1_000_000
+KINDS = ("csv", "jsonl", "parquet")
 
 
 def measured(file: Path, rows: int) -> tuple[float, float]:
-    """Return the microseconds for each row, and the process's peak MiB."""
+    """Return the microseconds for each row, and the process's peak MiB. A name with no ending means no file."""
     start = time.perf_counter()
-    run = isoeval.evaluate(lambda x: x[:, :3], file, out=f"{file}.run", metrics="accuracy", batch_size=256)
+    batches = ((np.zeros((250, 8)), np.zeros(250, int)) for _ in range(rows // 250))
+    data, size = (file, 256) if file.suffix else (batches, None)
+    run = isoeval.evaluate(lambda x: x[:, :3], data, out=f"{file}.run", metrics="accuracy", batch_size=size)
     assert (len(run), run.metrics) == (rows, {"accuracy": 1.0})
     return (time.perf_counter() - start) * 1e6 / rows, peak_memory()
 
@@ -27,19 +31,21 @@ def measured(file: Path, rows: int) -> tuple[float, float]:
 def figures() -> Iterator[Figure]:
     found = {}
     with tempfile.TemporaryDirectory() as folder:
-        for rows in (SMALL, LARGE, 4 * LARGE):
+        for rows in (SMALL, LARGE):
             numbers = np.random.default_rng(0).normal(size=(rows, 8))
             frame = pd.DataFrame(numbers, columns=list("abcdefgh")).assign(label=numbers[:, :3].argmax(1))
-            for kind, write in (("csv", frame.to_csv), ("parquet", frame.to_parquet)):
-                if kind == "parquet" or rows <= LARGE:
-                    write(file := Path(folder, f"{rows}.{kind}"), index=False)
-                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                        found[kind, rows] = pool.submit(measured, file, rows).result()
-    for kind in ("csv", "parquet"):
-        large, small = found[kind, LARGE][0], found[kind, SMALL][0]
+            jsonl = partial(frame.to_json, orient="records", lines=True, double_precision=15)
+            for kind, write in zip(KINDS, (frame.to_csv, jsonl, frame.to_parquet), strict=True):
+                write(Path(folder, f"{rows}.{kind}"), index=False)
+            for kind in (*KINDS, ""):
+                file = Path(folder, f"{rows}.{kind}".rstrip("."))
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    found[kind, rows] = pool.submit(measured, file, rows).result()
+    own = found["", LARGE][1] - found["", SMALL][1]
+    yield Figure(
+        "the run's own peak memory, from a generator", found["", LARGE][1], found["", SMALL][1], "MiB", at_most=3
+    )
+    for kind in KINDS:
+        (large, most), (small, least) = found[kind, LARGE], found[kind, SMALL]
         yield Figure(f"{kind}: one of 1,000,000 rows, vs one of 100,000", large, small, "µs", at_most=1.2)
-    for rows, fewer in ((LARGE, SMALL), (4 * LARGE, LARGE)):
-        grown = (found["parquet", rows][1] - found["parquet", fewer][1]) * 2**20 / (rows - fewer)
-        yield Figure(
-            f"parquet: peak memory for each row from {fewer:,} to {rows:,}, vs 100", grown, 100, "B", at_most=1
-        )
+        yield Figure(f"{kind}: peak memory, less the run's own growth", most - own, least, "MiB", at_most=1.5)

@@ -23,15 +23,18 @@ def isoeval_adapt_model(model: Any) -> Callable[..., Any] | None:
         return _function(estimator, model.__name__) if model.__name__ in _METHODS else None
     if (name := next((name for name in _METHODS if hasattr(estimator, name)), None)) is None:
         raise ModelError(f"{type(estimator).__name__} has no predict or transform. Give a function that calls it.")
-    return _function(estimator, name)
+    has_classes = name == "predict" and isinstance(getattr(estimator, "classes_", None), np.ndarray)
+    return _function(estimator, name, one_hot=has_classes)
 
 
-def _function(estimator: Any, name: str) -> Callable[..., Any]:
+def _function(estimator: Any, name: str, one_hot: bool = False) -> Callable[..., Any]:
     """Return a method as a function that declares the estimator's columns, and the classes of its scores."""
     method, columns = getattr(estimator, name), getattr(estimator, "feature_names_in_", None)
 
     def on_rows(x: Any) -> Any:
         found = method(x)
+        if one_hot and found.ndim == 1:
+            return (found[:, None] == estimator.classes_).astype(np.float32)
         return found.toarray() if hasattr(found, "toarray") else found
 
     def on_columns(*rows: Any, **named: Any) -> Any:
@@ -46,5 +49,5 @@ def _function(estimator: Any, name: str) -> Callable[..., Any]:
     function: Any = on_rows if columns is None else on_columns
     function.__name__ = function.__qualname__ = f"{type(estimator).__name__}.{name}"
     function.feature_names_in_ = () if columns is None else columns
-    function.classes_ = getattr(estimator, "classes_", ()) if name not in ("predict", "transform") else ()
+    function.classes_ = getattr(estimator, "classes_", ()) if one_hot or name not in ("predict", "transform") else ()
     return cast("Callable[..., Any]", function)

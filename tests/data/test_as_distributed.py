@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from isoeval import DataError, Metric, evaluate
+from isoeval import DataError, Metric, MetricError, compare, evaluate
 
 pytestmark = pytest.mark.frameworks
 
@@ -47,8 +47,9 @@ def test_each_kind_of_text_file(file, name, text):
 @pytest.mark.parametrize(
     ("name", "text", "texts"),
     [
-        ("d.csv", '"text","label"\n"72",1\n"1999",0\n', ["72", "1999"]),
-        ("d.csv", "text,label\n72,1\n007,0\n", ["72", "007"]),
+        ("d.csv", '"answer","label"\n"72",1\n"1999",0\n', ["72", "1999"]),
+        ("d.csv", "code,label\n72,1\n007,0\n", ["72", "007"]),
+        ("d.csv", "text,label\n72,1\n1984,0\n", ["72", "1984"]),
         ("d.csv", "Text\ngood; cheap\nbad; slow\n", ["good; cheap", "bad; slow"]),
         ("d.tsv", 'text\tlabel\n"Hello," he said\t1\nb\t0\n', ['"Hello," he said', "b"]),
         ("d.tsv", 'text\tlabel\n"Go\t1\non\t0\nend "\t1\n', ['"Go', "on", 'end "']),
@@ -149,12 +150,28 @@ def test_class_labels_and_images_of_a_hugging_face_dataset(tmp_path):
     }
     module = torch.nn.Identity()
     module.config = type("Config", (), {"id2label": {0: "RED", 1: "LIME", 2: "BLUE"}})
-    for source in (data, tmp_path / "d.parquet"):
+    for source in (data, data.to_iterable_dataset(), tmp_path / "d.parquet"):
         assert evaluate(same, source, classes="red,lime,blue", **options).metrics == {"accuracy": 1}
         assert evaluate(module, source, **options).metrics == {"accuracy": 1}
         assert evaluate(same, source, classes="a,b,c", **options).read("label").tolist() == [0, 1, 2]
         with pytest.raises(DataError, match="numbers its classes as 'blue', 'red', 'lime'"):
             evaluate(same, source, classes="red,green,blue", **options)
+
+
+def test_sounds_in_parquet_are_decoded(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    import soundfile
+
+    soundfile.write(tmp_path / "a.wav", np.tile([0.5, 0.0], (80, 1)), 8000)
+    features = {"huggingface": json.dumps({"info": {"features": {"audio": {"_type": "Audio"}}}})}
+    for name, content in (("good", (tmp_path / "a.wav").read_bytes()), ("bad", b"no sound")):
+        table = pa.table({"audio": [{"bytes": content, "path": "a.wav"}]}, metadata=features)
+        pq.write_table(table, tmp_path / f"{name}.parquet")
+    options = {"preprocess": lambda sounds: np.array([[s["array"].sum(), s["sampling_rate"]] for s in sounds])}
+    assert evaluate(same, tmp_path / "good.parquet", **options).read("output").tolist() == [[20, 8000]]
+    with pytest.raises(DataError, match=r"sound a\.wav in .* cannot be read"):
+        evaluate(same, tmp_path / "bad.parquet", **options)
 
 
 def test_an_estimator_gets_its_columns_by_name_and_its_scores_their_classes(file):
@@ -168,6 +185,38 @@ def test_an_estimator_gets_its_columns_by_name_and_its_scores_their_classes(file
         assert evaluate(method, data, metrics="accuracy").metrics == {"accuracy": estimator.score(features, labels)}
     with pytest.raises(DataError, match="fitted on the columns 'debt'"):
         evaluate(estimator.predict, features.rename(columns={"debt": "loans"}))
+
+
+@pytest.mark.parametrize("classes", [(1, 2), (-1, 1), ("neg", "pos"), (False, True), (0.0, 1.0)])
+def test_an_estimators_classes_hold_for_any_data(file, classes):
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+    from sklearn.svm import LinearSVC
+
+    frame, labels = pd.DataFrame({"flag": [False, True] * 4}), np.array(classes * 4)
+    for last in (LogisticRegression(), LinearSVC()):
+        model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), last).fit(frame, labels)
+        for data in (file(frame.assign(label=labels).to_csv(index=False)), (frame.to_numpy(), labels)):
+            assert evaluate(model, data, metrics="f1").metrics == {"f1": 1}
+        with pytest.raises(DataError, match="Leave classes= out"):
+            evaluate(model, data, classes=classes[::-1])
+    if classes == (1, 2):
+        with pytest.raises(MetricError, match="the class '1' has the number 0"):
+            evaluate(model, data, metrics="sklearn.metrics:f1_score,takes=classes,pos_label=1")
+
+
+def test_what_pandas_saves_beside_the_rows(file, tmp_path):
+    frame = pd.DataFrame({"a": [1, 2], "b": [3, 4]}, index=pd.Index([9, 7], name="id"))
+    frame.to_parquet(tmp_path / "test-00000-of-00002.parquet")
+    assert evaluate(same, f"{tmp_path}/*.parquet").read("output").tolist() == [[1, 3], [2, 4]]
+    assert evaluate(same, f"{tmp_path}/*.parquet", keep="id").read("id").tolist() == [9, 7]
+    with pytest.raises(DataError, match="1 of the 2 shards"):
+        evaluate(same, tmp_path)
+    with pytest.raises(DataError, match="a sample or all of them"):
+        evaluate(same, file(frame.to_json(), "d.json"))
+    run = evaluate(same, frame.assign(bin=pd.cut(frame["a"], [0, 1, 2]), age=[31, None]), keep=["bin", "age"])
+    assert (run.read("bin"), compare(run, run).passed) == (["(0, 1]", "(1, 2]"], True)
 
 
 def test_a_pipeline_gets_texts_and_missing_values_as_it_was_fitted(file):

@@ -36,9 +36,9 @@ def test_a_metrics_text_options_are_not_stored(metric, tmp_path):
 def test_a_gate_still_tells_other_options_also_from_those_stored_in_the_clear():
     runs = [evaluate(lambda x: x, DATA, metrics=Metric(judge, average=name, beta=2)) for name in ("a", "a", "b")]
     runs[1].provenance["metrics"]["judge"] = "judge(),average=a,beta=2"
-    assert compare(runs[0], runs[1], max_drop={"judge": 0}).passed
+    assert compare(runs[0], runs[1], max_drop={"judge,higher_is_better=True": 0}).passed
     with pytest.raises(MetricError, match="other options"):
-        compare(runs[0], runs[2], max_drop={"judge": 0})
+        compare(runs[0], runs[2], max_drop={"judge,higher_is_better=True": 0})
 
 
 @pytest.mark.parametrize("store", ["run", pytest.param("recording", marks=pytest.mark.frameworks)])

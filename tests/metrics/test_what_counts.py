@@ -54,7 +54,9 @@ def test_labels_that_are_not_of_tokens_are_not_masked():
     assert run.metrics["accuracy"] == pytest.approx(data["labels"].mean())
 
 
-@pytest.mark.parametrize(("pad_label", "metric"), [(0, "perplexity"), (-100, "cross_entropy,ignore=-100")])
+@pytest.mark.parametrize(
+    ("pad_label", "metric"), [(0, "perplexity"), (-100, "perplexity"), (-100, "cross_entropy,ignore=-100")]
+)
 def test_labels_that_are_the_inputs_need_a_stated_shift(pad_label, metric):
     data = padded(TEXTS, pad_label=pad_label)
     with pytest.raises(MetricError, match=r"labels are the input tokens.*shift=1"):

@@ -162,7 +162,7 @@ def _compare_fields(
     fields, masked, notes = {}, [], []
     for one, other in pairs.items():
         readers = [FieldReader(reference, one, one in data), FieldReader(candidate, other, one in data)]
-        rest = index, limits[one].tolerance, limits[one].precision, criteria.equal_nan
+        rest = index, limits[one].tolerance, limits[one].precision, criteria.equal_nan or one in data
         real = _with_masks(readers, masks, index) if masks and one not in data else readers
         is_unsure = any(r.mask and may_be_features(r.mask[0], r.field, index) for r in real)
         used = readers if is_unsure else real

@@ -41,6 +41,7 @@ class ArrowTable:
         self.names = tuple(n for n in unique_names(table.column_names, path) if not n.startswith("__index_level_"))
         # Slicing takes time in proportion to the number of chunks.
         self.arrow = table.select(self.names).combine_chunks()
+        self.row_labels = [n for n in (table.schema.pandas_metadata or {}).get("index_columns", ()) if n in self.names]
         self.decoders: dict[str, Reader] = {}
         self._readers: dict[str, Reader] = {}
         self._inputs: set[str] = set()

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -60,25 +60,33 @@ def _lines(file: str) -> list[str]:
     raise DataError(f"The file of classes {file!r} {problem}.")
 
 
-class ModelClasses(NamedTuple):
-    """The classes that a model declares. ``are_labels`` says that numbers among them are labels, not positions."""
-
-    names: tuple[str, ...]
-    are_labels: bool
-
-
 def object_of(model: Callee) -> Any:
     """Return the module or the function that a model is, whose attributes may declare its columns and classes."""
     return model.module if model.module is not None else getattr(model, "source", None)
 
 
-def classes_of_model(model: Callee) -> ModelClasses | None:
-    """Return the ``classes_`` that a function declares, or the ``id2label`` of a module's config."""
-    if getattr(classes := getattr(object_of(model), "classes_", ()), "ndim", None) == 1:
-        return ModelClasses(class_names(classes), True)
+def settled_classes(given: Classes | None, model: Callee) -> tuple[str, ...] | None:
+    """Return the user's classes, or else the ``classes_`` that a function declares. The two must agree."""
+    names, declared = None if given is None else class_names(given), getattr(object_of(model), "classes_", None)
+    own = class_names(declared) if declared is not None and getattr(declared, "ndim", None) == 1 else None
+    if names and own and own not in (names, tuple(map(str, range(len(names))))):
+        raise DataError(
+            f"The model's scores are of the classes {first_few(map(repr, own), len(own))}. Leave classes= out."
+        )
+    return names or own
+
+
+def id2label_of(model: Callee) -> tuple[str, ...]:
+    """Return the classes that a module's config names, if any."""
     with suppress(AttributeError, DataError):
-        return ModelClasses(class_names(object_of(model).config.id2label), False)
-    return None
+        return class_names(object_of(model).config.id2label)
+    return ()
+
+
+def classes_among(declared: tuple[str, ...], labels: Iterable[object], test: Any = all) -> tuple[str, ...] | None:
+    """Return a model's classes if the data calls its labels by them."""
+    folded = set(map(str.casefold, declared))
+    return declared if test(isinstance(label, str) and label.casefold() in folded for label in labels) else None
 
 
 def _renumbering(own: tuple[str, ...], names: tuple[str, ...]) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from isoeval.base.errors import DataError
+from isoeval.base.indices import LABEL_KEYS
+from isoeval.data.classes import classes_among, id2label_of
 from isoeval.data.collating import stack_samples
 from isoeval.data.options import DataOptions
 from isoeval.data.roles import settle_layout
@@ -63,9 +66,12 @@ def open_hf_stream(data: Any, options: DataOptions) -> Stream:
         function = getattr(step, "function", None)
         is_batched = str(getattr(getattr(function, "func", function), "__name__", "")).startswith("_batch")
         step = getattr(step, "ex_iterable", None)
-    if is_batched or options.stated_axes.default == 0:
-        return Stream(map(Batch, data), options.roles, options.batch_size)
-    return open_samples(data, options)
+    are_batches = is_batched or options.stated_axes.default == 0
+    source = Stream(map(Batch, data), options.roles, options.batch_size) if are_batches else open_samples(data, options)
+    features = {name: (data.features or {}).get(name) for name in map(str, options.roles.labels or LABEL_KEYS)}
+    own = {n: tuple(names) for n, f in features.items() if (names := getattr(getattr(f, "feature", f), "names", None))}
+    classes = classes_among(id2label_of(options.model), itertools.chain(*own.values()), any)
+    return dataclasses.replace(source, classes=classes, own_names=own)
 
 
 def open_iterable(data: Iterable[Any], options: DataOptions) -> Stream:

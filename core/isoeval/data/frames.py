@@ -63,7 +63,7 @@ def _from_pandas(item: tuple[Any, Any]) -> Any:
     pa, series = sys.modules["pyarrow"], item[1]
     cells = series if series.dtype.kind in "biuf" else series.astype(object).where(series.notna(), None).tolist()
     if isinstance(cells, list) and not all(isinstance(cell, (str, Number, np.bool_, type(None))) for cell in cells):
-        return cells
+        return [None if cell is None else str(cell) for cell in cells] if series.dtype == "category" else cells
     with suppress(pa.ArrowException, TypeError, OverflowError):
         return pa.array(cells)
     is_numeric = all(isinstance(cell, (float, complex)) for cell in cells)

@@ -16,9 +16,9 @@ from isoeval.data.tables import Table, example_of, from_objects, require
 from isoeval.data.text_tables import TextTable, in_chunks, lines_of
 
 MAX_KEYS = 10_000
-_FORM = 'Write one JSON object a line, such as {"text": "a", "label": 1}, or in a .json file a list of them.'
-# Before the JSON of a list or dict, among cells that are otherwise plain text. No file's text has this character.
-_NESTED = "\0"
+_FORM = 'Write one JSON object a line, such as {"text": "a"}, or in a .json file a list of them (orient="records").'
+# Before the JSON of a list or dict, among cells that are otherwise plain text.
+_NESTED = "\0\uffff"
 
 
 def open_txt(path: str) -> Table:
@@ -36,7 +36,10 @@ def open_jsonl(path: str) -> Table:
 def open_json(path: str) -> Table:
     """Read a list of JSON objects, which is held in memory, or else one object on each line."""
     if not next((line for line in lines_of(path, None) if line.strip()), "").lstrip().startswith("["):
-        return open_jsonl(path)
+        table = open_jsonl(path)
+        if len(table) == 1 and any(isinstance(cell, (dict, list, np.ndarray)) for (cell,) in table.read([0]).values()):
+            raise DataError(f"{path} holds one object, which may be a sample or all of them. {_FORM}")
+        return table
     rows = _parsed(path, text := "".join(lines_of(path, None)), 1)
     return _table(path, zip(rows, itertools.repeat(len(text) // max(len(rows), 1))))
 
@@ -92,7 +95,9 @@ def _as_text(value: Any) -> str | None:
 
 
 def _decoded(example: Any, has_float: bool, array: Any) -> Any:
-    cells = [json.loads(cell[1:]) if cell and cell[0] == _NESTED else cell for cell in array.to_pylist()]
+    cells = [
+        json.loads(cell[len(_NESTED) :]) if cell and cell.startswith(_NESTED) else cell for cell in array.to_pylist()
+    ]
     # Where some rows have a list of texts, a single text is a list of one.
     rows = from_objects([[c] if isinstance(example, list) and isinstance(c, str) else c for c in cells], example)
     if not has_float or isinstance(rows, np.ndarray):

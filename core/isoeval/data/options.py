@@ -12,7 +12,7 @@ from isoeval.base.errors import DataError
 from isoeval.base.references import is_factory, is_reference, referenced
 from isoeval.base.signatures import signature_of
 from isoeval.base.sizes import whole_number
-from isoeval.data.classes import Classes, class_names
+from isoeval.data.classes import Classes, settled_classes
 from isoeval.data.roles import Key, Keys, Parameters, Roles
 from isoeval.models.callees import Callee
 from isoeval.tensors.axes import BatchAxes, BatchAxis
@@ -66,7 +66,7 @@ class DataOptions:
             stated_axes=stated_axes,
             preprocess=function,
             preprocess_name=preprocess if isinstance(preprocess, str) else None,
-            classes=None if classes is None else class_names(classes),
+            classes=settled_classes(classes, model),
             allow_gaps=allow_gaps,
         )
 

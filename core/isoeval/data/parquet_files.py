@@ -6,9 +6,11 @@ import glob
 import io
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import IO, Any
 
 from isoeval.base.errors import DataError
 from isoeval.base.paths import as_path
@@ -44,7 +46,22 @@ def open_parquet(path: str) -> Table:
             f"{path} keeps a column in the names of its folders ({partitioned[0]}). Pass pandas.read_parquet(folder), "
             f"or the glob '{path}/**/*.parquet' to do without that column."
         )
+    for (stem, total), count in Counter(m.groups() for n in inside if (m := re.match(r"(.*)-\d+-of-(\d+)", n))).items():
+        if count != int(total):
+            raise DataError(f"{path} has {count} of the {int(total)} shards of {stem!r}. Get them all, or give a glob.")
     return _ParquetTable(path, files or [str(root)])
+
+
+def _load_audio(name: str, content: IO[bytes]) -> dict[str, Any]:
+    try:
+        array, rate = require("soundfile", "sounds").read(content, dtype="float32", always_2d=True)
+    except RuntimeError as error:
+        raise DataError(f"The sound {name} cannot be read ({error}). Replace or remove it.") from error
+    return {"array": array.mean(axis=1), "sampling_rate": rate}
+
+
+def _typed(schema: Any) -> set[str]:
+    return {f"{field.name}: {field.type}" for field in schema}
 
 
 def _stamp(file: str) -> tuple[int, int, int]:
@@ -63,21 +80,22 @@ class _ParquetTable(StreamedTable):
             for file in files:
                 if not (own := self._parquet.read_schema(file)).equals(schema):
                     raise DataError(
-                        f"The shards {files[0]} and {file} differ in their columns or types ({schema.names} and "
-                        f"{own.names}). Write them alike, or choose some with a glob."
+                        f"The shards {files[0]} and {file} differ in their columns or types: "
+                        f"{quoted(sorted(_typed(own) ^ _typed(schema)) or own.names)}. Write them alike, or use a glob."
                     )
                 metadata = self._parquet.read_metadata(file)
                 self._groups += [(file, metadata, number) for number in range(metadata.num_row_groups)]
         empty = self._pa.Table.from_batches([], schema)
         super().__init__(empty, path, [metadata.row_group(number).num_rows for _, metadata, number in self._groups])
-        images = [name for name in self.names if self.feature_of(name).get("_type") == "Image"]
-        self.decoders.update(dict.fromkeys(images, self._images))
+        for name in self.names:
+            if load := {"Image": load_rgb, "Audio": _load_audio}.get(str(self.feature_of(name).get("_type"))):
+                self.decoders[name] = partial(self._decoded, load)
 
-    def _images(self, array: Any) -> list[Any]:
+    def _decoded(self, load: Callable[[str, IO[bytes]], Any], array: Any) -> list[Any]:
         cells = [cell or {} for cell in array.to_pylist()]
         if not all(cell.get("bytes") for cell in cells):
-            raise DataError(f"{self.path} lacks the bytes of an image. Pass it as a Hugging Face Dataset instead.")
-        return [load_rgb(f"{cell['path']} in {self.path}", io.BytesIO(cell["bytes"])) for cell in cells]
+            raise DataError(f"{self.path} lacks the bytes of an image or sound. Pass it as a Hugging Face Dataset.")
+        return [load(f"{cell['path']} in {self.path}", io.BytesIO(cell["bytes"])) for cell in cells]
 
     @contextmanager
     def reading(self) -> Iterator[None]:

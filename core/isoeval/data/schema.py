@@ -190,7 +190,7 @@ def is_empty(batch: Batch) -> bool:
 def settle_schema(first: Batch | None, source: Indexed | Stream, options: DataOptions) -> Schema:
     """Return the schema of a source, given its first batch if it has one."""
     names = options.classes or source.classes
-    classes = None if names is None else ClassNumbers(names, source.own_names if isinstance(source, Indexed) else {})
+    classes = None if names is None else ClassNumbers(names, source.own_names)
     if first is None:
         return Schema(options, Layout(source.roles, False, (), frozenset()), False, (), (), (), classes)
     layout = settle_layout(first.data, source.roles, None if first.positions is None else len(first.positions))

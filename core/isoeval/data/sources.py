@@ -87,8 +87,9 @@ class Stream:
     roles: Roles
     batch_size: int | None
     length: int | None = None
+    classes: tuple[str, ...] | None = None
+    own_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     stage = digests.BATCH
-    classes = None
     is_thread_safe = False
 
 

@@ -14,7 +14,7 @@ from isoeval.base.errors import DataError, IsoevalWarning
 from isoeval.base.indices import LABEL_KEYS
 from isoeval.base.text import first_few
 from isoeval.data import frames
-from isoeval.data.classes import classes_of_model, object_of
+from isoeval.data.classes import classes_among, id2label_of, object_of
 from isoeval.data.collating import Uneven, stack_samples
 from isoeval.data.images import ImageFolder
 from isoeval.data.options import DataOptions
@@ -43,12 +43,10 @@ def open_table(table: Table, options: DataOptions) -> Indexed:
                 "(--labels y), another column, or labels=False (--no-labels)."
             )
         own_names = {name: names for name, column in parts.labels.items() if (names := table.classes_of(column))}
-        if classes is None and len(parts.labels) == 1 and (declared := classes_of_model(options.model)):
+        if classes is None and len(parts.labels) == 1 and (declared := id2label_of(options.model)):
             (column,) = parts.labels.values()
             named = table.classes_of(column) or getattr(table, "classes", None) or table.read(range(1))[column]
-            # Scores of an estimator are in the order of its classes, whatever those are.
-            is_named = any(isinstance(n, str) and n.casefold() in map(str.casefold, declared.names) for n in named)
-            classes = declared.names if is_named or declared.are_labels else None
+            classes = classes_among(declared, named, any if own_names else all)
         table.check_labels(list(parts.labels.values()), classes or ())
         table.check_labels([] if parts.index is None else [parts.index], ())
         if options.limit is None:
@@ -107,12 +105,14 @@ def _marked(rows: Any) -> Any:
 
 def _spelling(table: Table, roles: Roles) -> dict[str, str]:
     """Return the name to use for each column. In a file, ``Label`` matches ``label`` unless that exists too."""
-    spelling = {name: name for name in table.names}
-    if table.path is None:
-        return spelling
     stated = [
         key for key in (*(roles.inputs or {}).values(), *(roles.labels or ()), *roles.keep) if isinstance(key, str)
     ]
+    # What pandas stored as its index is a column only if something asks for it.
+    unused = set(getattr(table, "row_labels", ())) - {*stated, "index", *LABEL_KEYS, *roles.parameters.names}
+    spelling = {name: name for name in table.names if name not in unused}
+    if table.path is None:
+        return spelling
     has_labels = roles.labels is not None or any(key in table.names for key in LABEL_KEYS)
     # Y alone is as likely a coordinate, so it counts only where nothing else is called a label.
     labels = [key for key in LABEL_KEYS[:-1] if key in map(str.casefold, table.names)] or LABEL_KEYS[-1:]

@@ -27,6 +27,7 @@ _WHOLE = "[+-]?[0-9]+"
 # Numbers that would not be written the same again: 007, +4420 and 1e5; and then 3.10 and 3.
 _ID = r"-?0[0-9]+|\+[0-9]+|[0-9]+e[0-9]+"
 _PADDED = r"-?[0-9]*\.([0-9]+0)?"
+_TEXT_NAMES = ("text", "sentence", "prompt")
 _TOTAL = r"(grand |sub ?)?(totals?|sum|summe|gesamt|average|mean)[: ]*"
 
 _T = TypeVar("_T")
@@ -141,7 +142,7 @@ class TextTable(StreamedTable):
         weakref.finalize(self, self._file.close)
         self._surveys: dict[str, _Survey] = defaultdict(_Survey)
         self._parts: list[tuple[int, int, Any]] = []
-        self._texts, sizes = texts, []
+        sizes = []
         for columns in filter(None, chunks):
             batch = pa.RecordBatch.from_pydict(columns)
             try:
@@ -152,6 +153,7 @@ class TextTable(StreamedTable):
             sizes.append(len(batch))
             for name, cells in columns.items():
                 self._surveys[name].add(cells)
+        self._texts = texts = {*texts, *(name for name in self._surveys if name.lower() in _TEXT_NAMES)}
         if not sizes:
             raise DataError(f"{path} has no rows. Add one for each sample.")
         self._kinds = dict.fromkeys(self._surveys, "string")
@@ -198,7 +200,7 @@ class TextTable(StreamedTable):
 
     def _convert(self, names: Iterable[str]) -> None:
         for name in names:
-            is_bool = self._is_typed and self._surveys[name].bools == len(self)
+            is_bool = self._surveys[name].bools == len(self)
             self._kinds[name] = "bool" if is_bool else "int64" if self._fits_int64(name) else "float64"
         self.arrow = self._pa.schema(self._kinds).empty_table()
         self.forget()
@@ -232,7 +234,7 @@ class TextTable(StreamedTable):
 
     def _is_text_input(self, name: str) -> bool:
         survey = self._surveys[name]
-        return bool(survey.names_things and (survey.ids or survey.long)) or survey.bools == len(self)
+        return bool(survey.names_things and (survey.ids or survey.long))
 
     def check_labels(self, names: Collection[str], classes: Collection[str]) -> None:
         for name in names:
@@ -260,8 +262,8 @@ class TextTable(StreamedTable):
         cells, count = last.slice(len(last) - 1).to_pylist()[0], len(self) - 1
         values = {n: float(c) for n, c in cells.items() if matches(NUMBER, c) and self._surveys[n].is_numeric}
         above = {name: self._surveys[name].total - value for name, value in values.items()}
-        sums = [n for n, v in values.items() if v and math.isclose(v, above[n], rel_tol=1e-3) and count > 1]
-        means = [n for n, v in values.items() if v and math.isclose(v * count, above[n], rel_tol=1e-3) and count > 1]
+        sums = [n for n, v in values.items() if v and math.isclose(v, above[n], rel_tol=1e-3) and count > 2]
+        means = [n for n, v in values.items() if v and math.isclose(v * count, above[n], rel_tol=1e-3) and count > 2]
         is_named = any(matches(_TOTAL, cell) for cell in cells.values())
         varied = [name for name in sums if len(self._surveys[name].spellings) > 3]
         if (is_named and (sums or means)) or len(varied) == len(values) > 1:

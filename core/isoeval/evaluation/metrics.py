@@ -16,7 +16,7 @@ from isoeval.data.schema import Columns, Step
 from isoeval.metrics.definitions import Metric, is_built_in
 from isoeval.metrics.external import ObjectState, external_state
 from isoeval.metrics.fields import choose, naming
-from isoeval.metrics.scoring import count_into, external_value
+from isoeval.metrics.scoring import check_class_options, count_into, external_value
 from isoeval.metrics.states import BuiltInState, Scorers
 from isoeval.ranks.group import Group
 from isoeval.store.sections import Sections
@@ -52,7 +52,7 @@ def _are_the_labels(value: Any, labels: Column, ignore: int | None) -> bool:
     tokens = host_array(value) if labels.values.ndim == 2 and shape_of(value) == labels.values.shape else None
     if tokens is None or tokens.dtype.kind not in "iu" or tokens.shape[1] < 2:
         return False
-    counted = labels.values != ignore
+    counted = (labels.values != ignore) & (labels.values >= 0)
     # A mask, or the few tokens that masked language modelling leaves as they are, may equal the labels by chance.
     return len(np.unique(tokens[counted])) > 2 and np.array_equal(tokens[counted], labels.values[counted])
 
@@ -72,6 +72,7 @@ class MetricAccumulator:
     def __init__(
         self, metrics: Mapping[str, Metric], classes: Sequence[str] | None, group: Group, stored: bool, once_each: bool
     ) -> None:
+        check_class_options(metrics, classes)
         self.scorers = Scorers(metrics, classes)
         self.needs_outputs = stored or not all(map(is_built_in, metrics.values()))
         self._metrics, self._group, self._is_stored, self._is_once_each = metrics, group, stored, once_each

@@ -130,6 +130,8 @@ def _mrr(labels: Any, outputs: Any, k: int | None = None) -> Parts:
 def _auc(labels: Any, outputs: Any, average: str = "macro", multi_class: str = "ovr") -> float:
     # No sigmoid: it would round large logits to ties.
     scores = np.asarray(outputs, np.float64)
+    if np.isnan(scores).any():
+        return float("nan")
     if np.ndim(labels) == 1 and scores.shape[1:] == (2,):
         scores = scores[:, 1] - scores[:, 0]
     elif np.ndim(labels) == 1 and scores.ndim == 2:

@@ -79,6 +79,7 @@ def metrics_for(metrics: Metrics | None, rows: StoredRows, provenance: Mapping[s
     if isinstance(metrics, (str, list, tuple)):
         metrics = [known(spec) for spec in ([metrics] if isinstance(metrics, str) else metrics)]
     chosen = resolve_metrics(metrics)
+    check_class_options(chosen, classes_of(provenance))
     for name, metric in chosen.items():
         if has_shares and not (is_built_in(metric) and share_field(metric) in rows.all_fields):
             stored = [field.partition("/")[2] for field in rows.all_fields if field.startswith(SHARES)]
@@ -87,6 +88,20 @@ def metrics_for(metrics: Metrics | None, rows: StoredRows, provenance: Mapping[s
                 f"{quoted(stored)}. Give those options, or evaluate again with this metric or without outputs=False."
             )
     return chosen
+
+
+def check_class_options(metrics: Mapping[str, Metric], classes: Sequence[str] | None) -> None:
+    """Refuse a class in a function's options that is the name of one class and the number of another."""
+    numbers = {name: str(number) for number, name in enumerate(classes or ())}
+    for name, metric in metrics.items():
+        for key in {"pos_label", "labels"} & metric.kwargs.keys():
+            for given in map(str, np.ravel(metric.kwargs[key])):
+                if numbers.get(given, given) != given:
+                    raise MetricError(
+                        f"The metric {name!r} has {key}={given}, but it gets class numbers, and the class {given!r} "
+                        f"has the number {numbers[given]}. Give numbers that are no class's name, or evaluate a model "
+                        "that returns the labels themselves, such as an estimator's predict."
+                    )
 
 
 def built_in_states(
