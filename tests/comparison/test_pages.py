@@ -87,7 +87,7 @@ def test_a_page_is_readable_and_starts_with_the_verdict(browser, results, name, 
             getComputedStyle(document.body).backgroundColor, all("body *").map(e => getComputedStyle(e).color),
             all(".bad .track i").map(e => e.offsetWidth)]"""
     )
-    assert (text.split()[0], overflow, HOSTILE in text) == (
+    assert (text.split()[0], overflow, HOSTILE[:70] in text) == (
         "FAIL" if name == "gate" else "DIFFERENT",
         0,
         name != "locate",

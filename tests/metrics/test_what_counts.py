@@ -61,6 +61,8 @@ def test_labels_that_are_the_inputs_need_a_stated_shift(pad_label, metric):
     data = padded(TEXTS, pad_label=pad_label)
     with pytest.raises(MetricError, match=r"labels are the input tokens.*shift=1"):
         evaluate(bigrams, data, metrics=metric)
+    with pytest.raises(MetricError, match="labels are the input tokens"):
+        evaluate(bigrams, data).score(metric)
     got = evaluate(bigrams, data, metrics={"loss": "cross_entropy,shift=0"}).metrics["loss"]
     assert got == pytest.approx(-np.concatenate([LOG_P[text, text] for text in TEXTS]).mean())
 

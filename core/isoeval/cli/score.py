@@ -29,7 +29,8 @@ def score(
         from isoeval.cli.parsing import parse_limits
         from isoeval.evaluation.run import sections_of
         from isoeval.metrics.definitions import is_built_in_name
-        from isoeval.metrics.scorecards import ranked, scorecard
+        from isoeval.metrics.ranking import ranked
+        from isoeval.metrics.scorecards import scorecard
         from isoeval.reports import checks
         from isoeval.reports.scores import scores_json, scores_page, scores_text
 

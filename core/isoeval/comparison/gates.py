@@ -28,8 +28,8 @@ from isoeval.metrics.definitions import (
 from isoeval.metrics.fields import choose, labels_among, naming, outputs_among
 from isoeval.metrics.floors import check_floor, not_finite, one_number
 from isoeval.metrics.intervals import paired_interval
-from isoeval.metrics.resampling import Resampled
-from isoeval.metrics.scorecards import described, plain_outputs, predictions
+from isoeval.metrics.resampling import MOST_RESAMPLED_SLICES, Resampled
+from isoeval.metrics.samples import described, plain_outputs, predictions
 from isoeval.metrics.scoring import (
     By,
     built_in_states,
@@ -102,8 +102,12 @@ def gate(
         return MetricComparison(name, *figures, at_least=limits.at_least, samples=len(before.not_finite))
 
     cells = {} if by is None else slices_of(sections_of(sides[0].run), index, by)
+    parts = [
+        one._replace(shares=None) if isinstance(one.shares, Resampled) and len(cells) > MOST_RESAMPLED_SLICES else one
+        for one in pair
+    ]
     slices = {
-        key: compared([_slice(name, one, index, at, f"{by} is {key!r}") for one in pair]) for key, at in cells.items()
+        key: compared([_slice(name, one, index, at, f"{by} is {key!r}") for one in parts]) for key, at in cells.items()
     }
     failing = [cells[key] for key, found in slices.items() if not found.passed]
     return dataclasses.replace(compared(pair), slices=slices, broken=_broken(name, pair, index, failing))

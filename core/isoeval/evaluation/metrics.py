@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from isoeval.base.protocols import Accumulator
 from isoeval.data.schema import Columns, Step
 from isoeval.metrics.definitions import Metric, is_built_in
 from isoeval.metrics.external import ObjectState, external_state
-from isoeval.metrics.fields import choose, naming
-from isoeval.metrics.scoring import check_class_options, count_into, external_value
+from isoeval.metrics.fields import labels_among
+from isoeval.metrics.scoring import check_class_options, check_shifts, count_into, external_value
 from isoeval.metrics.states import BuiltInState, Scorers
 from isoeval.ranks.group import Group
 from isoeval.store.sections import Sections
@@ -31,28 +31,25 @@ def by_full_name(sections: Columns) -> dict[str, Column]:
     return {f"{section}/{name}": column for section, columns in sections.items() for name, column in columns.items()}
 
 
-def with_shifts_checked(steps: Iterator[Step], metrics: Mapping[str, Metric]) -> Iterator[Step]:
-    """The stage that refuses a likelihood of the first batch's own input tokens, unless its shift is stated."""
+def with_shifts_checked(steps: Iterator[Step], metrics: Mapping[str, Metric], found: set[str]) -> Iterator[Step]:
+    """The stage that adds labels that are input tokens to ``found``, and refuses an unshifted likelihood of them."""
     for step in itertools.islice(steps, 1):
         fields = by_full_name(step.sections)
-        for name, metric in metrics.items():
-            if is_built_in(metric) and metric.fn in ("cross_entropy", "perplexity") and "shift" not in metric.kwargs:
-                with naming(name):
-                    labels = fields[choose("label", cast("str | None", metric.label), fields)]
-                    if any(_are_the_labels(value, labels, metric.ignore) for _, value in step.inputs):
-                        raise MetricError(
-                            "its labels are the input tokens. A causal model predicts the next one: give "
-                            f"{metric.fn},shift=1. For a model that reconstructs its input, give shift=0"
-                        )
+        for name in labels_among(fields):
+            found.update(
+                [name] if any(_are_the_labels(value, fields[name], metrics) for _, value in step.inputs) else []
+            )
+        check_shifts(metrics, fields, found)
         yield step
     yield from steps
 
 
-def _are_the_labels(value: Any, labels: Column, ignore: int | None) -> bool:
+def _are_the_labels(value: Any, labels: Column, metrics: Mapping[str, Metric]) -> bool:
     tokens = host_array(value) if labels.values.ndim == 2 and shape_of(value) == labels.values.shape else None
     if tokens is None or tokens.dtype.kind not in "iu" or tokens.shape[1] < 2:
         return False
-    counted = (labels.values != ignore) & (labels.values >= 0)
+    ignored = [metric.ignore for metric in metrics.values() if metric.ignore is not None]
+    counted = (labels.values >= 0) & ~np.isin(labels.values, ignored)
     # A mask, or the few tokens that masked language modelling leaves as they are, may equal the labels by chance.
     return len(np.unique(tokens[counted])) > 2 and np.array_equal(tokens[counted], labels.values[counted])
 

@@ -83,7 +83,8 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
             forward.needs_outputs, forward.notes_top_score = metrics.needs_outputs, not job.stores_outputs
             resumed = find_resumption(to.folder, ranks, to.resume, forward) if to.folder and to.resume else None
             batches, skipped = shard.batches, 0
-            steps_of = partial(steps_from, job, shard.schema, isinstance(source, Stream), resumed)
+            token_labels: set[str] = set()
+            steps_of = partial(steps_from, job, shard.schema, isinstance(source, Stream), resumed, token_labels)
             if resumed is not None:
                 resumed.check_origin(provenance, model.callee.backend, to.shard_format, job.metrics)
                 batches, skipped = resumed.remaining_batches(shard, source, steps_of), len(resumed.kept)
@@ -107,6 +108,8 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
             if len(rows.index) > skipped and not writers.manifest.complete:
                 provenance["speed"] = forward.meter.figures(len(rows.index) - skipped)
 
+        if token_labels:
+            provenance["labels_that_are_inputs"] = sorted(token_labels)
         values = {**writers.manifest.metrics, **metrics.accumulate()}
         final = ranks.run_on_rank0(
             "evaluate(): the provenance", partial(completed, provenance, writers.manifest, model)
@@ -118,11 +121,16 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
 
 
 def steps_from(
-    job: Evaluation, schema: Schema, is_stream: bool, resumed: Resumption | None, batches: Iterator[Batch]
+    job: Evaluation,
+    schema: Schema,
+    is_stream: bool,
+    resumed: Resumption | None,
+    token_labels: set[str],
+    batches: Iterator[Batch],
 ) -> Iterator[Step]:
     """The stage that splits and hashes batches, and adds the padding masks that ``compare`` needs."""
     steps = take_first(schema.split(batches), job.options.limit) if is_stream else schema.split(batches)
-    steps = with_shifts_checked(steps, job.metrics)
+    steps = with_shifts_checked(steps, job.metrics, token_labels)
     return with_masks(steps, job.mask or DEFAULT_MASK, job.mask is not None, resumed.own_fields if resumed else None)
 
 

@@ -15,6 +15,8 @@ from isoeval.base.errors import MetricError
 from isoeval.base.host import Array
 
 RESAMPLES = 200
+# With more slices, each of which would call a function that often, they get no intervals.
+MOST_RESAMPLED_SLICES = 50
 _MOST_SINGLES, _TRIED_SINGLES = 20_000, 32
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,22 +11,21 @@ import numpy as np
 
 from isoeval.base.columns import TEXT_DTYPES
 from isoeval.base.errors import MetricError, MismatchError
-from isoeval.base.host import Array, as_numbers
+from isoeval.base.host import Array
 from isoeval.base.text import printable
 from isoeval.metrics.definitions import (
     BY_CLASS,
     LOSSES,
     Metric,
     Metrics,
-    direction_key,
-    directions_of,
     is_built_in,
     recorded_metrics,
 )
-from isoeval.metrics.fields import choose, labels_among
+from isoeval.metrics.fields import labels_among
 from isoeval.metrics.floors import Floor, check_floor, checked_limits, not_finite, one_number
-from isoeval.metrics.intervals import Interval, interval_of, paired_interval
-from isoeval.metrics.resampling import Resampled
+from isoeval.metrics.intervals import Interval, interval_of
+from isoeval.metrics.resampling import MOST_RESAMPLED_SLICES, Resampled
+from isoeval.metrics.samples import described, plain_outputs, predictions
 from isoeval.metrics.scoring import (
     By,
     StoredRows,
@@ -40,7 +37,7 @@ from isoeval.metrics.scoring import (
     slices_of,
     values_of,
 )
-from isoeval.metrics.shares import MARGIN, PREDICTED, share_field, sharing
+from isoeval.metrics.shares import MARGIN, share_field, sharing
 from isoeval.metrics.totals import MAX_CONFUSION_CLASSES, ClassShares, Shares
 from isoeval.store.sections import SHARES
 
@@ -124,7 +121,11 @@ def scorecard(
     measured = {n: shares[n] if n in shares else resampled_of(n, m, rows, index) for n, m in metrics.items()}
 
     def scores(samples: int, values: dict[str, Any], places: Array | None) -> Scores:
-        own = {name: part if places is None else part.take(places) for name, part in measured.items() if part}
+        own = {
+            name: part if places is None else part.take(places)
+            for name, part in measured.items()
+            if part and (places is None or name in shares or len(slices) <= MOST_RESAMPLED_SLICES)
+        }
         intervals = {name: interval_of(part) for name, part in own.items()}
         return Scores(samples, values, {name: interval for name, interval in intervals.items() if interval})
 
@@ -200,24 +201,6 @@ def _floors(
     return floors
 
 
-def ranked(cards: Sequence[Scorecard]) -> list[Scorecard]:
-    """Return several cards with their standings by the first metric, if it is one number of a known direction."""
-    name = next(iter(cards[0].overall.metrics))
-    values = [card.overall.metrics.get(name) for card in cards if next(iter(card.overall.metrics)) == name]
-    higher = directions_of(cards[0].first[0])[direction_key()]
-    numbers = [-value if higher else value for value in values if isinstance(value, (int, float))]
-    if len(numbers) < max(len(cards), 2) or higher is None:
-        return list(cards)
-    order = sorted(range(len(cards)), key=lambda place: (math.isnan(numbers[place]), numbers[place]))
-    _, best, samples = cards[order[0]].first
-    standings = {}
-    for rank, place in enumerate(order, 1):
-        _, own, own_samples = cards[place].first
-        interval = paired_interval(best, own) if rank > 1 and best and own and own_samples == samples else None
-        standings[place] = Standing(rank, name, interval, interval and not interval[0] <= 0 <= interval[1])
-    return [dataclasses.replace(card, standing=standings[place]) for place, card in enumerate(cards)]
-
-
 def _helpers(metrics: Mapping[str, Metric], rows: StoredRows, ranks_samples: bool) -> dict[str, Metric]:
     """Return the extra metrics for the per-class results and for ranking wrong samples, where the run allows."""
     first = next((metric for metric in metrics.values() if is_built_in(metric) and metric.fn not in LOSSES), None)
@@ -272,36 +255,3 @@ def _worst(
     else:
         predicted = plain_outputs(rows, index[places], None)
     return [{**sample, "predicted": one} for sample, one in zip(samples, predicted, strict=False)] or samples
-
-
-def described(rows: StoredRows, index: Array, names: Sequence[str]) -> list[dict[str, Any]]:
-    """Return some samples' labels and kept columns, where those are one value each."""
-    samples: list[dict[str, Any]] = [{} for _ in index]
-    labels = labels_among(rows.all_fields)
-    for name, field in rows.all_fields.items() if samples else ():
-        if (name in labels or name.startswith(("keep/", "inputs/"))) and field.shape in ((), (1,)):
-            for sample, value in zip(samples, _values(rows, name, index), strict=True):
-                sample[name] = _named(value, names) if labels == [name] and type(value) is int else value
-    return samples
-
-
-def predictions(confusion: Shares, names: Sequence[str]) -> list[Any]:
-    """Return the predicted classes of samples that have one label each."""
-    return [None if n < 0 else _named(n, names) for n in confusion.column.values.reshape(-1, 5)[:, PREDICTED].tolist()]
-
-
-def plain_outputs(rows: StoredRows, index: Array, output: Any) -> list[Any]:
-    """Return some samples' outputs if each is one number or text, else nothing."""
-    with suppress(MetricError):
-        field = choose("output", output, rows.all_fields)
-        return _values(rows, field, index) if len(index) and rows.all_fields[field].shape in ((), (1,)) else []
-    return []
-
-
-def _values(rows: StoredRows, field: str, index: Array) -> list[Any]:
-    values = rows.column(field, index).rows()
-    return values if isinstance(values, list) else list(as_numbers(values).ravel().tolist())
-
-
-def _named(number: int, names: Sequence[str]) -> Any:
-    return names[number] if 0 <= number < len(names) and names[number] != str(number) else number

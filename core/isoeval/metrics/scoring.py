@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -80,6 +80,8 @@ def metrics_for(metrics: Metrics | None, rows: StoredRows, provenance: Mapping[s
         metrics = [known(spec) for spec in ([metrics] if isinstance(metrics, str) else metrics)]
     chosen = resolve_metrics(metrics)
     check_class_options(chosen, classes_of(provenance))
+    if not has_shares:
+        check_shifts(chosen, rows.all_fields, provenance.get("labels_that_are_inputs", ()))
     for name, metric in chosen.items():
         if has_shares and not (is_built_in(metric) and share_field(metric) in rows.all_fields):
             stored = [field.partition("/")[2] for field in rows.all_fields if field.startswith(SHARES)]
@@ -88,6 +90,18 @@ def metrics_for(metrics: Metrics | None, rows: StoredRows, provenance: Mapping[s
                 f"{quoted(stored)}. Give those options, or evaluate again with this metric or without outputs=False."
             )
     return chosen
+
+
+def check_shifts(metrics: Mapping[str, Metric], fields: Collection[str], token_labels: Collection[str]) -> None:
+    """Refuse a likelihood of labels that are the input tokens, unless its shift is stated."""
+    for name, metric in metrics.items() if token_labels else ():
+        if is_built_in(metric) and metric.fn in ("cross_entropy", "perplexity") and "shift" not in metric.kwargs:
+            with naming(name):
+                if choose("label", cast("str | None", metric.label), fields) in token_labels:
+                    raise MetricError(
+                        "its labels are the input tokens. A causal model predicts the next one: give "
+                        f"{metric.fn},shift=1. For a model that reconstructs its input, give shift=0"
+                    )
 
 
 def check_class_options(metrics: Mapping[str, Metric], classes: Sequence[str] | None) -> None:

@@ -35,10 +35,10 @@ def gate_lines(found: MetricComparison) -> Iterator[str]:
 def slice_rows(found: MetricComparison) -> list[list[str]]:
     """Return a table of the slices, the failing ones first, or nothing."""
     rows = [
-        [slice_text(key), f"{own.samples:,}", _change(own), _interval(own), "passes" if own.passed else "FAILS"]
+        ["pass" if own.passed else "FAIL", slice_text(key), f"{own.samples:,}", _change(own), _interval(own)]
         for key, own in _shown(found)
     ]
-    return [["slice", "samples", found.name, "95% interval", ""], *rows] if rows else []
+    return [["", "slice", "samples", found.name, "95% interval"], *rows] if rows else []
 
 
 def broken_rows(found: MetricComparison) -> list[list[str]]:

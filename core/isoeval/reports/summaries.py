@@ -20,6 +20,7 @@ _NOT_SHOWN = (
     "captured",
     "weight_digests",
     "held_weights",
+    "labels_that_are_inputs",
     "settings",
     "unchecked",
     "file_without_links",

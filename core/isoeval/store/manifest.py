@@ -57,6 +57,7 @@ class _FromEvaluate(TypedDict, total=False):
     weight_digests: dict[str, str]
     held_weights: list[tuple[str, str]]
     weight_dtypes: list[str]
+    labels_that_are_inputs: list[str]
     metrics: dict[str, str]
     casts: dict[str, str]
     schema: _Schema
