@@ -93,6 +93,11 @@ def test_kept_columns_are_exact(file, tmp_path):
     assert (run.read("weight"), run.read("id").tolist(), run.metrics) == (["0.50", "1.50"], [ids[0], 3], {"m": 1})
 
 
+def test_a_padded_index_and_negative_zero_are_numbers(file):
+    run = evaluate(same, file("index,x,label\n01,1,-0.0\n00,2,0.0\n"))
+    assert (run.read("output").tolist(), run.read("label").tolist()) == ([2, 1], [0, 0])
+
+
 def test_missing_features_are_nan_and_missing_labels_are_refused(file, tmp_path):
     frame = pd.DataFrame({"a": [1, 2], "b": pd.array([None, 3], dtype="Int64")})
     frame.to_parquet(tmp_path / "d.parquet")

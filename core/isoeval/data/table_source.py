@@ -49,6 +49,7 @@ def open_table(table: Table, options: DataOptions) -> Indexed:
             classes = classes_among(declared, named, any if own_names else all)
         table.check_labels(list(parts.labels.values()), classes or ())
         table.check_labels([] if parts.index is None else [parts.index], ())
+        table.check([parts.index] if parts.index is not None and table.is_numeric(parts.index) else [], numbers=True)
         if options.limit is None:
             table.check_end()
 

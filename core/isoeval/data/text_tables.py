@@ -26,7 +26,7 @@ _MOST_NAMES = 4096
 _WHOLE = "[+-]?[0-9]+"
 # Numbers that would not be written the same again: 007, +4420 and 1e5; and then 3.10 and 3.
 _ID = r"-?0[0-9]+|\+[0-9]+|[0-9]+e[0-9]+"
-_PADDED = r"-?[0-9]*\.([0-9]+0)?"
+_PADDED = r"-?[0-9]*\.[0-9]+0"
 _TEXT_NAMES = ("text", "sentence", "prompt")
 _TOTAL = r"(grand |sub ?)?(totals?|sum|summe|gesamt|average|mean)[: ]*"
 
@@ -53,11 +53,11 @@ def lines_of(path: str, limit: int | None = MAX_LINE) -> Iterator[str]:
 
 
 def in_chunks(rows: Iterable[_T], size_of: Callable[[_T], int]) -> Iterator[list[_T]]:
-    """Yield rows in lists of bounded size."""
+    """Yield rows in lists of bounded size. Wide rows get more room, since each column of a list has a fixed cost."""
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)
-        if (size := size + size_of(row)) > _CHUNK_BYTES or len(chunk) == 8192:
+        if (size := size + size_of(row)) > _CHUNK_BYTES * (1 if len(chunk) >= 512 else 8) or len(chunk) == 8192:
             yield chunk
             chunk, size = [], 0
     if chunk:
@@ -66,6 +66,18 @@ def in_chunks(rows: Iterable[_T], size_of: Callable[[_T], int]) -> Iterator[list
 
 def _matching(cells: Any, pattern: str) -> Any:
     return require("pyarrow.compute", "tables").match_substring_regex(cells, f"^({pattern})$", ignore_case=True)
+
+
+def _count(cells: Any, pattern: str) -> int:
+    return int(_matching(cells, pattern).true_count) if len(cells) else 0
+
+
+def _are_plain_integers(cells: Any) -> bool:
+    """Return whether cells are short whole numbers, without the cost of compiling a pattern for each column."""
+    pc = require("pyarrow.compute", "tables")
+    if not pc.all(pc.ascii_is_decimal(cells)).as_py() or pc.max(pc.binary_length(cells)).as_py() > 15:
+        return False
+    return bool(cells.cast("int64").cast("string").equals(cells))
 
 
 def _stripped(cells: Any) -> Any:
@@ -98,18 +110,19 @@ class _Survey:
 
     def add(self, column: Any) -> None:
         pc, cells = require("pyarrow.compute", "tables"), _stripped(column)
-        numbers, rest = cells.filter(are := _matching(cells, NUMBER)), cells.filter(pc.invert(are))
-        bools, formatted = _matching(rest, BOOL).true_count, _matching(rest, FORMATTED).true_count
-        self.numbers, self.bools, self.formatted = (
-            self.numbers + len(numbers),
-            self.bools + bools,
-            self.formatted + formatted,
-        )
-        self.others += _matching(rest, MISSING).false_count - bools - formatted
-        self.whole += len(whole := numbers.filter(_matching(numbers, _WHOLE)))
-        self.long += _matching(whole, "[+-]?[0-9]{16,}").true_count
-        self.ids += _matching(numbers, _ID).true_count
-        self.padded = self.padded or _matching(numbers, _PADDED).true_count
+        if _are_plain_integers(cells):
+            numbers, self.whole = cells, self.whole + len(cells)
+        else:
+            numbers, rest = cells.filter(are := _matching(cells, NUMBER)), cells.filter(pc.invert(are))
+            bools, formatted = _count(rest, BOOL), _count(rest, FORMATTED)
+            self.bools, self.formatted = self.bools + bools, self.formatted + formatted
+            self.others += len(rest) - _count(rest, MISSING) - bools - formatted
+            undotted = numbers.filter(pc.invert(pc.match_substring(numbers, ".")))
+            self.whole += _count(undotted, _WHOLE)
+            self.long += _count(undotted, "[+-]?[0-9]{16,}")
+            self.ids += _count(undotted, _ID)
+            self.padded = self.padded or _count(numbers.filter(pc.ends_with(numbers, "0")), _PADDED)
+        self.numbers += len(numbers)
         self.total += pc.sum(_as_numbers(numbers, "float64")).as_py() or 0.0
         if len(self.spellings) <= _MOST_NAMES:
             self.spellings.update(numbers.unique()[: _MOST_NAMES + 1].to_pylist())
@@ -124,7 +137,7 @@ class _Survey:
         """Whether numbers would lose something: 0042, a long id beside a fraction, or 3.1 beside 3.10."""
         is_id = (self.ids or self.long) and self.whole + self.ids >= self.numbers
         texts = {text.removesuffix(".0") for text in self.spellings if len(self.spellings) <= _MOST_NAMES}
-        return bool(is_id) or len(set(map(float, texts))) < len(texts)
+        return bool(is_id) or len({repr(float(text)) for text in texts}) < len(texts)
 
 
 class TextTable(StreamedTable):
