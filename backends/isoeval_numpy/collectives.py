@@ -15,7 +15,11 @@ from typing import Any
 from isoeval.plugin_api import BackendError, Launch, RankError
 from isoeval_numpy.channel import MpiChannel
 
-_NOTE_EXIT = 'trap : INT TERM; "$@"; code=$?; echo $code > "$0/exit-${PMI_RANK:-$OMPI_COMM_WORLD_RANK}"; exit $code'
+# The shell dies of a signal if its rank did. MPICH's mpiexec may overlook a plain exit, and leave the others waiting.
+_NOTE_EXIT = (
+    'trap : INT TERM; "$@"; code=$?; echo $code > "$0/exit-${PMI_RANK:-$OMPI_COMM_WORLD_RANK}"; '
+    "case $code in 130|143) ;; 129|13?|14?|15?) kill -KILL $$ ;; esac; exit $code"
+)
 _INSTALL = 'For MPI: pip install "isoeval[mpi]" mpich, or the same without mpich beside an MPI of your own.'
 
 

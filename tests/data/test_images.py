@@ -79,3 +79,10 @@ def test_a_loop_of_links_is_refused(tmp_path):
     (tmp_path / "cat/up").symlink_to(tmp_path)
     with pytest.raises(DataError, match="link"):
         open_image_folder(str(tmp_path))
+
+
+def test_a_file_that_cannot_be_opened_is_not_taken_for_a_stray_one(tmp_path):
+    save(tmp_path, "a.png")
+    (tmp_path / "b.raw").symlink_to("/proc/sys/vm/drop_caches")  # Not even root may read it.
+    with pytest.raises(DataError, match=r"b\.raw"):
+        open_image_folder(str(tmp_path))

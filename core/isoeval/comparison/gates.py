@@ -231,7 +231,10 @@ def _is_higher_better(name: str, metrics: list[Metric | None], sides: tuple[Side
             stated |= {way for way in (True, False) if f"{key}={way}" in options}
     if has_floor and False in stated:
         raise MetricError(f"A lower {bare!r} is better, so a floor would pass the worst models. Give it a max_drop.")
-    if len(stated := stated - {None} or {True} & {has_floor}) != 1:
+    stated -= {None}
+    if has_floor:  # A floor says that higher is better.
+        stated.add(True)
+    if len(stated) != 1:
         raise MetricError(
             f"{'It is stated both ways' if stated else 'Nothing says'} whether a higher {bare!r} is better. Give "
             f"Metric(..., higher_is_better=False) or True, or gate on the name '{bare},higher_is_better=False' or True."

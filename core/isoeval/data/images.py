@@ -117,7 +117,8 @@ def has_images(folder: Path) -> bool:
 
 
 def _is_image(file: str) -> bool:
-    with suppress(Exception), require("PIL.Image", "images").open(file) as image:  # It raises many types.
+    # A file that cannot be opened may be an image, so that error goes on. For other content Pillow raises many types.
+    with open(file, "rb") as stream, suppress(Exception), require("PIL.Image", "images").open(stream) as image:
         return image.format not in _NO_IMAGES
     return False
 

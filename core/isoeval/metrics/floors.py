@@ -36,10 +36,10 @@ class Floor:
     def __str__(self) -> str:
         where = "" if self.where is None else f" in {slice_text(self.where)}"
         side = "reaches" if reaches(self.value, self.at_least) else "misses"
-        broken = f", and the outputs of {counted(self.not_finite, 'sample')} are NaN or infinite" * bool(
-            self.not_finite
-        )
-        return f"{self.name}{where}: {metric_text(self.value)} {side} the floor of {self.at_least:g}{broken}"
+        text = f"{self.name}{where}: {metric_text(self.value)} {side} the floor of {self.at_least:g}"
+        if self.not_finite:
+            text += f", and the outputs of {counted(self.not_finite, 'sample')} are NaN or infinite"
+        return text
 
 
 def reaches(value: float, floor: float) -> bool:

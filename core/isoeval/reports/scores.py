@@ -104,7 +104,9 @@ def _ranking_lines(cards: Sequence[Scorecard]) -> list[str]:
 def _floor_lines(card: Scorecard) -> list[tuple[bool, str]]:
     shown = [floor for floor in card.floors if floor.where is None or not floor.passed]
     lines = [(floor.passed, f"{'PASS' if floor.passed else 'FAIL'}  {card.run}: {floor}") for floor in shown]
-    return lines + [(False, f"FAIL  {card.run} is incomplete")] * bool(lines and not card.complete)
+    if lines and not card.complete:
+        lines.append((False, f"FAIL  {card.run} is incomplete"))
+    return lines
 
 
 def _flat(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
