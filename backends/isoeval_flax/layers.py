@@ -11,8 +11,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, rearranged
+from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, dropout_settings, rearranged
 from isoeval_flax.intercepting import own_class
+from isoeval_flax.precision import low_dtype_of, stored_value
 
 _KINDS: dict[str, tuple[type, ...]] = {
     "linear": (nnx.Linear, nnx.LinearGeneral),
@@ -48,7 +49,8 @@ def describe(path: str, module: Any, around: tuple[int, ...] = ()) -> Iterator[L
         if isinstance(value, nnx.Variable) and not isinstance(value, _NO_WEIGHTS) and value.get_value() is not None
     }
     settings = _settings_of(module, kind) if is_known else {}
-    yield Layer(path, kind, weights, module, _operation(module, kind), settings, training=_training(module, kind))
+    operation, training = _operation(module, kind), _training(module, kind)
+    yield Layer(path, kind, weights, module, operation, settings, training=training, compute_dtype=low_dtype_of(module))
     for name, value in members.items():
         if isinstance(value, nnx.Module) and id(value) not in (*around, id(module)):
             own = _PROJECTIONS.get(name, name) if kind == "attention" else name
@@ -94,19 +96,19 @@ def _settings_of(module: Any, kind: str) -> dict[str, Any]:
 
 def _training(module: Any, kind: str) -> dict[str, float]:
     if kind == "batch_norm":
-        return {"momentum": round(1 - module.momentum, 9)}
+        return {"momentum": round(1 - module.momentum, 9), "unbiased variance": False}
     if kind == "attention":
         return {"dropout": module.dropout_rate}
-    return {"dropout": module.rate} if isinstance(module, nnx.Dropout) else {}
+    return dropout_settings(module.rate, module.broadcast_dims) if isinstance(module, nnx.Dropout) else {}
 
 
 def _weight(name: str, variable: Any) -> Weight:
     def write(array: Array) -> None:
-        variable.set_value(jax.device_put(array.copy(), getattr(variable.get_value(), "sharding", None)))
+        variable.set_value(jax.device_put(array.copy(), getattr(stored_value(variable), "sharding", None)))
 
-    tensor = variable.get_value()
+    tensor = stored_value(variable)
     tensor = tensor if isinstance(tensor, jax.Array) else jax.numpy.asarray(tensor)
-    return Weight(name, tensor, tensor.shape, lambda: np.asarray(variable.get_value()), write, variable=variable)
+    return Weight(name, tensor, tensor.shape, lambda: np.asarray(stored_value(variable)), write, variable=variable)
 
 
 def _canonical(weight: Weight, module: Any, kind: str) -> Weight:

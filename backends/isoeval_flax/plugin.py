@@ -14,6 +14,7 @@ def isoeval_backend() -> BackendSpec:
         capabilities={
             "modules": "isoeval_flax.modules:FlaxModules",
             "gradients": "isoeval_flax.gradients:FlaxGradients",
+            "precision": "isoeval_flax.precision:FlaxPrecision",
         },
         tensors_from="jax",
         fallback=True,

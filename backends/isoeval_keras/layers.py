@@ -1,23 +1,20 @@
-"""The kinds of Keras's layers, their paths, and their weights in the canonical layout."""
+"""The kinds of Keras's layers, their paths and their settings."""
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, host_dtype, rearranged
+from isoeval.plugin_api import Layer, canonical_settings, dropout_settings
 from isoeval_keras.framework import keras
+from isoeval_keras.weights import DEPTHWISE, cells_of, weights_of
 
 nn = keras.layers
 
-_DEPTHWISE = (nn.DepthwiseConv1D, nn.DepthwiseConv2D)
 _KINDS: dict[str, tuple[type, ...]] = {
     "linear": (nn.Dense,),
-    "conv": (nn.Conv1D, nn.Conv2D, nn.Conv3D, *_DEPTHWISE),
+    "conv": (nn.Conv1D, nn.Conv2D, nn.Conv3D, *DEPTHWISE),
     "conv_transpose": (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose),
     "embedding": (nn.Embedding,),
     "batch_norm": (nn.BatchNormalization,),
@@ -25,12 +22,6 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "group_norm": (nn.GroupNormalization,),
     "prelu": (nn.PReLU,),
     "attention": (nn.MultiHeadAttention, nn.GroupQueryAttention),
-}
-_ROLES = {
-    **dict.fromkeys(("kernel", "gamma", "scale", "embeddings", "alpha"), "weight"),
-    "beta": "bias",
-    "moving_mean": "running_mean",
-    "moving_variance": "running_var",
 }
 _PROJECTIONS = {"query_dense": "q_proj", "key_dense": "k_proj", "value_dense": "v_proj", "output_dense": "out_proj"}
 _SETTINGS = {
@@ -58,12 +49,16 @@ def _describe(path: str, alias: str, value: Any, around: tuple[int, ...], is_pro
     members = [member for member in _members(value) if id(member[2]) not in (*around, id(value))]
     other_path = alias if alias != path else None
     kind = "linear" if is_projection else _kind_of(value)
+    if kind == "recurrent":  # It tells the weights of its cells, which run within a traced loop.
+        members = []
     if isinstance(value, nn.Layer):
         inner = {id(weight) for _, _, member in members for layer in _layers_in(member) for weight in layer.weights}
-        weights = _weights_of(value, kind, [weight for weight in value.weights if id(weight) not in inner], path)
+        weights = weights_of(value, kind, [weight for weight in value.weights if id(weight) not in inner], path)
         quantised = getattr(value, "quantization_mode", None) is not None and bool(weights)
         operation, settings = _operation(value, kind), _settings_of(value, kind)
-        yield Layer(path, kind, weights, value, operation, settings, other_path, quantised, _training(value, kind))
+        narrow = value.compute_dtype if value.compute_dtype in ("float16", "bfloat16") else None
+        training = _training(value, kind)
+        yield Layer(path, kind, weights, value, operation, settings, other_path, quantised, training, narrow)
     else:
         yield Layer(path, kind, {}, None, "modulelist", alias=other_path)
     for name, other, member in members:
@@ -101,6 +96,8 @@ def _has_automatic_name(layer: Any) -> bool:
 
 
 def _kind_of(layer: Any) -> str:
+    if cells_of(layer):
+        return "recurrent"
     return next((kind for kind, classes in _KINDS.items() if isinstance(layer, classes)), "other")
 
 
@@ -111,6 +108,8 @@ def _operation(layer: Any, kind: str) -> str:
         return "leakyrelu" if layer.negative_slope else "relu6" if layer.max_value == 6 else "relu"
     if kind in ("conv", "conv_transpose"):
         return f"{kind.replace('_', '')}{layer.rank}d"
+    if kind == "recurrent":
+        return type(cells_of(layer)[0]).__name__.lower().removesuffix("cell").removeprefix("simple")
     name = "linear" if kind == "linear" else type(layer).__name__.lower()
     for ours, torchs in (("pooling", "pool"), ("average", "avg"), ("global", "adaptive"), ("normalization", "norm")):
         name = name.replace(ours, torchs)
@@ -124,7 +123,7 @@ def _settings_of(layer: Any, kind: str) -> dict[str, Any]:
     settings["kernel_size"] = getattr(layer, "kernel_size", getattr(layer, "pool_size", None))
     if settings["kernel_size"] is not None and kind != "conv_transpose":
         settings["padding"] = layer.padding
-    if isinstance(layer, _DEPTHWISE) and layer.built:
+    if isinstance(layer, DEPTHWISE) and layer.built:
         settings["groups"] = layer.kernel.shape[-2]
     if kind == "group_norm" and layer.groups == -1:
         del settings["groups"]
@@ -133,48 +132,9 @@ def _settings_of(layer: Any, kind: str) -> dict[str, Any]:
 
 def _training(layer: Any, kind: str) -> dict[str, float]:
     if kind == "batch_norm":
-        return {"momentum": round(1 - layer.momentum, 9)}
+        return {"momentum": round(1 - layer.momentum, 9), "unbiased variance": False}
     if kind == "attention":
         return {"dropout": layer.dropout}
-    return {"dropout": layer.rate} if isinstance(layer, nn.Dropout) else {}
-
-
-def _weights_of(layer: Any, kind: str, variables: list[Any], path: str) -> dict[str, Weight]:
-    is_known = kind != "other" or type(layer).__name__ == "RMSNormalization"
-    attributes = {id(value): name.lstrip("_") for name, value in vars(layer).items()}
-    weights: dict[str, Weight] = {}
-    for variable in variables:
-        name = variable.name if is_known else attributes.get(id(variable), variable.name)
-        role = _ROLES.get(name, name) if is_known else name
-        weight = _canonical(_weight(name, variable), layer, kind, is_output=path.endswith("out_proj"))
-        weights[f"{role}_{len(weights)}" if role in weights else role] = weight
-    return weights
-
-
-def _weight(name: str, variable: Any) -> Weight:
-    def read() -> Array:
-        # Keras gives bfloat16 on torch as float32, which holds it exactly.
-        return np.asarray(keras.ops.convert_to_numpy(variable.value), host_dtype(variable.dtype))
-
-    return Weight(
-        name,
-        variable.value,
-        tuple(variable.shape),
-        read,
-        lambda array: variable.assign(array.copy()),
-        variable=variable,
-    )
-
-
-def _canonical(weight: Weight, layer: Any, kind: str, is_output: bool) -> Weight:
-    axes, shape = list(range(len(weight.shape))), weight.shape
-    if kind == "prelu" or (kind == "linear" and weight.name == "bias"):
-        return rearranged(weight, axes, [math.prod(shape)])
-    if weight.name != "kernel":
-        return weight
-    if kind == "linear":  # Attention has [in, heads, size] for q, k and v, and [heads, size, out] for its output.
-        count = 2 if is_output and len(shape) > 2 else 1
-        return rearranged(weight, axes[count:] + axes[:count], [math.prod(shape[count:]), math.prod(shape[:count])])
-    if isinstance(layer, _DEPTHWISE):  # [*kernel, in, multiplier]
-        return rearranged(weight, [*axes[-2:], *axes[:-2]], [shape[-2] * shape[-1], 1, *shape[:-2]])
-    return rearranged(weight, [axes[-1], axes[-2], *axes[:-2]]) if kind in ("conv", "conv_transpose") else weight
+    if not isinstance(layer, nn.Dropout):
+        return {}
+    return dropout_settings(layer.rate, [axis for axis, length in enumerate(layer.noise_shape or ()) if length == 1])

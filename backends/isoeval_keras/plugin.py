@@ -16,6 +16,7 @@ def isoeval_backend() -> BackendSpec:
         capabilities={
             "modules": "isoeval_keras.modules:KerasModules",
             "gradients": "isoeval_keras.gradients:KerasGradients",
+            "precision": "isoeval_keras.precision:KerasPrecision",
             "runners": "isoeval_keras.runners:KerasRunners",
         },
         suffixes=(".keras",),

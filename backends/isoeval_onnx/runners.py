@@ -50,7 +50,7 @@ class OnnxRunner:
     def __init__(self, source: Path | tuple[bytes, ...], options: RunnerOptions) -> None:
         if not isinstance(source, Path) and len(source) != 1:
             raise ModelError("An ONNX model is one bytes object. For one with external data, give its path.")
-        self.files = [source, *_external_files(source)] if isinstance(source, Path) else []
+        self.files = [source, *external_files(source)] if isinstance(source, Path) else []
         self._options = options
         self._scratch = None if options.profile is None else tempfile.TemporaryDirectory(prefix="isoeval-")
         kind, _, number = options.device.partition(":")
@@ -142,7 +142,8 @@ def _spec_of(node: Any) -> TensorSpec:
     )
 
 
-def _external_files(path: Path) -> list[Path]:
+def external_files(path: Path) -> list[Path]:
+    """Return the files in a model's folder that hold its external data."""
     names = set()
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as data:  # FUSE may share none.
         for match in _LOCATION.finditer(data):

@@ -14,6 +14,9 @@ from isoeval_paddle.framework import paddle
 from isoeval_paddle.tensors import PaddleTensors
 
 _devices, _tensors = PaddleDevices(), PaddleTensors()
+_BATCH_NORMS = (paddle.nn.BatchNorm, paddle.nn.layer.norm._BatchNormBase)
+# On a trainer's copy of a parameter: the original, which has the user's gradient hooks.
+_ORIGINAL = "_isoeval_original"
 
 
 class PaddleGradients:
@@ -40,6 +43,7 @@ class PaddleGradients:
                 if results and trained:
                     total = sum((output * seed).sum().astype("float32") for output, seed in results)
                     found = paddle.grad(total, trained, allow_unused=True)
+                    found = list(map(_through_hooks, trained, found))
         finally:
             for layer, value in before:
                 layer.could_use_cudnn = value
@@ -51,6 +55,7 @@ class PaddleGradients:
         copies = dict(zip(map(id, module.parameters()), twin.parameters(), strict=True))
         for parameter in module.parameters():  # Copying renames them, and weight decay may go by their names.
             copies[id(parameter)].name = parameter.name
+            setattr(copies[id(parameter)], _ORIGINAL, parameter)
         if isinstance(optimizer, paddle.optimizer.Optimizer):
             shared = {id(value): value for value in vars(optimizer).values() if type(value).__name__ == "LayerHelper"}
             memo = {**copies, **shared}
@@ -60,7 +65,7 @@ class PaddleGradients:
         else:
             stepper = optimizer(twin.parameters())
         for norm in twin.sublayers(True):
-            if isinstance(norm, paddle.nn.layer.norm._BatchNormBase) and (norm.training or not twin.training):
+            if isinstance(norm, _BATCH_NORMS) and (norm.training or not twin.training):
                 norm.register_forward_pre_hook(lambda layer, _: setattr(layer, "training", True))
 
         def step(weights: Sequence[Weight], gradients: Sequence[Array]) -> None:
@@ -72,6 +77,22 @@ class PaddleGradients:
             stepper.step()
 
         return twin, step
+
+
+def _through_hooks(tensor: Any, gradient: Any) -> Any:
+    """Return a gradient after the tensor's hooks, which only ``backward`` runs, and not ``paddle.grad``."""
+    tensor = getattr(tensor, _ORIGINAL, tensor)
+    if gradient is None or not gradient.is_dense():
+        return gradient
+    held = None if tensor.grad is None else tensor.grad.clone()
+    try:
+        tensor.clear_gradient(False)
+        paddle.autograd.backward([tensor.clone()], [gradient])
+        return tensor.grad.clone()
+    finally:
+        tensor.clear_gradient(False)
+        if held is not None:
+            tensor.grad = held
 
 
 def _parameters_of(optimizer: Any) -> list[Any]:

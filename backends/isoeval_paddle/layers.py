@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, with_projections
+from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, dropout_settings, with_projections
 from isoeval_paddle.devices import PaddleDevices
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.tensors import PaddleTensors
@@ -136,10 +136,17 @@ def _padding_of(padding: Any, name: str, data_format: str) -> Any:
 
 def _training(module: Any) -> dict[str, float]:
     if isinstance(module, _KINDS["batch_norm"]):
-        return {"momentum": round(1 - vars(module)["_momentum"], 9)}
+        own = vars(module)
+        momentum, is_fixed = round(1 - own["_momentum"], 9), bool(own["_use_global_stats"])
+        return {"momentum": momentum, "running statistics": is_fixed, "unbiased variance": False}
     if isinstance(module, (*_KINDS["attention"], nn.layer.rnn.RNNBase)):
         return {"dropout": vars(module)["dropout"]}
-    return {"dropout": module.p} if isinstance(module, _DROPOUTS) else {}
+    if not isinstance(module, _DROPOUTS):
+        return {}
+    if (axes := getattr(module, "axis", None)) is not None:  # Those along which the mask varies, of an unknown rank.
+        return {"dropout": module.p, "samples share a mask": bool(module.p) and 0 not in np.atleast_1d(axes)}
+    spatial = 2 if isinstance(module, nn.Dropout2D) else 3 if isinstance(module, nn.Dropout3D) else 0
+    return dropout_settings(module.p, range(2, 2 + spatial))
 
 
 def _weight(name: str, tensor: Any, shape: tuple[int, ...], transposed: bool) -> Weight:

@@ -4,11 +4,24 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from isoeval.plugin_api import Around, Compiled, Layer, Modules, checked_options, intercept_method, watching_calls
+from isoeval.plugin_api import (
+    Around,
+    Array,
+    Compiled,
+    Layer,
+    Modules,
+    Reproducer,
+    checked_options,
+    intercept_method,
+    watching_calls,
+)
 from isoeval_paddle.devices import PaddleDevices, place_of
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.layers import describe_layer, walk
@@ -20,6 +33,10 @@ _FLAGS = [
     for flag in ("FLAGS_use_onednn", "FLAGS_cudnn_deterministic", "FLAGS_gemm_use_half_precision_compute_type")
     if flag in _flags
 ]
+_LOAD = """import paddle
+
+result = paddle.jit.load(str(folder / "layer"))(*map(paddle.to_tensor, inputs.values()))
+outputs = [output.numpy() for output in (result if isinstance(result, (list, tuple)) else [result])]"""
 
 
 class PaddleModules(Modules):
@@ -99,7 +116,18 @@ class PaddleModules(Modules):
         return layers
 
     def intercept(self, module: Any, around: Around) -> Callable[[], None]:
-        return intercept_method(module, "forward", around, is_compiling=paddle.base.dygraph.base.in_sot_simulation_mode)
+        wrap = partial(
+            intercept_method, module, "forward", is_compiling=paddle.base.dygraph.base.in_sot_simulation_mode
+        )
+        stack, attributes = ExitStack(), vars(module)
+        stack.callback(wrap(around))
+        if isinstance(module, paddle.nn.BatchNorm) and (name := attributes["_act"]):
+            # In other frameworks the activation is no part of the layer, so it is applied outside the interception.
+            activation = getattr(paddle.nn.functional, name)
+            stack.callback(attributes.update, _act=name)
+            attributes["_act"] = None
+            stack.callback(wrap(lambda call, args, kwargs: activation(call(*args, **kwargs))))
+        return stack.close
 
     @contextmanager
     def layer_by_layer(self) -> Iterator[None]:
@@ -127,6 +155,28 @@ class PaddleModules(Modules):
             return {"graphs": len(programs), "operations": operations} if own.get("full_graph", True) else {}
 
         return Compiled(compiled, counts, seconds=0.5)
+
+    def compile_part(self, module: Any, part: Any) -> Callable[..., Any] | None:
+        static = paddle.jit.dy2static.program_translator.StaticFunction
+        for outer in module.sublayers(True):
+            if isinstance(outer.forward, static) and any(inner is part for inner in outer.sublayers(True)):
+                return self.compile(self.replicate(part), {}).function
+        return None
+
+    def export(
+        self, module: Any, function: Callable[..., Any], inputs: Mapping[str, Array], compiled: bool
+    ) -> Reproducer:
+        class Part(paddle.nn.Layer):  # type: ignore[misc]
+            def forward(self, *tensors: Any) -> Any:
+                return function(*tensors)
+
+        part = Part()
+        part.add_sublayer("layer", module)
+        specs = [paddle.static.InputSpec(array.shape, array.dtype.name) for array in inputs.values()]
+        with tempfile.TemporaryDirectory(prefix="isoeval-") as folder:
+            paddle.jit.save(paddle.jit.to_static(part, input_spec=specs, full_graph=True), f"{folder}/layer")
+            files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        return Reproducer(files, inputs, _LOAD)
 
 
 def _switch(set_mode: Callable[[], Any]) -> None:

@@ -1,16 +1,14 @@
-"""Running a Paddle layer in float32, by substituting its tensors when it reads them."""
+"""Running a Paddle layer in float32 or float64, by substituting its tensors when it reads them."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.layers import walk
-
-_HALVES = ("float16", "bfloat16")
 
 
 class PaddlePrecision:
@@ -20,26 +18,33 @@ class PaddlePrecision:
     def cast(self, tensor: Any, dtype: str) -> Any:
         return tensor.detach().astype(dtype)
 
-    @contextmanager
-    def in_float32(self, module: Any, stand_in: Callable[[Any], Any]) -> Iterator[None]:
-        core = paddle.base.core
-        with ExitStack() as stack:
-            stack.enter_context(paddle.amp.auto_cast(enable=False))
-            if (default := paddle.get_default_dtype()) in _HALVES:
-                stack.callback(paddle.set_default_dtype, default)
-                paddle.set_default_dtype("float32")
-            for library in ("cublas", "cudnn") if paddle.is_compiled_with_cuda() else ():
-                switch = getattr(core, f"set_{library}_switch")
-                stack.callback(switch, getattr(core, f"get_{library}_switch")())
-                switch(False)
-            for own in {id(layer): vars(layer) for _, layer in walk("", module)}.values():
-                changed = {name: _StandIns(own[name], stand_in) for name in ("_parameters", "_buffers")}
-                # The fused kernel of a recurrent layer has its own list of the weights.
-                for name, value in {**changed, "_dtype": "float32", "could_use_cudnn": False}.items():
-                    if name in own:
-                        stack.callback(own.__setitem__, name, own[name])
-                        own[name] = value
-            yield
+    def in_float32(self, module: Any, stand_in: Callable[[Any], Any]) -> AbstractContextManager[None]:
+        return _computing_in("float32", module, stand_in)
+
+    def in_float64(self, module: Any) -> AbstractContextManager[None]:
+        return _computing_in("float64", module, lambda own: own.astype("float64") if own.is_floating_point() else own)
+
+
+@contextmanager
+def _computing_in(dtype: str, module: Any, stand_in: Callable[[Any], Any]) -> Iterator[None]:
+    core = paddle.base.core
+    with ExitStack() as stack:
+        stack.enter_context(paddle.amp.auto_cast(enable=False))
+        if (default := paddle.get_default_dtype()) != "float64":
+            stack.callback(paddle.set_default_dtype, default)
+            paddle.set_default_dtype(dtype)
+        for library in ("cublas", "cudnn") if paddle.is_compiled_with_cuda() else ():
+            switch = getattr(core, f"set_{library}_switch")
+            stack.callback(switch, getattr(core, f"get_{library}_switch")())
+            switch(False)
+        for own in {id(layer): vars(layer) for _, layer in walk("", module)}.values():
+            changed = {name: _StandIns(own[name], stand_in) for name in ("_parameters", "_buffers")}
+            # The fused kernel of a recurrent layer has its own list of the weights.
+            for name, value in {**changed, "_dtype": dtype, "could_use_cudnn": False}.items():
+                if name in own:
+                    stack.callback(own.__setitem__, name, own[name])
+                    own[name] = value
+        yield
 
 
 class _StandIns(OrderedDict[str, Any]):

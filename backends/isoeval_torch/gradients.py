@@ -11,6 +11,7 @@ from isoeval_torch.framework import torch
 from isoeval_torch.tensors import TorchTensors
 
 _tensors = TorchTensors()
+_COPIED = ("defaults", "state", "param_groups")
 
 
 class TorchGradients:
@@ -35,14 +36,22 @@ class TorchGradients:
         return [arrays.get(id(tensor)) for tensor in wanted]
 
     def trainer(self, module: Any, optimizer: Any) -> tuple[Any, Callable[[Sequence[Weight], Sequence[Array]], None]]:
+        copies: dict[int, Any] = {}
         if isinstance(optimizer, torch.optim.Optimizer):
-            own = set(map(id, module.parameters()))
-            if not any(id(tensor) in own for group in optimizer.param_groups for tensor in group["params"]):
+            held = set(map(id, module.parameters()))
+            if not any(id(tensor) in held for group in optimizer.param_groups for tensor in group["params"]):
                 raise ModelError("An optimizer has none of its model's parameters. Give the reference's first.")
-            twin, stepper = copy.deepcopy((module, optimizer))
+            twin, stepper = copy.deepcopy((module, optimizer), copies)
+            # Copying keeps only what torch's own optimizers hold. A scheduler's wrapper of step is the original's.
+            lost = {name: value for name, value in vars(optimizer).items() if name not in ("step", *_COPIED)}
+            vars(stepper).update(copy.deepcopy(lost, copies))
         else:
-            twin = copy.deepcopy(module)
+            twin = copy.deepcopy(module, copies)
             stepper = optimizer(list(twin.parameters()))
+        originals = {id(copies[id(own)]): own for own in module.parameters()}
+        for own in module.parameters():  # Copying drops a tensor's hooks too.
+            for hook in (own._backward_hooks or {}).values() if own.requires_grad else ():
+                copies[id(own)].register_hook(hook)
         for norm in twin.modules():
             if isinstance(norm, torch.nn.modules.batchnorm._BatchNorm) and (norm.training or not twin.training):
                 norm.running_mean = norm.running_var = None
@@ -51,6 +60,8 @@ class TorchGradients:
             twin.zero_grad()
             for weight, gradient in zip(weights, gradients, strict=True):
                 weight.tensor.grad = _tensors.from_host(gradient.copy()).to(weight.tensor)
+                for hook in (originals[id(weight.tensor)]._post_accumulate_grad_hooks or {}).values():
+                    hook(weight.tensor)
             stepper.step()
 
         return twin, step

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, with_projections
+from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, dropout_settings, with_projections
 from isoeval_torch.framework import torch
 from isoeval_torch.precision import as_stored
 from isoeval_torch.tensors import TorchTensors, is_lazy
@@ -81,13 +81,23 @@ def describe_layer(path: str, module: torch.nn.Module) -> list[Layer]:
     # num_batches_tracked counts training steps: no output depends on it, and other frameworks lack it.
     unsaved = {*getattr(module, "_non_persistent_buffers_set", ()), "num_batches_tracked"}
     held = [*module._parameters.items(), *module._buffers.items()]
-    weights = {key: _weight(key, tensor) for key, tensor in held if tensor is not None and key not in unsaved}
+    saved = {key: tensor for key, tensor in held if tensor is not None and key not in unsaved}
+    packed = [key for key, tensor in saved.items() if _is_packed(tensor, is_weight=kind != "other" and key == "weight")]
+    weights = {key: _weight(key, tensor) for key, tensor in saved.items() if key not in packed}
     if name == "Conv1D" and len(getattr(weights.get("weight"), "shape", ())) == 2:  # Transformers' linear layer.
         weights["weight"] = dataclasses.replace(weights["weight"], transposed=True)
     quantised = hasattr(module, "_packed_params") if is_script else _is_quantised(module)
     settings = {} if is_script or quantised else _settings_of(module, kind)
+    quantised |= bool(packed)
     layer = Layer(path, kind, weights, module, name.lower(), settings, quantised=quantised, training=_training(module))
     return with_projections(layer) if kind == "attention" else [layer]
+
+
+def _is_packed(tensor: torch.Tensor, is_weight: bool) -> bool:
+    """Return whether a tensor stands for floats that it does not hold: a subclass such as torchao's, or integers."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return not type(tensor).__module__.startswith("torch.")  # torch's own are sharded, or have no values.
+    return is_weight and not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _is_quantised(module: torch.nn.Module) -> bool:
@@ -120,10 +130,16 @@ def _settings_of(module: torch.nn.Module, kind: str) -> dict[str, Any]:
 def _training(module: torch.nn.Module) -> dict[str, float]:
     own = vars(module)
     if isinstance(module, nn.modules.batchnorm._BatchNorm):
-        return {"momentum": float("inf") if own["momentum"] is None else own["momentum"]}
+        momentum = float("inf") if own["momentum"] is None else own["momentum"]
+        return {"momentum": momentum, "running statistics": False, "unbiased variance": True}
     if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
         return {"dropout": own["dropout"]}
-    return {"dropout": own["p"]} if isinstance(module, nn.modules.dropout._DropoutNd) else {}
+    if not isinstance(module, nn.modules.dropout._DropoutNd):
+        return {}
+    spatial = next(
+        (n for n, cls in enumerate((nn.Dropout1d, nn.Dropout2d, nn.Dropout3d), 1) if isinstance(module, cls)), 0
+    )
+    return dropout_settings(own["p"], range(2, 2 + spatial))
 
 
 def _weight(name: str, tensor: torch.Tensor) -> Weight:

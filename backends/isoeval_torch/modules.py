@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import copy
 import inspect
-import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from isoeval.plugin_api import (
     Around,
+    Array,
     Compiled,
     Layer,
-    ModelError,
     Modules,
-    checked_options,
+    Reproducer,
     intercept_method,
     watching_calls,
 )
+from isoeval_torch import compiling
 from isoeval_torch.framework import torch
 from isoeval_torch.layers import compiled_from, describe_layer, is_fabric_wrapper, walk
 from isoeval_torch.precision import AUTOCAST_DEVICES
 
-_entries = itertools.count()
 _backends: Any = torch.backends
 _KERNELS: dict[str, Callable[[], Any]] = {
     "onednn": lambda: _backends.mkldnn.enabled,
@@ -68,6 +66,10 @@ class TorchModules(Modules):
     def forward_of(self, module: torch.nn.Module) -> Callable[..., Any]:
         forward = (module.get_submodule("module") if is_fabric_wrapper(module) else module).forward
         return _with_signature(forward) if isinstance(forward, torch.ScriptMethod) else forward
+
+    def as_function(self, module: torch.nn.Module) -> Callable[..., Any]:
+        is_exported = isinstance(module, torch.fx.GraphModule) and vars(module).get("_in_spec") is not None
+        return partial(_call_as_exported, module) if is_exported else module
 
     @contextmanager
     def inference(self, module: torch.nn.Module | None) -> Iterator[None]:
@@ -144,25 +146,25 @@ class TorchModules(Modules):
         return copy.deepcopy(module).to(device)
 
     def compile(self, function: Callable[..., Any], options: Mapping[str, Any]) -> Compiled:
-        own = checked_options(options, ("backend", "dynamic", "fullgraph"), "torch.compile")
-        counts, dynamo = {"graphs": 0, "operations": 0}, import_module("torch._dynamo")
-        try:
-            compiler = dynamo.lookup_backend(own.pop("backend", "inductor"))
-        except RuntimeError:
-            raise ModelError(f"torch.compile has no backend {options['backend']!r}.") from None
+        return compiling.compile_function(function, options)
 
-        def counting(graph: Any, inputs: Any) -> Any:
-            operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
-            compiled = compiler(graph, inputs)
-            counts.update(graphs=counts["graphs"] + 1, operations=counts["operations"] + operations)
-            return compiled
+    def compile_part(self, module: torch.nn.Module, part: torch.nn.Module) -> Callable[..., Any] | None:
+        return compiling.compile_part(module, part)
 
-        def entry(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
+    def export(
+        self, module: Any, function: Callable[..., Any], inputs: Mapping[str, Array], compiled: bool
+    ) -> Reproducer:
+        return compiling.export(module, function, inputs, compiled)
 
-        # torch counts recompilations for each piece of code, and runs it eagerly past 8. So each model has its own.
-        entry.__code__ = entry.__code__.replace(co_name=f"entry_{next(_entries)}")
-        return Compiled(torch.compile(entry, backend=counting, **own), counts.copy, seconds=5.0)
+
+def _call_as_exported(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an exported program's module, which takes each input only as it was exported: by position or by name."""
+    given = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+    in_spec = module._in_spec
+    names = (in_spec.child(1) if hasattr(in_spec, "child") else in_spec.children_specs[1]).context
+    return module(
+        *(value for name, value in given.items() if name not in names), **{name: given[name] for name in names}
+    )
 
 
 def _with_signature(method: Any) -> Callable[..., Any]:

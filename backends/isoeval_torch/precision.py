@@ -1,13 +1,14 @@
-"""Running a PyTorch module in float32, by upcasting the arguments of each operation."""
+"""Running a PyTorch module in float32 or float64, by upcasting the arguments of each operation."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from isoeval_torch.framework import torch
+from isoeval_torch.tf32 import without_tf32
 
 Tensor = torch.Tensor
 AUTOCAST_DEVICES = (
@@ -15,16 +16,12 @@ AUTOCAST_DEVICES = (
     "cuda",
     *["mps"] * (torch.backends.mps.is_available() and torch.amp.is_autocast_available("mps")),
 )
-_HALVES = (torch.float16, torch.bfloat16)
+_TO_FLOAT32 = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+_TO_FLOAT64 = {**dict.fromkeys((*_TO_FLOAT32, torch.float32), torch.float64), torch.complex64: torch.complex128}
+_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32}
 # These read no values, so nothing has to be widened for them.
 _FACTS = {"shape", "device", "ndim", "requires_grad", "layout", "size", "dim", "numel", "stride", "__len__", "__hash__"}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
-_OPERATIONS = (
-    ("cuda", "matmul"),
-    ("cudnn", "conv"),
-    ("cudnn", "rnn"),
-    *(("mkldnn", k) for k in ("matmul", "conv", "rnn")),
-)
 _paused: ContextVar[bool] = ContextVar("paused", default=False)
 
 
@@ -36,18 +33,28 @@ class TorchPrecision:
         with as_stored():
             return tensor.detach().to(getattr(torch, dtype))
 
-    @contextmanager
-    def in_float32(self, module: torch.nn.Module, stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        with ExitStack() as stack:
-            _without_tf32(stack)
-            if (default := torch.get_default_dtype()) in _HALVES:
-                stack.callback(torch.set_default_dtype, default)
-                torch.set_default_dtype(torch.float32)
-            if hasattr(torch.compiler, "set_stance") and any(hasattr(m, "_orig_mod") for m in module.modules()):
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(_without_autocast())
-            stack.enter_context(_Widening(self.tensors_of(module), stand_in))
-            yield
+    def in_float32(self, module: torch.nn.Module, stand_in: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+        return _computing_in(torch.float32, module, _Widening(self.tensors_of(module), stand_in, _TO_FLOAT32))
+
+    def in_float64(self, module: torch.nn.Module) -> AbstractContextManager[None]:
+        def stand_in(tensor: Tensor) -> Tensor:
+            return tensor.to(_TO_FLOAT64.get(tensor.dtype, tensor.dtype))
+
+        return _computing_in(torch.float64, module, _Widening(self.tensors_of(module), stand_in, _TO_FLOAT64))
+
+
+@contextmanager
+def _computing_in(dtype: torch.dtype, module: torch.nn.Module, widening: _Widening) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(without_tf32())
+        if (default := torch.get_default_dtype()).itemsize < dtype.itemsize:
+            stack.callback(torch.set_default_dtype, default)
+            torch.set_default_dtype(dtype)
+        if hasattr(torch.compiler, "set_stance") and any(hasattr(m, "_orig_mod") for m in module.modules()):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_without_autocast())
+        stack.enter_context(widening)
+        yield
 
 
 @contextmanager
@@ -61,8 +68,11 @@ def as_stored() -> Iterator[None]:
 
 
 class _Widening(torch.overrides.TorchFunctionMode):
-    def __init__(self, tensors: list[Tensor], stand_in: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, tensors: list[Tensor], stand_in: Callable[[Tensor], Tensor], wider: Mapping[torch.dtype, torch.dtype]
+    ) -> None:
         super().__init__()
+        self._wider = wider
         self._own = {id(tensor): tensor for tensor in tensors}
         self._stand_in = stand_in
         # Buffers are small, and the module may write to them.
@@ -75,8 +85,8 @@ class _Widening(torch.overrides.TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "dtype":
             return self._widened(func(*args))
-        if name in ("half", "bfloat16"):
-            return self._widened(args[0]).float()
+        if name in _CASTS:
+            return self._widened(args[0]).to(self._widened(_CASTS[name]))
         is_written = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
         is_bits = name == "view" and isinstance(args[-1], torch.dtype)
         kept = len(args) if is_bits else int(is_written and bool(args) and id(args[0]) not in self._own)
@@ -89,11 +99,11 @@ class _Widening(torch.overrides.TorchFunctionMode):
         if type(value) in (list, tuple):
             return type(value)(map(self._widened, value))
         if isinstance(value, torch.dtype):
-            return torch.float32 if value in _HALVES else value
+            return self._wider.get(value, value)
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._own:
-            return value.float() if value.dtype in _HALVES else value
+            return value.to(self._wider[value.dtype]) if value.dtype in self._wider else value
         if isinstance(value, torch.nn.Parameter):
             return self._stand_in(value)
         if (key := (id(value), 0 if value.is_inference() else value._version)) not in self._buffers:
@@ -107,18 +117,3 @@ def _without_autocast() -> ExitStack:
         if torch.is_autocast_enabled(kind):
             stack.enter_context(torch.autocast(kind, enabled=False))
     return stack
-
-
-def _without_tf32(stack: ExitStack) -> None:
-    def assign(owner: Any, name: str, value: Any) -> None:
-        if (before := getattr(owner, name)) not in (value, "none"):
-            stack.callback(setattr, owner, name, before)
-            setattr(owner, name, value)
-
-    if hasattr(torch.backends.cudnn, "conv"):  # From torch 2.9, which then refuses to read the older switches.
-        for library, operation in _OPERATIONS:
-            assign(getattr(getattr(torch.backends, library), operation), "fp32_precision", "ieee")
-        return
-    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-    torch.set_float32_matmul_precision("highest")
-    assign(torch.backends.cudnn, "allow_tf32", False)

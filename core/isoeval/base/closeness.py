@@ -44,6 +44,9 @@ PRECISIONS = {
     "float8_e8m0fnu": Limits(0.5, 0.5),
 }
 
+# Two right computations each have the reference's rounding error, and a few samples do not show its largest.
+NOISE_FACTOR = 3
+
 # A value of -10,000 or less, give or take, is a mask, if there are others beside it.
 MASK_CEILING = -9000.0
 
@@ -102,6 +105,16 @@ def is_low(precision: str) -> bool:
 def default_tolerance(*dtypes: str) -> float:
     """Return the tolerance of the least precise dtype, or zero if any is bool, integer or text."""
     return PRECISIONS[coarsest(*dtypes)].tolerance if all(dtype in PRECISIONS for dtype in dtypes) else 0.0
+
+
+def limit_for(noise: float, precision: str) -> float:
+    """Return the limit for outputs that rounding was measured to move by ``noise``.
+
+    It has a ceiling, since under a wider limit a comparison would check nothing.
+    """
+    ceiling = max(6 * PRECISIONS[precision].tolerance, PRECISIONS["float16"].tolerance)
+    floor = PRECISIONS[precision].rounding if is_low(precision) else PRECISIONS[precision].tolerance
+    return min(max(NOISE_FACTOR * noise, floor), ceiling)
 
 
 def is_rounding_of(one: Array, other: Array) -> bool:

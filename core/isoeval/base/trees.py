@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from isoeval.base.errors import DataError
+from isoeval.base.errors import DataError, ModelError
 
 # What a model's output is called if it has no name.
 UNNAMED = "output"
@@ -199,7 +199,11 @@ def _other_mapping(cls: Any, items: dict[Any, Any]) -> Any:
 def named_leaves(tree: Any) -> dict[str, Any]:
     """Return a model's outputs by name: ``output``, ``output_0``, ``logits``, ``hidden_states.2``. Skips None."""
     leaves, structure = flatten(tree)
-    return {name: leaf for name, leaf in zip(_names(structure, ""), leaves, strict=True) if leaf is not None}
+    found: dict[str, Any] = {}
+    for name, leaf in zip(_names(structure, ""), leaves, strict=True):
+        if leaf is not None and found.setdefault(name, leaf) is not leaf:
+            raise ModelError(f"Two of the model's outputs are both called {name!r}. Rename one.")
+    return found
 
 
 def _names(node: Structure, path: str) -> Iterator[str]:

@@ -16,7 +16,9 @@ from isoeval.cli.options import (
     Classes,
     Debug,
     Device,
+    Fields,
     Html,
+    Ignore,
     Inputs,
     Json,
     Junit,
@@ -29,6 +31,7 @@ from isoeval.cli.options import (
     NoFloat32,
     NoLabels,
     NoMask,
+    NoShapes,
     Outputs,
     Overlap,
     Preprocess,
@@ -53,11 +56,8 @@ def compare(
         list[str] | None,
         option("--tolerance", "T", "1e-3, bfloat16, cosine=0.99 or atol=1e-5,rtol=1e-3; or FIELD:T, repeatable."),
     ] = None,
-    field: Annotated[
-        list[str] | None,
-        option("--field", "NAME", "Compare only this field; or pair two, as A=B. Repeatable."),
-    ] = None,
-    ignore: Annotated[list[str] | None, option("--ignore", "NAME", "Leave a field out. Repeatable.")] = None,
+    field: Fields = None,
+    ignore: Ignore = None,
     equal_nan: Annotated[bool, switch("--equal-nan", "Accept NaN in the same place on both sides.")] = False,
     no_check_inputs: Annotated[bool, switch("--no-check-inputs", "Accept runs over different inputs.")] = False,
     max_drop: Annotated[
@@ -87,6 +87,7 @@ def compare(
     mask: Mask = None,
     no_mask: NoMask = False,
     no_check_float32: NoFloat32 = False,
+    no_check_shapes: NoShapes = False,
     debug: Debug = False,
 ) -> None:
     """Check whether two runs or models agree."""
@@ -112,6 +113,7 @@ def compare(
             by=crossed(by),
             mask=False if no_mask else mask,
             check_float32=not no_check_float32,
+            check_shapes=not no_check_shapes,
             metrics=metric or (),
             batch_size=batch_size,
             device=device,

@@ -11,7 +11,9 @@ from isoeval.cli.options import (
     Classes,
     Debug,
     Device,
+    Fields,
     Html,
+    Ignore,
     Inputs,
     Json,
     Keep,
@@ -21,6 +23,7 @@ from isoeval.cli.options import (
     NoFloat32,
     NoLabels,
     NoMask,
+    NoShapes,
     Preprocess,
     axes_of,
     columns_of,
@@ -42,10 +45,13 @@ def locate(
     pair: Annotated[
         list[str] | None, option("--pair", "A=B", "Pair two layers; A= leaves one out. Repeatable.")
     ] = None,
-    samples: Annotated[int, typer.Option("--samples", metavar="N", help="The most samples to run.")] = 256,
+    samples: Annotated[int | None, option("--samples", "N", "Run only the first N samples.")] = None,
     sample: Annotated[list[int] | None, option("--sample", "I", "Run only this sample. Repeatable.")] = None,
-    tolerance: Annotated[str | None, option("--tolerance", "T", "A larger error for a layer: 1e-3, bfloat16.")] = None,
-    batch_size: Annotated[int | None, option("--batch-size", "N", "Samples in a batch: 8 by default.")] = None,
+    tolerance: Annotated[str | None, option("--tolerance", "T", "A larger error to accept: 1e-3, bfloat16.")] = None,
+    batch_size: Annotated[int | None, option("--batch-size", "N", "Samples in a batch, and to search.")] = None,
+    extract: Annotated[str | None, option("--extract", "DIR", "Write a reproducer of the first finding.")] = None,
+    field: Fields = None,
+    ignore: Ignore = None,
     device: Device = None,
     inputs: Inputs = None,
     labels: Labels = None,
@@ -60,11 +66,12 @@ def locate(
     mask: Mask = None,
     no_mask: NoMask = False,
     no_check_float32: NoFloat32 = False,
+    no_check_shapes: NoShapes = False,
     debug: Debug = False,
 ) -> None:
     """Find the layers and operations at which two models diverge."""
     with guarded(debug or context.obj):
-        from isoeval.cli.parsing import parse_pairs, parse_tolerances
+        from isoeval.cli.parsing import parse_fields, parse_pairs, parse_tolerances
 
         save, largest = page_saver(html), parse_tolerances([tolerance] if tolerance else [])
         result = isoeval.locate(
@@ -77,6 +84,9 @@ def locate(
             mask=False if no_mask else mask,
             check_float32=not no_check_float32,
             backward=backward,
+            fields=parse_fields(field or [], ignore or []),
+            check_shapes=not no_check_shapes,
+            extract=extract,
             batch_size=batch_size,
             device=device,
             preprocess=preprocess,

@@ -26,6 +26,11 @@ Json = Annotated[bool, switch("--json", "Print the result as JSON.")]
 Mask = Annotated[str | None, option("--mask", "NAME", "The input that is 0 at padding: attention_mask by default.")]
 NoMask = Annotated[bool, switch("--no-mask", "Compare the padding too.")]
 NoFloat32 = Annotated[bool, switch("--no-check-float32", "Do not run low-precision modules in float32 too.")]
+Fields = Annotated[
+    list[str] | None, option("--field", "NAME", "Compare only this field; or pair two, as A=B. Repeatable.")
+]
+Ignore = Annotated[list[str] | None, option("--ignore", "NAME", "Leave a field out. Repeatable.")]
+NoShapes = Annotated[bool, switch("--no-check-shapes", "Do not try a model file on other shapes that it declares.")]
 Overlap = Annotated[
     bool | None, typer.Option("--overlap/--no-overlap", help="Run your loading code ahead on a thread too; or nothing.")
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,21 +10,25 @@ from isoeval.base.closeness import Tolerance, parse_tolerance
 from isoeval.base.errors import DataError
 from isoeval.base.sizes import whole_number
 from isoeval.base.text import quoted
+from isoeval.comparison.checks import check_models
+from isoeval.comparison.criteria import Criteria
 from isoeval.comparison.gates import Limits
-from isoeval.comparison.live import LiveSide, judge_modules, with_randomness_noted
+from isoeval.comparison.live import LiveSides
 from isoeval.comparison.pairing import FieldChoice
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import Side, is_model_source, open_side, title_of
-from isoeval.comparison.verdict import Criteria, judge
+from isoeval.comparison.stored import judge_stored
+from isoeval.comparison.verdict import judge
 from isoeval.data.padding import mask_name
 from isoeval.evaluation.evaluate import evaluation_of
+from isoeval.evaluation.picking import pick, readings_of
 from isoeval.evaluation.pipeline import run_evaluation
 from isoeval.evaluation.storing import Destination
 from isoeval.metrics.definitions import is_built_in_name, resolve_metrics
 from isoeval.metrics.floors import checked_limits
+from isoeval.models.live import as_module
 from isoeval.ranks.finding import find_group
 from isoeval.ranks.group import TIMEOUT
-from isoeval.tensors.leaves import copy_tensors
 
 # Of each model's outputs. The rest goes to a temporary folder.
 IN_MEMORY_BYTES = 1024**3
@@ -63,6 +66,7 @@ def compare(
     by: str | Sequence[str] | None = None,
     mask: str | bool | None = None,
     check_float32: bool = True,
+    check_shapes: bool = True,
     **options: Any,
 ) -> Comparison:
     """Check whether two implementations agree, element by element, matching samples by index.
@@ -85,6 +89,7 @@ def compare(
             ``attention_mask``, where its shape fits; False disables masking.
         check_float32: Whether to also compare two modules in float32 on a few samples, if either computes in lower
             precision. This finds faults that rounding hides.
+        check_shapes: Whether to also try the smallest batch and a shorter length, if a model file has dynamic axes.
         **options: For evaluating a model source: ``metrics``, ``batch_size``, ``inputs``, ``labels``, ``keep``,
             ``outputs``, ``postprocess``, ``device``, ``allow_gaps``, ``progress``, ``preprocess``, ``classes``,
             ``limit``, ``batch_axis`` and ``overlap``. ``limit`` also truncates a stored side.
@@ -128,29 +133,30 @@ def compare(
         raise DataError("Neither side is a model, so nothing is evaluated. Leave the data and the metrics out.")
     mask_name(mask)
     fields = fields if fields is None or isinstance(fields, (str, Mapping)) else list(fields)
-    is_once = isinstance(data, Iterator) and len(models) == 1
-    readings = _readings(data) if isinstance(data, Iterator) and not is_once else itertools.repeat(data)
-    live, alone = {}, find_group(False, TIMEOUT)
+    readings, jobs = readings_of(data, len(models) > 1), {}
     for role in models:
-        job = evaluation_of(given[role], next(readings), alone, **options)
-        job = dataclasses.replace(job, mask=mask if isinstance(mask, str) else None)
-        run = run_evaluation(job, Destination(max_bytes=IN_MEMORY_BYTES))
+        job = evaluation_of(given[role], next(readings), find_group(False, TIMEOUT), **options)
+        jobs[role] = dataclasses.replace(
+            job, mask=mask if isinstance(mask, str) else None, with_extras=len(models) == 2 and not drops
+        )
+    are_modules = sum(as_module(job.model.callee) is not None for job in jobs.values()) == 2
+    for role, job in jobs.items():
+        # Two modules get the whole check in float32, and the reference tells what the padding affects.
+        checks, probes = check_float32 and not are_modules and not drops, role == models[0] and mask is not False
+        run = run_evaluation(
+            dataclasses.replace(job, checks_float32=checks, probes_padding=probes),
+            Destination(max_bytes=IN_MEMORY_BYTES),
+        )
         sides[role] = Side(title_of(given[role], role), run)
-        live[role] = LiveSide(sides[role], job, readings.__next__)
     only = None if limit is None else sides[(models or ["reference"])[0]].run.index[:limit]
     criteria = Criteria(limits, fields, equal_nan, check_inputs, mask, drops, metrics, only, len(models) == 2, by=by)
-    if len(models) == 2 and check_float32 and not drops:
-        result = judge_modules(list(live.values()), criteria)
+    can_rerun = len(models) == 2 or (models and not isinstance(data, Iterator))
+    if can_rerun and not drops and all(job.stores_outputs for job in jobs.values()):
+        live = LiveSides(
+            sides, jobs, lambda own: {role: pick(next(readings), j.options, own) for role, j in jobs.items()}
+        )
+        result = check_models(live, criteria, check_float32, check_shapes).comparison
     else:
-        result = judge(sides["reference"], sides["candidate"], criteria)
-    result = with_randomness_noted(result, {} if is_once else live, criteria)
+        result = (judge_stored if check_float32 else judge)(sides["reference"], sides["candidate"], criteria)
     speed = {role: sides[role].run.provenance["speed"] for role in given if "speed" in sides[role].run.provenance}
     return dataclasses.replace(result, speed=speed)
-
-
-def _readings(data: Iterator[Any]) -> Iterator[Iterator[Any]]:
-    """Yield any number of replays of an iterator. Its batches are copied, since it may reuse a buffer."""
-    rest: Iterator[Any] = map(copy_tensors, data)
-    while True:
-        rest, own = itertools.tee(rest)
-        yield own

@@ -14,11 +14,12 @@ import numpy as np
 from isoeval.base.closeness import Tolerance
 from isoeval.base.columns import TEXT_DTYPES, Field, Rows, is_dense
 from isoeval.base.differences import Differences
-from isoeval.base.host import Array, is_float, is_inexact
+from isoeval.base.host import Array, as_numbers, is_float, is_inexact
+from isoeval.base.masks import real_part
 from isoeval.base.scales import Scale
 from isoeval.base.text import counted
 from isoeval.comparison.hints import hints_for
-from isoeval.comparison.masks import Mask, real_part
+from isoeval.comparison.masks import Mask
 from isoeval.comparison.results import FieldComparison
 from isoeval.comparison.sides import Side
 from isoeval.evaluation.run import sections_of
@@ -27,6 +28,7 @@ from isoeval.models.precision import recorded_precision
 _WINDOW_BYTES = 8 * 1024**2
 _WORST_SHOWN = 10
 _FIRST_ROWS = 3
+_LEAST_VALUES = 64
 _HINT_ROWS = 64
 # A longer row is a signal or the like, and is compared piece by piece.
 _MOST_CLASSES = 2**20
@@ -141,6 +143,29 @@ def compare_field(
         first_steps=steps,
         values=len(index) if is_text else found.elements,
     )
+
+
+def common_factor(reference: FieldReader, candidate: FieldReader, index: Array) -> float | None:
+    """Return the factor by which the candidate's values are larger, if that explains most of their difference.
+
+    Rounding has no such bias, so this shows a wrong scale that is well within the limit of a low precision.
+    """
+    pairs = [(a, b) for a, b in zip(reference.spread(index), candidate.spread(index), strict=False) if np.size(a)]
+    if not pairs or any(np.shape(a) != np.shape(b) for a, b in pairs):
+        return None
+    shape = np.shape(pairs[0][0])[-1:] if len({np.shape(a)[-1:] for a, _ in pairs}) == 1 else ()
+    one, other = (
+        np.concatenate([as_numbers(np.reshape(row, (-1, *shape))) for row in rows]) for rows in zip(*pairs, strict=True)
+    )
+    if one.size < _LEAST_VALUES or one.dtype.kind == "c":
+        return None
+    with np.errstate(all="ignore"):
+        # About the mean, since rounded weights shift an output that barely varies.
+        values, gaps = (np.nan_to_num(side - side.mean(axis=0), posinf=0, neginf=0) for side in (one, other - one))
+        size, shared, error = (
+            float(np.sum(a * b, dtype=np.float64)) for a, b in ((values, values), (values, gaps), (gaps, gaps))
+        )
+    return 1 + shared / size if shared * shared > size * error / 2 else None
 
 
 def _problems(found: Differences, reference: FieldReader, candidate: FieldReader, index: Array) -> Iterator[str]:

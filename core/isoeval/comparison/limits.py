@@ -19,11 +19,17 @@ Stated = float | str | Tolerance
 
 
 class Limit(NamedTuple):
-    """A pair's tolerance and lowest precision. ``by_precision`` means the tolerance is that precision's default."""
+    """A pair's tolerance and lowest precision.
+
+    Attributes:
+        by_precision: Whether the tolerance is that precision's default.
+        is_stated: Whether it is the user's own number, or the pair must be equal.
+    """
 
     tolerance: float | Tolerance
     precision: str
     by_precision: bool = False
+    is_stated: bool = False
 
 
 def limits_of(
@@ -65,7 +71,7 @@ def limits_of(
         if isinstance(own, str):
             limits[name] = Limit(PRECISIONS[own].tolerance, own, True)
         elif own is not None or name not in floats:
-            limits[name] = Limit(own or 0.0, precision)
+            limits[name] = Limit(own or 0.0, precision, is_stated=True)
         else:
             limits[name] = Limit(measured.get(name, PRECISIONS[precision].tolerance), precision, name not in measured)
     return limits

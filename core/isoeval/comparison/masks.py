@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from isoeval.base.columns import TEXT_DTYPES, Field, Rows
+from isoeval.base.columns import TEXT_DTYPES, Rows
 from isoeval.base.errors import DataError
 from isoeval.base.host import Array
+from isoeval.base.masks import fitting_axes
 from isoeval.base.text import quoted
 from isoeval.comparison.pairing import find
 from isoeval.comparison.sides import Side
@@ -75,33 +75,37 @@ def _has_padding(mask: Mask, index: Array) -> bool | None:
     return found
 
 
-def mask_axis(mask: Mask, side: Side, name: str, index: Array) -> int | None:
-    """Return the first axis of a field's rows whose shape matches the mask, or None."""
-    kind: Field = side.kind(name)
-    own = sections_of(mask.side.run).all_fields[mask.field]
-    if kind.dtype in TEXT_DTYPES:
+def axes_of(masks: Sequence[Mask], fields: Sequence[tuple[Side, str]], index: Array) -> list[int | None] | None:
+    """Return the axis of positions in each side's field, or None for a side that has trimmed its rows.
+
+    Return None if the mask does not belong to the fields: it has another shape, or padding does not affect them.
+    """
+    fitting = [_fitting_axes(mask, *field, index) for mask, field in zip(masks, fields, strict=True)]
+    shapes = [side.kind(name).shape for side, name in fields]
+    if not any(fitting) or any(not axes and None not in shape for axes, shape in zip(fitting, shapes, strict=True)):
         return None
+    seen = [side.padded_axes[side.fields[name]] for side, name in fields if side.fields[name] in side.padded_axes]
+    if not masks[0].is_stated:
+        # Unless the model was seen to run, a row with no axis but the mask's may as well hold scores of classes.
+        is_bare = all(shape == _shape_of(mask) and None not in shape for mask, shape in zip(masks, shapes, strict=True))
+        if seen[0] is None if seen else is_bare:
+            return None
+    return [next((axis for axis in (*seen, *axes) if axis in axes), None) for axes in fitting]
+
+
+def _fitting_axes(mask: Mask, side: Side, name: str, index: Array) -> list[int]:
+    """Return the axes at which a few of a field's rows have the shape of their masks."""
+    kind, own = side.kind(name), _shape_of(mask)
+    if kind.dtype in TEXT_DTYPES:
+        return []
     some = index[:: len(index) // _PROBED + 1]
     section, short = sections_of(side.run).locate(side.fields[name])
     shapes = [np.shape(section.peek(short, some[n : n + 1])[0]) for n in range(len(some))]
-    pairs = list(zip(shapes, map(np.shape, mask.read(some)), strict=True))
-    axes = range(len(kind.shape) - len(own.shape) + 1)
+    each = [fitting_axes(shape, np.shape(real)) for shape, real in zip(shapes, mask.read(some), strict=True)]
+    axes = [axis for axis in each[0] if all(axis in others for others in each)]
     # Where the widths vary, an axis of one length is not that of the positions.
-    varying = (axis for axis in axes if None not in own.shape or None in kind.shape[axis : axis + len(own.shape)])
-    return next((axis for axis in varying if all(row[axis : axis + len(m)] == m for row, m in pairs)), None)
+    return [axis for axis in axes if None not in own or None in kind.shape[axis : axis + len(own)]]
 
 
-def may_be_features(mask: Mask, kind: Field, index: Array) -> bool:
-    """Return whether the default mask would hide a whole column of a field that may be pooled features."""
-    if mask.is_stated or None in kind.shape or kind.shape != sections_of(mask.side.run).all_fields[mask.field].shape:
-        return False
-    parts = (np.asarray(mask.read(index[start : start + _STEP])) for start in range(0, len(index), _STEP))
-    return not np.any([part.any(axis=0) for part in parts], axis=0).all()
-
-
-def real_part(row: Array, mask: Array, axis: int) -> Array:
-    """Return a row without its padding, or the whole row if the mask's shape does not match."""
-    if row.shape[axis : axis + mask.ndim] != mask.shape:
-        return row
-    index: tuple[Any, ...] = (*[slice(None)] * axis, mask.astype(bool, copy=False))
-    return np.asarray(row[index])
+def _shape_of(mask: Mask) -> tuple[int | None, ...]:
+    return sections_of(mask.side.run).all_fields[mask.field].shape

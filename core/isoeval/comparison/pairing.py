@@ -62,6 +62,10 @@ def pair_fields(reference: Side, candidate: Side, choice: FieldChoice | None) ->
     results = [
         [f for f in fields if not side.holds_data(f)] for side, fields in ((reference, left), (candidate, right))
     ]
+    if len(results[0]) != len(results[1]):  # An export seldom returns a cache.
+        results = [
+            [f for f in own if f not in s.extras] for own, s in zip(results, (reference, candidate), strict=True)
+        ]
     alone = all(reference.holds_data(one) or candidate.holds_data(other) for one, other in pairs.items())
     unnamed = any(
         all(is_unnamed(side.short_name(f)) for f in fields)

@@ -152,6 +152,7 @@ class Comparison:
         precisions: The precision of the ``"reference"`` and of the ``"candidate"``, if either is below float32.
         float32: The comparison of a few samples in float32, which shows whether two modules compute the same function.
         rounding_errors: Each side's error on those samples, against the same module run in float32.
+        shapes: The comparisons on other shapes that a model file declares, by a description such as ``"a batch of 1"``.
     """
 
     reference: str
@@ -169,11 +170,12 @@ class Comparison:
     precisions: dict[str, str] = field(default_factory=dict)
     float32: Comparison | None = None
     rounding_errors: dict[str, float] = field(default_factory=dict)
+    shapes: dict[str, Comparison] = field(default_factory=dict)
 
     @property
     def passed(self) -> bool:
         """Whether something was compared, and everything agrees."""
-        verdicts = [part.passed for parts in (self.fields, self.gates) for part in parts.values()]
+        verdicts = [part.passed for parts in (self.fields, self.gates, self.shapes) for part in parts.values()]
         return bool(verdicts) and not self.problems and all(verdicts) and (self.float32 is None or self.float32.passed)
 
     def to_html(self) -> str:

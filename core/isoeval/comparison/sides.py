@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from isoeval.base.blocks import Block
-from isoeval.base.closeness import default_tolerance
+from isoeval.base.closeness import coarsest, default_tolerance
 from isoeval.base.columns import Field, Rows
 from isoeval.base.differences import Differences
 from isoeval.base.errors import DataError
@@ -19,10 +19,13 @@ from isoeval.base.host import Array
 from isoeval.base.references import is_reference
 from isoeval.base.trees import UNNAMED, flatten, items_of, kind_of
 from isoeval.data.array_files import is_array_file, load_arrays
+from isoeval.evaluation.forward import EXTRAS
+from isoeval.evaluation.probes import PADDING
 from isoeval.evaluation.run import Run, open_run, sections_of
 from isoeval.models.files import as_bytes, is_model_path
 from isoeval.models.loading import module_within
 from isoeval.models.model import Model
+from isoeval.models.precision import recorded_precision
 from isoeval.store.blocks import BlockShard
 from isoeval.store.manifest import Manifest
 from isoeval.store.sections import Sections
@@ -31,6 +34,8 @@ from isoeval.tensors.leaves import tensor_backend
 
 # These sections hold the data, not what a model made of it.
 DATA_SECTIONS = ("labels", "inputs", "keep")
+
+ROLES = ("reference", "candidate")
 
 _PLAIN = "arrays"
 
@@ -62,6 +67,23 @@ class Side:
     @cached_property
     def _has_results(self) -> bool:
         return "input_stage" in self.run.provenance or any(self.section(f) not in DATA_SECTIONS for f in self.fields)
+
+    @cached_property
+    def padded_axes(self) -> Mapping[str, int | None]:
+        """For each output that was seen to have the mask's shape, its axis of positions or None."""
+        found = self.run.provenance.get(PADDING)
+        return found if isinstance(found, Mapping) else {}
+
+    @cached_property
+    def precision(self) -> str:
+        """The lowest precision that the run records, or that one of its outputs has."""
+        dtypes = (self.kind(name).dtype for name in self.fields if not self.holds_data(name))
+        return coarsest(recorded_precision(self.run.provenance), *dtypes)
+
+    @cached_property
+    def extras(self) -> set[str]:
+        """The fields that are no outputs of an ordinary run, such as those of a cache."""
+        return {name if self.plain else f"outputs/{name}" for name in self.run.provenance.get(EXTRAS) or ()}
 
     def kind(self, field: str) -> Field:
         """Return a field's dtype and shape."""
@@ -95,11 +117,8 @@ def open_side(side: Any, role: str) -> Side:
     flatten(side)  # Refuses a tree that contains itself.
     fields = _named(side, role)
     index = to_index(fields.pop("index")) if "index" in fields else None
-    columns = to_columns(fields, None if index is None else len(index))
-    rows = len(next(iter(columns.values()))) if columns else 0
-    block = Block(np.arange(rows) if index is None else index, columns)
-    run = Run(Sections({_PLAIN: [BlockShard(block)]} if rows else {}), Manifest(complete=True))
-    for section in sections_of(run).values():
+    found = side_of_arrays(title, fields, index)
+    for section in sections_of(found.run).values():
         section.check_repeats()
         for name, kind in section.fields.items():
             for repeated, first, later in section.repeats(name):
@@ -108,7 +127,17 @@ def open_side(side: Any, role: str) -> Side:
                         f"The {role}'s 'index' has {others[0]} twice, with different rows of {name!r}. 'index' must "
                         "number the samples: give an output of that name another."
                     )
-    return Side(title, run, plain=True)
+    return found
+
+
+def side_of_arrays(title: str, fields: Mapping[str, Any], index: Array | None = None) -> Side:
+    """Return arrays that have a row for each sample as a side."""
+    columns = to_columns(fields, None if index is None else len(index))
+    rows = len(next(iter(columns.values()))) if columns else 0
+    block = Block(np.arange(rows) if index is None else index, columns)
+    return Side(
+        title, Run(Sections({_PLAIN: [BlockShard(block)]} if rows else {}), Manifest(complete=True)), plain=True
+    )
 
 
 def _differ(kind: Field, first: Rows, later: Rows) -> Array:

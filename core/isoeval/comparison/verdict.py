@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,51 +12,17 @@ from isoeval.base.closeness import PRECISIONS, coarsest, is_low
 from isoeval.base.host import Array
 from isoeval.base.text import counted, first_few, some_quoted
 from isoeval.base.trees import is_unnamed
-from isoeval.comparison.fields import FieldReader, compare_field
-from isoeval.comparison.gates import Limits, gate, labels_read
+from isoeval.comparison.criteria import Criteria
+from isoeval.comparison.gates import gate, labels_read
 from isoeval.comparison.inputs import check_inputs_of
-from isoeval.comparison.limits import Limit, Stated, limits_of
-from isoeval.comparison.masks import Mask, mask_axis, masks_of, may_be_features
+from isoeval.comparison.limits import limits_of
 from isoeval.comparison.origins import next_command, origins_of
-from isoeval.comparison.pairing import FieldChoice, Pairing, pair_fields
+from isoeval.comparison.outputs import compare_fields
+from isoeval.comparison.pairing import Pairing, pair_fields
 from isoeval.comparison.results import Comparison, FieldComparison
-from isoeval.comparison.sides import Side
+from isoeval.comparison.sides import ROLES, Side
 from isoeval.data import digests
-from isoeval.metrics.definitions import Metric
-from isoeval.metrics.scoring import By
 from isoeval.models.precision import FULL, recorded_precision
-
-ROLES = ("reference", "candidate")
-
-
-@dataclass(frozen=True)
-class Criteria:
-    """The options of a comparison. The first attributes are the arguments of ``compare``.
-
-    Attributes:
-        metrics: The metrics that ``gates`` may name.
-        only: The samples to compare, if not all.
-        one_loader: Whether both sides are known to have had exactly the same data.
-        precision: The precision that the sides computed in, if it is known more accurately than from their provenance.
-        measured: The tolerances that were measured, by field.
-    """
-
-    tolerance: Stated | Mapping[str, Stated] | None = None
-    fields: FieldChoice | None = None
-    equal_nan: bool = False
-    check_inputs: bool = True
-    mask: str | bool | None = None
-    gates: Mapping[str, Limits] | None = None
-    metrics: Mapping[str, Metric] = field(default_factory=dict)
-    only: Array | None = None
-    one_loader: bool = False
-    precision: str | None = None
-    measured: Mapping[str, float] = field(default_factory=dict)
-    by: By | None = None
-
-    @property
-    def names_all_fields(self) -> bool:
-        return self.fields is not None and not isinstance(self.fields, Mapping)
 
 
 def judge(reference: Side, candidate: Side, criteria: Criteria) -> Comparison:
@@ -85,7 +50,7 @@ def judge(reference: Side, candidate: Side, criteria: Criteria) -> Comparison:
     inputs = {one for one in data if "inputs" in (reference.section(one), candidate.section(pairing.pairs[one]))}
     skipped = set() if criteria.check_inputs or criteria.names_all_fields else inputs
     pairs = {a: b for a, b in pairing.pairs.items() if a not in skipped and (a in data or not drops)}
-    fields, notes = _compare_fields(reference, candidate, pairs, data, index, limits, criteria)
+    fields, notes = compare_fields((reference, candidate), pairs, data, index, limits, criteria)
 
     checked = check_inputs_of(reference.run, candidate.run, index if criteria.check_inputs else index[:0], bool(drops))
     state, agree = checked.state, all(found.passed for found in fields.values())
@@ -115,22 +80,17 @@ def judge(reference: Side, candidate: Side, criteria: Criteria) -> Comparison:
         return dataclasses.replace(result, problems=tuple(problems), metrics=metrics, gates=gates)
 
     notes += _pairing_notes(reference, candidate, pairing, fields)
-    for (role, side), unpaired in zip(sides.items(), (pairing.only_reference, pairing.only_candidate), strict=True):
-        own = {name: None for name in unpaired if side.holds_data(name) and not criteria.names_all_fields}
-        notes += [f"only the {role} has {some_quoted(own)}, which was not compared"] if own else []
-        if missing := [name for name in unpaired if name not in own]:
-            problems.append(
-                f"only the {role} has {some_quoted(missing)}. "
-                "Pair or leave out fields with fields= or --field and --ignore"
-            )
+    unpaired = _unpaired_fields(sides, pairing, criteria)
+    problems, notes = problems + unpaired[0], notes + unpaired[1]
     if not (fields if criteria.names_all_fields else pairing.pairs.keys() - data):
         problems.append("the two have no field in common, so no output was compared. Without outputs, give max_drop")
     unexplained = not problems and not agree
     command = next_command(*provenances) if unexplained else None
     if unexplained and state == "same" and not criteria.one_loader and provenances[0].get("input_stage") == digests.RAW:
         notes.append("the inputs were compared before collating. Check that both sides tokenise or transform alike")
-    if criteria.precision is None:
-        notes += _precision_notes(sides, fields, limits)
+    assumed = coarsest(*(limits[name].precision for name in fields if limits[name].by_precision))
+    if is_low(assumed) and not criteria.is_checked_in_float32:
+        notes.append(blind_spot(assumed))
     return dataclasses.replace(
         result,
         problems=tuple(problems),
@@ -146,48 +106,6 @@ def blind_spot(precision: str) -> str:
     return (
         f"without a check in float32, {precision} hides a fault that moves the outputs by under {size} of their scale"
     )
-
-
-def _compare_fields(
-    reference: Side,
-    candidate: Side,
-    pairs: Mapping[str, str],
-    data: set[str],
-    index: Array,
-    limits: Mapping[str, Limit],
-    criteria: Criteria,
-) -> tuple[dict[str, FieldComparison], list[str]]:
-    """Return the result for each pair of fields, and notes on what was not compared."""
-    masks = masks_of((reference, candidate), criteria.mask, index)
-    fields, masked, notes = {}, [], []
-    for one, other in pairs.items():
-        readers = [FieldReader(reference, one, one in data), FieldReader(candidate, other, one in data)]
-        rest = index, limits[one].tolerance, limits[one].precision, criteria.equal_nan or one in data
-        real = _with_masks(readers, masks, index) if masks and one not in data else readers
-        is_unsure = any(r.mask and may_be_features(r.mask[0], r.field, index) for r in real)
-        used = readers if is_unsure else real
-        fields[one] = found = compare_field(used[0], used[1], *rest)
-        masked += [one] if used != readers else []
-        if masks and is_unsure and not found.passed and compare_field(real[0], real[1], *rest).passed:
-            name = masks[0].name
-            hint = f"it differs only where {name!r} is 0: if its axis is of positions, pass mask={name!r} or --mask"
-            fields[one] = dataclasses.replace(found, hints=(hint,))
-    if masks and masked:
-        notes.append(f"in {some_quoted(masked)}, only the positions that {masks[0].name!r} marks were compared")
-    elif masks and masks[0].is_stated:
-        notes.append(f"the mask {masks[0].name!r} fits no output, so every position was compared")
-    if empty := [name for name, found in fields.items() if found.passed and not found.values]:
-        notes.append(f"every row of {some_quoted(empty)} is empty, so no value was compared there")
-    return fields, notes
-
-
-def _with_masks(readers: list[FieldReader], masks: list[Mask], index: Array) -> list[FieldReader]:
-    axes = [mask_axis(mask, reader.side, reader.name, index) for reader, mask in zip(readers, masks, strict=True)]
-    # A side that the mask does not fit must have been trimmed already, or the fit on the other is chance.
-    if any(axis is None and None not in reader.field.shape for reader, axis in zip(readers, axes, strict=True)):
-        return readers
-    found = zip(readers, masks, axes, strict=True)
-    return [reader if axis is None else dataclasses.replace(reader, mask=(mask, axis)) for reader, mask, axis in found]
 
 
 def _common(one: Array, other: Array) -> Array:
@@ -222,23 +140,16 @@ def _pairing_notes(
         yield f"left out, as asked: {some_quoted(pairing.left_out)}"
 
 
-def _precision_notes(
-    sides: Mapping[str, Side],
-    fields: Mapping[str, FieldComparison],
-    limits: Mapping[str, Limit],
-) -> Iterator[str]:
-    used = {name: limits[name].precision for name in fields if limits[name].by_precision}
-    if is_low(precision := coarsest(*used.values())):
-        yield blind_spot(precision)
-    errors = [found.worst_errors[0] for name, found in fields.items() if not found.passed and used.get(name) == FULL]
-    files = [role for role, side in sides.items() if side.run.provenance.get("file")]
-    if (
-        files
-        and errors
-        and max(errors) <= PRECISIONS["float16"].tolerance
-        and not any(f.hints for f in fields.values())
-    ):
-        yield (
-            f"the error is of the size of float16's rounding. If the {files[-1]}'s file computes in float16 behind its "
-            'float32 outputs, pass tolerance="float16" or --tolerance float16'
-        )
+def _unpaired_fields(sides: Mapping[str, Side], pairing: Pairing, criteria: Criteria) -> tuple[list[str], list[str]]:
+    """Return the problems and the notes on the fields that only one side has. Data and a cache need no partner."""
+    problems, notes = [], []
+    for (role, side), unpaired in zip(sides.items(), (pairing.only_reference, pairing.only_candidate), strict=True):
+        spare = [name for name in unpaired if side.holds_data(name) or name in side.extras]
+        if spare := [] if criteria.names_all_fields else spare:
+            notes.append(f"only the {role} has {some_quoted(spare)}, which was not compared")
+        if missing := [name for name in unpaired if name not in spare]:
+            problems.append(
+                f"only the {role} has {some_quoted(missing)}. "
+                "Pair or leave out fields with fields= or --field and --ignore"
+            )
+    return problems, notes

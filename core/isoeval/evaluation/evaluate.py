@@ -11,8 +11,9 @@ from isoeval.base.protocols import Writer
 from isoeval.data.classes import Classes
 from isoeval.data.options import DataOptions, Preprocess
 from isoeval.data.roles import Key, Keys
+from isoeval.evaluation.job import Evaluation
 from isoeval.evaluation.outputs import Choice, chosen_outputs
-from isoeval.evaluation.pipeline import Evaluation, run_evaluation
+from isoeval.evaluation.pipeline import run_evaluation
 from isoeval.evaluation.resuming import UNCHECKED
 from isoeval.evaluation.run import Run
 from isoeval.evaluation.storing import Destination

@@ -15,8 +15,9 @@ from isoeval.base.columns import Column, Field
 from isoeval.base.errors import DataError
 from isoeval.base.host import Array, as_numbers, is_float
 from isoeval.base.text import quoted
-from isoeval.data.collating import Uneven, resized
+from isoeval.data.collating import Uneven
 from isoeval.data.schema import Columns, Schema, Step, check_arguments
+from isoeval.data.steps import rows_of
 from isoeval.evaluation.metrics import by_full_name
 from isoeval.evaluation.outputs import OutputSchema, is_ambiguous, settle_outputs, unclear_rows
 from isoeval.evaluation.speed import SpeedMeter
@@ -33,6 +34,9 @@ from isoeval.tensors.on_device import is_accelerator, reducing_backend
 
 # In a run without outputs, each sample's highest score. Right or wrong alone would say little of the model.
 TOP_SCORE = "top_score"
+
+# In a run's provenance, the outputs that were stored only for a comparison.
+EXTRAS = "extra_outputs"
 
 Postprocess = Callable[[Any, Any], Any]
 
@@ -77,6 +81,7 @@ class Forward:
         choice: Mapping[str, str | int] | None,
         postprocess: Postprocess | None,
         scorers: Scorers,
+        with_extras: bool = False,
     ) -> None:
         self.stored: Mapping[str, Field] = {}
         self.samples_left: int | None = None
@@ -84,7 +89,12 @@ class Forward:
         self.meter = SpeedMeter(model.callee.backend, model.callee.device)
         self.is_on_device = is_accelerator(model.callee.backend, model.callee.device)
         self._model, self._schema, self._postprocess, self._scorers = model, schema, postprocess, scorers
-        self._outputs, self._is_settled = OutputSchema(choice, schema.options.axes), False
+        self._outputs, self._is_settled = OutputSchema(choice, schema.options.axes, with_extras), False
+
+    @property
+    def extras(self) -> list[str]:
+        """The outputs that are stored only because of ``with_extras``."""
+        return sorted(self._outputs.extras)
 
     def rows(self, step: Step) -> Rows:
         """Return a batch's rows, which may be views of what the model or the data reuses."""
@@ -141,16 +151,9 @@ class Forward:
 
     def _result_for(self, step: Step, picks: Array) -> Any:
         """Return the result for some of a batch's rows, without the model's callbacks, dump or compiler."""
-        options, rows = self._schema.options, len(step.indices)
-        given: dict[Any, Any] = step.kwargs or dict(enumerate(step.args))
-        inputs = {
-            key: resized(value, rows, picks, options.axes, *options.names_of(key, place))
-            for place, (key, value) in enumerate(given.items())
-        }
-        args, kwargs = ((), inputs) if step.kwargs else (tuple(inputs.values()), {})
-        data = None if self._postprocess is None else resized(step.data, rows, picks, options.axes)
+        step = rows_of(step, picks, self._schema.options, with_data=self._postprocess is not None)
         bare = LoadedModel(self._model.name, self._model.callee)
-        return self._result(bare, Uploaded(step._replace(data=data), bare.callee.upload(args, kwargs)))
+        return self._result(bare, Uploaded(step, bare.callee.upload(step.args, step.kwargs)))
 
     def _to_host(self, step: Step, outputs: dict[str, Any]) -> Callable[[], Rows]:
         rows, wanted, names = len(step.indices), step.wanted, list(outputs)

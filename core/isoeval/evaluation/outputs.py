@@ -8,6 +8,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from isoeval.base.columns import Column, Field
 from isoeval.base.errors import DataError, IsoevalWarning, ModelError
 from isoeval.base.text import counted, first_line, quoted
@@ -16,9 +18,12 @@ from isoeval.data.roles import columns_of_rows
 from isoeval.data.shapes import holds_rows, is_flat_list
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.batches import as_column, to_column
-from isoeval.tensors.leaves import is_listlike_array, shape_of
+from isoeval.tensors.leaves import host_array, is_listlike_array, shape_of, tensor_backend
 
 Choice = str | int | Iterable[str | int] | Mapping[str, str | int]
+
+# An encoder-decoder's cache has a cache, which has a list of layers, which have lists of states.
+_OBJECT_DEPTH = 5
 
 
 def chosen_outputs(choice: Choice | bool | None) -> dict[str, str | int] | None:
@@ -41,18 +46,22 @@ class OutputSchema:
     """How a model's results become fields: ``output``, ``output_0``, ``logits``, ``hidden_states.2``.
 
     Attributes:
+        with_extras: Whether what has no rows is made into rows, and not left out.
         lists: For each list in the result, whether it holds the rows of one output, and not several outputs.
         names: All the outputs, whether chosen or not.
         left_out: The outputs that are skipped because they cannot be stored.
         rowless: The outputs whose shapes would pass, with the reason that their rows are not the samples'.
+        extras: The outputs that ``with_extras`` has added.
     """
 
     choice: Mapping[str, str | int] | None
     axes: BatchAxes
+    with_extras: bool = False
     lists: Mapping[str, bool] = field(default_factory=dict)
     names: tuple[str, ...] = ()
     left_out: frozenset[str] = frozenset()
     rowless: Mapping[str, str] = field(default_factory=dict)
+    extras: frozenset[str] = frozenset()
 
     def fields(self, result: Any, rows: int) -> dict[str, Any]:
         """Return the chosen outputs of a batch of ``rows`` samples by name, with the batch axis first."""
@@ -61,6 +70,7 @@ class OutputSchema:
             if name in fields:
                 raise ModelError(f"Two of the model's outputs are both called {name!r}. Rename one.")
             if name in self.left_out:
+                fields.update(extras_of(name, value, rows) if self.with_extras else {})
                 continue
             if name in self.rowless:
                 value = _NoRows(self.rowless[name])
@@ -171,13 +181,44 @@ def settle_outputs(
     }
     if start.choice is not None or len(reasons) == len(outputs):
         reasons = {}
-    if reasons:
-        said = "; ".join(f"{name!r} {reason}" for name, reason in reasons.items())
+    extras = {name: extras_of(name, outputs[name], rows) for name in reasons if start.with_extras}
+    if lost := [name for name in reasons if not extras.get(name)]:
+        said = "; ".join(f"{name!r} {reasons[name]}" for name in lost)
         message = f"Outputs that cannot be stored are left out: {said}. Name the others with outputs= or --output."
         warnings.warn(message, IsoevalWarning, stacklevel=2)
     axes = BatchAxes(axes.default, {**axes.named, **found})
     axes = axes.settled(outputs, rows) if axes else axes
-    return OutputSchema(start.choice, axes, lists, tuple(outputs), frozenset(reasons), rowless)
+    added = frozenset(name for own in extras.values() for name in own)
+    return OutputSchema(
+        start.choice, axes, start.with_extras, lists, tuple(outputs), frozenset(reasons), rowless, added
+    )
+
+
+def extras_of(name: str, value: Any, rows: int) -> dict[str, Any]:
+    """Return the rows of an output that has none: a batch's one value for each sample, or the tensors in a cache."""
+    if isinstance(value, str):
+        return {name: [value] * rows}
+    # Python's float is no more exact than the model that made it.
+    array = (
+        np.asarray(value, "float32" if type(value) is float else None)
+        if isinstance(value, (int, float))
+        else host_array(value)
+    )
+    if array is not None:
+        return {name: np.repeat(array.reshape(1), rows)} if array.size == 1 else {}
+    return {path: tensor for path, tensor in tensors_within(name, value) if (shape_of(tensor) or ())[:1] == (rows,)}
+
+
+def tensors_within(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Yield the tensors in an object's public attributes, such as the keys and values of a language model's cache."""
+    if tensor_backend(value) is not None:
+        yield path, value
+    elif depth < _OBJECT_DEPTH and not callable(value):
+        kind = kind_of(value)
+        keys, items = items_of(value, kind) if kind else items_of(getattr(value, "__dict__", {}), "dict")
+        for key, item in zip(keys or range(len(items)), items, strict=True):
+            if not str(key).startswith("_"):
+                yield from tensors_within(f"{path}.{key}", item, depth + 1)
 
 
 def _shape(output: Any) -> tuple[int, ...]:

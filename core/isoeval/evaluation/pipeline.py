@@ -5,11 +5,9 @@ source -> shard -> skip what is done -> split and hash -> model -> Writer, Accum
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -19,49 +17,27 @@ from isoeval.base.protocols import Accumulator
 from isoeval.base.signals import unwinding_before_sigterm
 from isoeval.data import digests
 from isoeval.data.adapters import Source, made_data, open_source
-from isoeval.data.options import DataOptions
 from isoeval.data.padding import DEFAULT_MASK, with_masks
 from isoeval.data.schema import Schema, Step
 from isoeval.data.sources import EMPTY_DATA, Batch, Stream
 from isoeval.evaluation import overlap
-from isoeval.evaluation.forward import Forward, Postprocess, Rows, Uploaded, to_device
+from isoeval.evaluation.forward import EXTRAS, Forward, Rows, Uploaded, to_device
 from isoeval.evaluation.gathering import consume_gathered
+from isoeval.evaluation.job import Evaluation
 from isoeval.evaluation.metrics import MetricAccumulator, by_full_name, with_shifts_checked
+from isoeval.evaluation.probes import Probes
 from isoeval.evaluation.progress import progress_of
 from isoeval.evaluation.provenance import check_ranks_agree, completed, provenance_of, rank0_statistics
 from isoeval.evaluation.resuming import Resumption, find_resumption
 from isoeval.evaluation.run import Run
 from isoeval.evaluation.sharding import shard_batches, take_first
 from isoeval.evaluation.storing import Destination, Writers
-from isoeval.metrics.definitions import Metric
 from isoeval.metrics.scoring import classes_of
-from isoeval.models.loaded import LoadedModel
 from isoeval.models.modes import watching_modules
-from isoeval.ranks.group import Group
 from isoeval.ranks.heartbeat import Heartbeat
 from isoeval.ranks.link import mark_announced
 from isoeval.store.manifest import Manifest
 from isoeval.store.sections import OWN_SECTION, SHARES, Sections
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """What to compute. ``outputs`` maps the names to store to the model's outputs.
-
-    ``mask`` names the input to store as the padding mask, in place of ``attention_mask``.
-    """
-
-    model: LoadedModel
-    data: Any
-    options: DataOptions
-    ranks: Group
-    metrics: Mapping[str, Metric]
-    outputs: Mapping[str, str | int] | None
-    stores_outputs: bool
-    postprocess: Postprocess | None
-    progress: bool | None
-    overlap: bool | None
-    mask: str | None = None
 
 
 def run_evaluation(job: Evaluation, to: Destination) -> Run:
@@ -79,7 +55,7 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
 
             once_each = ranks.size == 1 and not shard.schema.has_index
             metrics = MetricAccumulator(job.metrics, classes_of(provenance), ranks, job.stores_outputs, once_each)
-            forward = Forward(model, shard.schema, job.outputs, job.postprocess, metrics.scorers)
+            forward = Forward(model, shard.schema, job.outputs, job.postprocess, metrics.scorers, job.with_extras)
             forward.needs_outputs, forward.notes_top_score = metrics.needs_outputs, not job.stores_outputs
             resumed = find_resumption(to.folder, ranks, to.resume, forward) if to.folder and to.resume else None
             batches, skipped = shard.batches, 0
@@ -92,7 +68,10 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
 
             total = None if shard.total is None else shard.total - skipped
             forward.samples_left = None if total is None else total // ranks.size
-            computed = _computed(job, source, batches, steps_of, forward, resumed, stack)
+            probes = Probes(job, shard.schema)
+            computed = _computed(
+                job, source, batches, lambda own: probes.sampling(steps_of(own)), forward, resumed, stack
+            )
             writers, heartbeat = Writers(to, ranks, provenance, resumed), Heartbeat(ranks)
             store = partial(_store, job.stores_outputs, forward, resumed, metrics, writers, heartbeat)
             progress = progress_of(total, job.progress if ranks.rank == 0 else False, provenance["columns"])
@@ -108,6 +87,9 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
             if len(rows.index) > skipped and not writers.manifest.complete:
                 provenance["speed"] = forward.meter.figures(len(rows.index) - skipped)
 
+        if forward.extras:
+            provenance[EXTRAS] = forward.extras
+        provenance.update(probes.results(rows, provenance))
         if token_labels:
             provenance["labels_that_are_inputs"] = sorted(token_labels)
         values = {**writers.manifest.metrics, **metrics.accumulate()}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,11 +15,16 @@ import numpy as np
 from isoeval.base.closeness import default_tolerance
 from isoeval.base.errors import DataError, ModelError, UnsupportedError
 from isoeval.base.host import Array, as_numbers, dtype_name
+from isoeval.base.masks import without_padding
+from isoeval.base.text import first_few
 from isoeval.comparison.hints import constant_factor
 from isoeval.data.schema import Step
+from isoeval.locating.effects import Case, Findings
+from isoeval.locating.fused import parts_within
 from isoeval.locating.inspection import same_setting
-from isoeval.locating.matching import error_between, without_padding
+from isoeval.locating.matching import error_between
 from isoeval.locating.pairs import LayerTree, Pairs
+from isoeval.locating.results import LayerComparison
 from isoeval.locating.taps import Place, Tap, Tapped
 from isoeval.models.intercepting import run_around
 from isoeval.models.live import LiveCallee
@@ -33,6 +40,11 @@ _HEADROOM = 10
 # A gradient that is 0 but for rounding, as that of a key's bias is, is measured against this share of its layer's.
 _FLOOR = 0.01
 _OUTPUT = Place("", 0, True)
+_UNBIASED = "unbiased variance"
+_VARIANCES = (
+    "the batch norms' running variances drift apart in training: only the {}'s framework multiplies a batch's "
+    "by n / (n - 1), for n values of a channel"
+)
 
 
 class WeightPair(NamedTuple):
@@ -83,6 +95,8 @@ class Backward:
         if self.pairs is None:
             self.pairs = Pairs(self.trees[0], self.trees[1], self._own, [recorder.order for recorder in recorders])
             self.weights = list(self._paired_weights(self.pairs))
+            self.weights += self._fused_weights(0)
+            self.weights += self._fused_weights(1)
         paths = {path: path for path in self.pairs}, {partner: path for path, partner in self.pairs.items()}
         self._sides = [
             Tapped(callee, tree.layers, own, given)
@@ -125,10 +139,10 @@ class Backward:
             found[path] = [
                 _setting_text(name, ours[name], theirs[name])
                 for name in ours
-                if name in theirs and not same_setting(float(ours[name]), theirs[name])
+                if name in theirs and name != _UNBIASED and not same_setting(float(ours[name]), theirs[name])
             ]
-            kinds = {one.operation, other.operation}
-            are_dropouts = all(kind.startswith(("dropout", "identity")) for kind in kinds)
+            kinds = {re.sub(r"spatial|\dd", "", own.operation) for own in (one, other)}
+            are_dropouts = all("dropout" in kind or kind == "identity" for kind in kinds)
             if len(kinds) == 2 and are_dropouts and (ours.get("dropout") or theirs.get("dropout")):
                 found[path].append(f"{one.operation} vs {other.operation}, in training")
         return {path: causes for path, causes in found.items() if causes}
@@ -145,13 +159,20 @@ class Backward:
             and (trained or role in ("weight", "bias"))
         ]
 
-    def not_compared(self) -> list[str]:
-        """Return the unpaired weights and dropout layers."""
+    def notes(self) -> list[str]:
+        """Return what was not compared, and what differs between the frameworks themselves."""
         if self.pairs is None:
             return []
         layers = (tree.layers[path] for side, tree in enumerate(self.trees) for path in self.pairs.unpaired(side))
         dropouts = [layer.path for layer in layers if layer.training.get("dropout")]
-        return [*self.unpaired_weights(), *dropouts]
+        notes, unpaired = [], [*self.unpaired_weights(), *dropouts]
+        if unpaired:
+            notes.append(f"no partner, so not compared: {first_few(unpaired, len(unpaired), 4)}")
+        for path, partner in self.pairs.items():
+            ours, theirs = self.trees[0].layers[path].training, self.trees[1].layers[partner].training
+            if ours.get(_UNBIASED, theirs.get(_UNBIASED)) != theirs.get(_UNBIASED, ours.get(_UNBIASED)):
+                return [*notes, _VARIANCES.format("reference" if ours[_UNBIASED] else "candidate")]
+        return notes
 
     def gradient(self, side: int, weight: Weight) -> Array | None:
         """Return a weight's last gradient in the canonical layout, or None if it is not trained."""
@@ -166,13 +187,31 @@ class Backward:
                     if np.allclose(as_numbers(ours[role].read()), as_numbers(theirs[role].read()), 1e-2, 1e-6):
                         yield WeightPair(path, role, (ours[role], theirs[role]))
 
+    def _fused_weights(self, side: int) -> list[WeightPair]:
+        """Pair one side's remaining weights with parts of the other's, such as q, k and v with a fused layer."""
+        left = []
+        for own, tree in enumerate(self.trees):
+            paired = {(id(pair.weights[own].holder), pair.weights[own].part) for pair in self.weights}
+            free = (
+                (layer, {r: w for r, w in layer.weights.items() if (id(w.holder), w.part) not in paired})
+                for layer in tree.layers.values()
+            )
+            left.append([dataclasses.replace(layer, weights=weights) for layer, weights in free if weights])
+        found = parts_within(left[side], left[1 - side]) if all(left) else ()
+        return [
+            WeightPair(other.path, f"{role} for {layer.path!r}", (part, layer.weights[role]))
+            if side
+            else WeightPair(layer.path, role, (layer.weights[role], part))
+            for layer, role, other, part in found
+        ]
+
     def _twins(self, place: Place) -> list[tuple[Tap, Tap]]:
         ours, theirs = (side.taps.get(place, []) for side in self._sides)
         firsts = {tap.source: tap for tap in reversed(theirs)}
         return [(tap, firsts[tap.source]) for tap in ours if tap.source in firsts]
 
     def _real(self, array: Array) -> Array:
-        return array if self._mask is None or array.ndim < 3 else without_padding(array, self._mask)
+        return array if array.ndim < 3 else without_padding(array, self._mask)
 
     def _flow(self) -> tuple[dict[str, Fault], dict[str, bool]]:
         """Return where the backward pass first diverges, and whether the gradient of each layer's output is correct."""
@@ -216,6 +255,24 @@ class Backward:
                 yield path, Fault(error, [f"the gradient of its {role} {how_it_differs(ours, theirs)}"])
 
 
+def with_gradients(found: Findings, callees: Sequence[LiveCallee], names: Names, case: Case) -> Findings:
+    """Add the faults of the backward pass to those of ``locate``, if the forward passes agree."""
+    backward = Backward(callees, names, case.rule.min_tolerance)
+    if not found.passed:
+        return found.with_note("no gradient was sent back: fix the forward pass first")
+    backward.tap(case.step, case.rule.mask)
+    faults, settings = backward.run(), backward.settings()
+    layers = {layer.layer: layer for layer in found.layers}
+    for path in {**faults, **settings}:
+        fault = faults.get(path, Fault(None, []))
+        layer = layers.get(path, LayerComparison(path, path, None, 0.0))
+        if fault.error is not None:
+            layer = dataclasses.replace(layer, error=fault.error, tolerance=backward.tolerance)
+        layers[path] = dataclasses.replace(layer, causes=(*layer.causes, *fault.causes, *settings.get(path, ())))
+    notes = [*found.notes, "the gradients were compared on the samples that were searched", *backward.notes()]
+    return dataclasses.replace(found, layers=list(layers.values()), notes=notes)
+
+
 def how_it_differs(ours: Array, theirs: Array) -> str:
     """Describe how the candidate's gradient or update differs from the reference's."""
     if not theirs.any() or not ours.any():
@@ -225,7 +282,8 @@ def how_it_differs(ours: Array, theirs: Array) -> str:
 
 
 def _flow_fault(place: Place, tap: Tap, error: float, how: str) -> dict[str, Fault]:
-    how += ", as after a detach" * how.startswith("is 0")
+    if how.startswith("is 0"):
+        how += ", as after a detach"
     if place.is_output and tap.callers:
         return {tap.callers[-1]: Fault(error, [f"the gradient that its own code hands back to {place.path!r} {how}"])}
     return {place.path: Fault(error, [f"the gradient of its input {how}"])}

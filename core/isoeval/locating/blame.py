@@ -10,30 +10,43 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from isoeval.base.closeness import MASK_CEILING, coarsest, default_tolerance, is_low
+from isoeval.base.closeness import MASK_CEILING, coarsest, is_low
 from isoeval.base.host import Array, dtype_name
 from isoeval.locating.matching import Layout, Pair, Values, error_between, layouts_of, mutual, pair_by_value
 from isoeval.locating.patterns import are_related, patterns_in
 from isoeval.plugin_api import Operation
-from isoeval.recording.errors import FAR, paired_outputs
-from isoeval.recording.graphs import GIVEN, Graph, Key
+from isoeval.recording.errors import FAR, layer_tolerance, paired_outputs, relative_error
+from isoeval.recording.graphs import GIVEN, Graph, Key, Node
+from isoeval.recording.values import Rule
 from isoeval.weights.names import outer_paths
 
 _ROUNDS = 4
 # Rounding to a few bits adds up to more than any fault that is worth pairing.
 _FAR_IF_LOSSY = 0.3
 _LOOKED_AT = 12
+# How many times the plain error the error by groups of channels must be, to tell of a range that is too wide for some.
+_SQUEEZED = 4
+_SQUEEZES = "it holds values of different scales in one range, and the small ones are lost: keep them apart"
 _ORDER = ("the same values are in another order from here on",)
 SWAPPED = ("each side has the other's value at another place: two results are swapped",)
 
 Rerun = Callable[[Mapping[Key, Array]], Graph]
+
+
+class End(NamedTuple):
+    """Where a fault shows, on the side that can be run again: its last operation, and both sides' values there."""
+
+    key: Key | None
+    operation: Operation
+    expected: Array
+    actual: Array
 
 
 class Fault(NamedTuple):
@@ -44,6 +57,7 @@ class Fault(NamedTuple):
     error: float | None
     ends: tuple[Operation, Operation] | None = None
     patterns: tuple[str, ...] = ()
+    values: End | None = None
 
     @property
     def causes(self) -> list[str]:
@@ -58,11 +72,10 @@ class Fault(NamedTuple):
 
 
 @dataclass
-class Verdict:
+class Blame:
     """``pairs`` holds the paired operations and their errors. In lossy graphs they are ranked instead of blamed."""
 
     tolerance: float
-    precision: str
     is_lossy: bool
     # No rounding adds this much in one step. Quantising may add anything.
     beyond_rounding: float
@@ -70,15 +83,14 @@ class Verdict:
     faults: list[Fault] = field(default_factory=list)
 
 
-def judge(
-    graphs: tuple[Graph, Graph], reruns: tuple[Rerun | None, Rerun | None], mask: Array | None, least: float
-) -> Verdict:
-    """Pair two graphs' values, and return the faults. ``least`` is the smallest tolerance."""
+def blame(graphs: tuple[Graph, Graph], reruns: tuple[Rerun | None, Rerun | None], rule: Rule) -> Blame:
+    """Pair two graphs' values, and return the faults. The candidate is run again, or else the reference."""
+    mask, least = rule.mask, rule.min_tolerance
     nodes = [node for graph in graphs for node in graph.nodes]
     precision = coarsest(*(dtype_name(n.values.dtype) for n in nodes if n.depends and n.values is not None))
     is_quantised = any(node.operation.quantised for node in nodes)
-    is_lossy, tolerance = is_low(precision) or is_quantised, max(default_tolerance(precision) / 5, least)
-    verdict = Verdict(tolerance, precision, is_lossy, math.inf if is_quantised else 50 * tolerance)
+    is_lossy, tolerance = is_low(precision) or is_quantised, max(layer_tolerance(precision), least)
+    verdict = Blame(tolerance, is_lossy, math.inf if is_quantised else 50 * tolerance)
     live = 1 if reruns[1] is not None or reruns[0] is None else 0
     rerun, state = reruns[live], _State([Values(graph, mask) for graph in graphs], [], verdict)
     if rerun is not None and (is_lossy or state.ends() or any(map(state.is_wrong_layer, state.distinct()))):
@@ -93,18 +105,18 @@ def judge(
         if not is_lossy and len(sure) < len(state.distinct()):
             state = state.replayed(sure, live, rerun, mask)
     if is_lossy and rerun is not None:
-        verdict.pairs = state.losses()
-        verdict.faults = state.faults(beyond=_FAR_IF_LOSSY)
+        verdict.pairs = state.losses(live)
+        verdict.faults = state.faults(live, beyond=_FAR_IF_LOSSY)
     else:
         verdict.pairs = [state.described(pair) for pair in state.distinct() if pair.error <= verdict.tolerance]
-        verdict.faults = state.faults()
+        verdict.faults = state.faults(live)
     return verdict
 
 
 class _State:
     """Two graphs and their paired nodes. At the ``forced`` pairs, one side continued with the other's values."""
 
-    def __init__(self, sides: list[Values], forced: list[Pair], verdict: Verdict) -> None:
+    def __init__(self, sides: list[Values], forced: list[Pair], verdict: Blame) -> None:
         self._sides, self._verdict = sides, verdict
         farthest = _FAR_IF_LOSSY if verdict.is_lossy else FAR
         # All near values count as right within a lossy tolerance, so there each node takes only its nearest.
@@ -114,8 +126,12 @@ class _State:
         self._outputs = [self._measured(one, other) for one, other in outputs]
 
     def distinct(self) -> list[Pair]:
-        """Return one pair for each node."""
-        return mutual(self._pairs)
+        """Return one pair for each node. A result that is quantised at once is taken as the later nodes get it."""
+        later = _after_quantising(self._sides[1].nodes)
+        return [
+            self._measured(pair.reference, later[pair.candidate], [pair.layout]) if pair.candidate in later else pair
+            for pair in mutual(self._pairs)
+        ]
 
     def is_wrong_layer(self, pair: Pair) -> bool:
         """Return whether a pair mismatches at a leaf layer's output, which counts even if later layers correct it."""
@@ -131,19 +147,12 @@ class _State:
         }
 
     def replayed(self, pairs: list[Pair], live: int, rerun: Rerun, mask: Array | None) -> _State:
-        own, fixed = self._sides[live].nodes, self._sides[1 - live].nodes
         forced, kept = {}, {}
         for pair in pairs:
-            node, values = own[_node(pair, live)], fixed[_node(pair, 1 - live)].values
-            assert node.values is not None
-            assert values is not None
+            end = self._end(pair, live)
             # Frameworks mask with different numbers, which the next operation may rely on.
-            if node.key is not None and all(float(side.min()) > MASK_CEILING for side in (values, node.values)):
-                layout = pair.layout if live else Layout(*pair.layout[::-1])
-                forced[node.key], kept[node.key] = (
-                    np.ascontiguousarray(layout.arranged(values, node.values.shape)),
-                    pair,
-                )
+            if end and end.key is not None and min(float(end.expected.min()), float(end.actual.min())) > MASK_CEILING:
+                forced[end.key], kept[end.key] = end.expected, pair
         sides = list(self._sides)
         sides[live] = Values(rerun(forced), mask)
         again = [
@@ -160,7 +169,7 @@ class _State:
         wrong = [pair for pair in (*self._forced, *self._outputs) if pair.error > limit and pair.candidate in needed]
         return sorted(wrong, key=lambda pair: pair.candidate)
 
-    def faults(self, beyond: float = 0.0) -> list[Fault]:
+    def faults(self, live: int, beyond: float = 0.0) -> list[Fault]:
         """Return a fault for each region of unsound nodes."""
         limit, found, taken = max(self._verdict.tolerance, beyond), [], set[int]()
         # A result that nothing uses, such as the statistics that a norm's kernel returns, vouches for nothing.
@@ -175,23 +184,44 @@ class _State:
             own = {n for n in stretches[1] if self._sides[1].nodes[n].depends and n in self._sides[1].arrays}
             if taken.isdisjoint(own or stretches[1]):
                 is_swapped = all(_node(end, s) in {_node(pair, s) for pair in right} for s in range(2))
-                found.append(
-                    self.described(end)._replace(patterns=SWAPPED) if is_swapped else self._fault(stretches, end)
-                )
+                fault = self.described(end)._replace(patterns=SWAPPED) if is_swapped else self._fault(stretches, end)
+                found.append(fault._replace(values=self._end(end, live)))
             taken |= own or set(stretches[1])
         return found
 
-    def losses(self) -> list[Fault]:
+    def losses(self, live: int) -> list[Fault]:
         """Return each pair, or the quantised operation since the previous pairs, with the error added since those."""
         found, cuts = [], [{_node(pair, side) for pair in self._forced} for side in range(2)]
         for pair in self._forced:
             if self._sides[1].nodes[pair.candidate].depends:
                 ours, theirs = (sorted(_ancestors(self._sides[s], [_node(pair, s)], cuts[s])) for s in range(2))
                 first = self._operation(0, self._suspects(0, ours)[0])
-                steps = [own for n in theirs if "quantize" not in (own := self._operation(1, n)).name.lower()]
-                quantised = next((own for own in steps if own.quantised), None)
-                found.append(self.described(pair) if quantised is None else Fault(first, quantised, pair.error))
+                steps = [own for n in theirs if not _only_quantises(own := self._operation(1, n)) and own is not GIVEN]
+                loss = self.described(pair)
+                if quantised := next((own for own in steps if own.quantised), None):
+                    loss = Fault(first, quantised, pair.error)
+                elif steps:
+                    loss = loss._replace(candidate=steps[-1])
+                found.append(self._with_small_channels(loss._replace(values=self._end(pair, live)), pair))
         return found
+
+    def _with_small_channels(self, loss: Fault, pair: Pair) -> Fault:
+        """Measure a loss with a scale for each group of channels, since one integer range may serve several units."""
+        one, other = (
+            np.asarray(self._sides[0].cleaned(pair.reference)),
+            np.asarray(self._sides[1].cleaned(pair.candidate)),
+        )
+        error = relative_error(pair.layout.arranged(one, other.shape), other)
+        if not _SQUEEZED * pair.error < error < math.inf:
+            return loss
+        return loss._replace(error=error, patterns=(_SQUEEZES,))
+
+    def _end(self, pair: Pair, live: int) -> End | None:
+        own, fixed = self._sides[live].nodes[_node(pair, live)], self._sides[1 - live].nodes[_node(pair, 1 - live)]
+        if own.values is None or fixed.values is None or own.values.size != fixed.values.size:
+            return None
+        layout = pair.layout if live else Layout(*pair.layout[::-1])
+        return End(own.key, own.operation, layout.arranged(fixed.values, own.values.shape), own.values)
 
     def described(self, pair: Pair) -> Fault:
         return Fault(self._operation(0, pair.reference), self._operation(1, pair.candidate), pair.error)
@@ -289,6 +319,22 @@ class _State:
 
     def _operation(self, side: int, number: int) -> Operation:
         return self._sides[side].nodes[number].operation
+
+
+def _only_quantises(operation: Operation) -> bool:
+    return operation.quantised and "quantize" in operation.name.lower() and "matmul" not in operation.name.lower()
+
+
+def _after_quantising(nodes: Sequence[Node]) -> dict[int, int]:
+    """Return, for each result that is quantised and turned back into floats, the node that holds those floats."""
+    found = {}
+    for number, node in enumerate(nodes):
+        if node.values is not None and node.depends and _only_quantises(node.operation):
+            while nodes[start := node.inputs[0]].values is None and _only_quantises(nodes[start].operation):
+                node = nodes[start]
+            if getattr(nodes[start].values, "shape", None) == getattr(nodes[number].values, "shape", ()):
+                found[start] = number
+    return found
 
 
 def _node(pair: Pair, side: int) -> int:

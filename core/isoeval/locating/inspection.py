@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections import defaultdict
@@ -12,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.base.closeness import default_tolerance, is_rounding_of
+from isoeval.base.closeness import is_rounding_of
 from isoeval.base.errors import UnsupportedError
 from isoeval.base.host import Array, as_numbers, dtype_name
 from isoeval.comparison.hints import constant_factor, is_close
 from isoeval.locating.pairs import LayerTree
 from isoeval.plugin_api import Layer
+from isoeval.recording.errors import layer_tolerance
 from isoeval.recording.held import gap_on_device, held
 from isoeval.recording.settings import settings_of
 from isoeval.tensors.fingerprint import fingerprint
@@ -54,7 +56,7 @@ class Inspector:
         """Return the differences that may explain a different output, but do not always cause one."""
         one, other = self._sides[0].layers[path], self._sides[1].layers[partner]
         leaves = self._sides[0].is_leaf(path) and self._sides[1].is_leaf(partner)
-        clues = [f"{one.operation} vs {other.operation}"] * (leaves and one.operation != other.operation)
+        clues = [f"{one.operation} vs {other.operation}"] if leaves and one.operation != other.operation else []
         clues += settings_that_differ(one, other, certain=False)
         if one.kind == other.kind == "other" and not one.settings and None not in (one.module, other.module):
             theirs = vars(other.module)
@@ -117,6 +119,8 @@ def same_setting(one: Any, other: Any) -> bool:
 
 def weight_causes(one: Layer, other: Layer) -> Iterator[str]:
     """Yield descriptions of how two layers' weights differ."""
+    if one.kind == "recurrent" and one.weights.keys() != other.weights.keys():
+        one, other = _with_one_bias(one), _with_one_bias(other)
     for role in {**one.weights, **other.weights}:
         if role not in one.weights or role not in other.weights:
             owner, weight = (
@@ -133,13 +137,20 @@ def weight_causes(one: Layer, other: Layer) -> Iterator[str]:
         a, b = one.weights[role].read(), other.weights[role].read()
         if is_rounding_of(a, b):
             continue
-        limit = default_tolerance(dtype_name(a.dtype), dtype_name(b.dtype)) / 5
+        limit = layer_tolerance(dtype_name(a.dtype), dtype_name(b.dtype))
         a, b = as_numbers(a), as_numbers(b)
         # A layer of the user's own may keep a weight in any layout.
-        if not is_close(a, b, min(limit, default_tolerance("float32") / 5)) and (
-            one.kind != "other" or a.shape == b.shape
-        ):
+        if not is_close(a, b, min(limit, layer_tolerance("float32"))) and (one.kind != "other" or a.shape == b.shape):
             yield f"{role} {_how_it_differs(a, b, limit)}"
+
+
+def _with_one_bias(layer: Layer) -> Layer:
+    """Return a recurrent layer with the sum of its two biases, which is all that some frameworks keep."""
+    weights = dict(layer.weights)
+    for role, first in layer.weights.items():
+        if role.startswith("bias_ih") and (second := weights.pop(role.replace("_ih", "_hh"), None)):
+            weights[role] = dataclasses.replace(first, read=(first.read() + second.read()).copy)
+    return dataclasses.replace(layer, weights=weights)
 
 
 def _are_equal_on_device(one: Layer, other: Layer, role: str) -> bool:

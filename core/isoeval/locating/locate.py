@@ -1,37 +1,42 @@
-"""``locate``: the entry point, which loads both models and chooses how to search for the faulty layers."""
+"""``locate``: the entry point, which loads both models, gets the verdict and searches for its cause."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from isoeval.base.closeness import Tolerance, parse_tolerance
+from isoeval.base.closeness import Tolerance, coarsest, parse_tolerance
 from isoeval.base.errors import DataError, ModelError
 from isoeval.base.host import Array
-from isoeval.base.sizes import whole_number
+from isoeval.base.paths import PathLike
 from isoeval.base.trees import flatten
-from isoeval.comparison.sides import title_of
+from isoeval.comparison.batches import error_of
+from isoeval.comparison.criteria import Criteria
+from isoeval.comparison.pairing import FieldChoice
+from isoeval.comparison.sides import ROLES, title_of
 from isoeval.data.classes import Classes
 from isoeval.data.options import DataOptions, Preprocess
 from isoeval.data.padding import mask_name
 from isoeval.data.roles import Key, Keys
 from isoeval.data.schema import Step
-from isoeval.locating.by_value import Side, ValueSearch
-from isoeval.locating.gradient_search import GradientSearch
-from isoeval.locating.precision import Locator
+from isoeval.data.steps import padding_of
+from isoeval.locating.backward import with_gradients
+from isoeval.locating.effects import Case, Findings
+from isoeval.locating.extracting import write_reproducer
+from isoeval.locating.operations import Side
 from isoeval.locating.results import Location
-from isoeval.models.live import LiveCallee
+from isoeval.locating.search import Search
+from isoeval.locating.verdict import SEARCHED_SAMPLES, Data, Verdict, judge_batches, judge_running
 from isoeval.models.loading import load_model
-from isoeval.recording.batches import Batches
-from isoeval.recording.folders import Recording, is_recording
+from isoeval.recording.batches import on_rows_that_fit
+from isoeval.recording.folders import Recording, check_empty, is_recording
 from isoeval.recording.sides import Running
+from isoeval.recording.values import Rule
+from isoeval.store.files import open_folder
 from isoeval.tensors.axes import BatchAxis
 from isoeval.tensors.fingerprint import fingerprint
-
-BATCH_SIZE = 8
-SAMPLES = 256
 
 
 def locate(
@@ -40,7 +45,7 @@ def locate(
     data: Any = None,
     *,
     pairs: Mapping[Any, Any] | None = None,
-    samples: int | Iterable[int] = SAMPLES,
+    samples: int | Iterable[int] | None = None,
     tolerance: float | str | None = None,
     batch_size: int | None = None,
     inputs: Keys | Mapping[str, Key] | None = None,
@@ -54,11 +59,14 @@ def locate(
     mask: str | bool | None = None,
     check_float32: bool = True,
     backward: bool = False,
+    fields: FieldChoice | None = None,
+    check_shapes: bool = True,
+    extract: PathLike | None = None,
 ) -> Location:
     """Find the layers and operations at which two models diverge.
 
-    Each candidate layer is run on the reference's input. The search stops after the first batch that shows a fault, and
-    modifies neither model.
+    Both are first compared on all samples, as by ``compare``. On the samples that differ most, each candidate layer is
+    then run on the reference's input. Neither model is modified.
 
     Args:
         reference_model: A framework module, an ONNX or ``.pt2`` file, a recording's folder, or a source of one.
@@ -66,11 +74,10 @@ def locate(
         data: Anything that ``evaluate`` accepts. Not needed with a recording, which includes its inputs.
         pairs: A map from reference paths to candidate paths, for layers that are not paired automatically. ``*``
             matches one path component, and None skips a layer. A map returned by ``copy_weights`` also works.
-        samples: The maximum number of samples to run, or their positions, such as those of a comparison's worst
-            samples.
-        tolerance: The relative L2 error allowed per layer, if that is more than the default for its dtype.
-        batch_size: By default 8, or fewer if needed to fit in 4 GiB, since every layer's input and output are kept for
-            one batch.
+        samples: The number of samples to run, or their positions. By default all.
+        tolerance: As for ``compare``. A number also raises the relative L2 error allowed per layer.
+        batch_size: As for ``evaluate``, and the number of samples to search. That is otherwise 8, or fewer if their
+            layers' tensors would take more than 4 GiB.
         inputs: As for ``evaluate``.
         labels: As for ``evaluate``.
         keep: Columns that are not model inputs.
@@ -82,6 +89,9 @@ def locate(
         mask: As for ``compare``.
         check_float32: Whether to compare the layers in float32 if a model computes in lower precision.
         backward: Whether to also compare two modules' gradients and training settings.
+        fields: As for ``compare``.
+        check_shapes: As for ``compare``.
+        extract: A new or empty folder, for a reproducer of the first finding that runs without isoeval.
 
     >>> import numpy as np, paddle, torch, isoeval
     >>> original = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU())
@@ -91,72 +101,111 @@ def locate(
     >>> found.first, found.findings[0].causes
     ('1', ('approximation none vs tanh',))
     """
-    min_tolerance = 0.0 if tolerance is None else parse_tolerance(tolerance)
-    if isinstance(min_tolerance, Tolerance):
+    stated = None if tolerance is None else parse_tolerance(tolerance)
+    if isinstance(stated, Tolerance):
         raise DataError("locate measures a relative error. Give tolerance= as a number or a dtype's name.")
-    sources = {"reference": reference_model, "candidate": candidate_model}
+    mask_name(mask)
+    folder = None if extract is None else open_folder(extract, "extract", sync=False)
+    if folder is not None:
+        check_empty(folder)
     sides: list[Side] = [
         Recording(source) if is_recording(source) else Running(load_model(source, device=device), role)
-        for role, source in sources.items()
+        for role, source in zip(ROLES, (reference_model, candidate_model), strict=True)
     ]
-    found = Location(title_of(reference_model, "reference"), title_of(candidate_model, "candidate"), 0, (), (), (), 0.0)
-    callees = [side.callee for side in sides if isinstance(side, Running) and isinstance(side.callee, LiveCallee)]
-    if len(callees) < 2 and pairs:
+    if any(side.module is None for side in sides) and pairs:
         raise DataError("A model file or a recording is paired by its values. Leave pairs= out.")
-    if len(callees) < 2 and backward:
+    if any(side.module is None for side in sides) and backward:
         raise ModelError("A model file or a recording has no backward pass. Give two modules, or leave backward out.")
-    if recordings := [side for side in sides if isinstance(side, Recording)]:
-        return _with_recording(found, sides, recordings, min_tolerance, data is not None)
-    if data is None:
-        raise DataError("Both models have to be run. Give data, or --data; only a recording brings its own.")
+    fields = fields if fields is None or isinstance(fields, (str, Mapping)) else list(fields)
+    criteria = Criteria(stated, fields, check_inputs=False, mask=mask, one_loader=True)
     running = [side for side in sides if isinstance(side, Running)]
-    options = DataOptions.of(
-        running[0].callee,
-        inputs=inputs,
-        labels=labels,
-        keep=keep,
-        limit=limit,
-        batch_axis=batch_axis,
-        preprocess=preprocess,
-        classes=classes,
-        allow_gaps=True,
-    )
-    size = BATCH_SIZE if batch_size is None else whole_number(batch_size, "batch_size")
-    sizes = min((side.sizes for side in running if side.sizes), key=len, default=None)
-    batches = Batches(running[0].callee, data, options, samples, size, batch_size is not None, mask, sizes)
-    search = (
-        Locator(callees, pairs or {}, min_tolerance, check_float32)
-        if len(callees) == 2
-        else ValueSearch(sides, running[0], min_tolerance)
-    )
-    gradients = GradientSearch(callees, pairs or {}, min_tolerance) if backward else None
-
-    def look(step: Step, real: Array | None, room: float) -> bool:
-        return search.look(step, real, room) and (gradients is None or gradients.look(step, real))
-
-    count, is_masked = batches.feed(look)
-    found = search.completed(dataclasses.replace(found, samples=count))
-    found = found if gradients is None else gradients.completed(found)
-    note = f"only the positions that {mask_name(mask)!r} marks were compared"
-    return dataclasses.replace(found, notes=(*found.notes, note)) if is_masked else found
+    if len(running) < 2:
+        search, case, found = _search_with_recording(sides, criteria, data is not None)
+    elif data is None:
+        raise DataError("Both models have to be run. Give data, or --data; only a recording brings its own.")
+    else:
+        options = DataOptions.of(
+            running[0].callee,
+            inputs=inputs,
+            labels=labels,
+            keep=keep,
+            batch_size=batch_size,
+            limit=limit,
+            batch_axis=batch_axis,
+            preprocess=preprocess,
+            classes=classes,
+            allow_gaps=True,
+        )
+        verdict = judge_running(running, Data(data, options, samples), criteria, check_float32, check_shapes)
+        search = Search(sides, sides[0], pairs or {}, verdict)
+        case, found = _search_worst_rows(search, options)
+    if backward:
+        found = with_gradients(found, search.modules, pairs or {}, case)
+    result = _location(title_of(reference_model, ROLES[0]), title_of(candidate_model, ROLES[1]), search.verdict, found)
+    if folder is not None and not result.passed:
+        write_reproducer(folder, search, case, found, str(result))
+    return result
 
 
-def _with_recording(
-    found: Location, sides: list[Side], recordings: list[Recording], tolerance: float | str, has_data: bool
-) -> Location:
+def _search_worst_rows(search: Search, options: DataOptions) -> tuple[Case, Findings]:
+    verdict, mask = search.verdict, search.verdict.criteria.mask
+
+    def look(step: Step, free_bytes: float) -> tuple[Case, Findings]:
+        case = _case(
+            verdict, step, None if mask is False else padding_of(step), math.inf if options.batch_size else free_bytes
+        )
+        found = search.run(case)
+        if case.rule.mask is not None:
+            found = found.with_note(f"the layers were compared at the positions that {mask_name(mask)!r} marks")
+        return case, found
+
+    sizes = min((side.sizes for side in search.sides if side.sizes), key=len, default=None)
+    return on_rows_that_fit(look, verdict.step, verdict.rows[: options.batch_size or SEARCHED_SAMPLES], options, sizes)
+
+
+def _search_with_recording(sides: Sequence[Side], criteria: Criteria, has_data: bool) -> tuple[Search, Case, Findings]:
+    recordings = [side for side in sides if isinstance(side, Recording)]
     step, mask = recordings[0].batch
     if len(recordings) == 2 and _inputs_of(recordings[0]) != _inputs_of(recordings[1]):
         raise DataError("The two recordings were made on different inputs. Record both on the same data and samples.")
-    if any(side.sizes and len(step.indices) not in side.sizes for side in sides):
-        sizes = next(side.sizes for side in sides if side.sizes)
+    if sizes := next((side.sizes for side in sides if side.sizes and len(step.indices) not in side.sizes), None):
         raise DataError(
             f"The recording has {len(step.indices)} samples, which the file does not take. Record {sizes[0]}."
         )
-    search = ValueSearch(sides, recordings[0], tolerance)
-    search.notes += ["the recording's own inputs were used, and not the data"] * has_data
-    search.notes += ["only the positions that the recording's mask marks were compared"] * (mask is not None)
-    search.look(step, mask, math.inf)
-    return search.completed(dataclasses.replace(found, samples=len(step.indices)))
+    verdict = judge_batches(sides, recordings[0], [(step, mask)], criteria, check_float32=False)
+    search, case = Search(sides, recordings[0], {}, verdict), _case(verdict, step, mask, math.inf)
+    found = search.run(case)
+    if has_data:
+        found = found.with_note("the recording's own inputs were used, and not the data")
+    if mask is not None:
+        found = found.with_note("only the positions that the recording's mask marks were compared")
+    return search, case, found
+
+
+def _case(verdict: Verdict, step: Step, mask: Array | None, free_bytes: float) -> Case:
+    stated, criteria = verdict.criteria.tolerance, verdict.criteria
+    if isinstance(stated, str):  # It says how a side was run, where a number says what the user accepts.
+        criteria = dataclasses.replace(criteria, precision=coarsest(stated, criteria.precision or stated))
+    rule = Rule(stated if isinstance(stated, float) else 0.0, mask)
+    return Case(step, rule, criteria, verdict.comparison.passed, free_bytes)
+
+
+def _location(reference: str, candidate: str, verdict: Verdict, found: Findings) -> Location:
+    result = verdict.comparison
+    notes = [*result.notes, *found.notes]
+    notes += [f"the two differ on {title}" for title, own in result.shapes.items() if not own.passed]
+    return Location(
+        reference,
+        candidate,
+        verdict.samples,
+        tuple(found.layers),
+        tuple(found.only_reference),
+        tuple(found.only_candidate),
+        error_of(result),
+        None if result.float32 is None else error_of(result.float32),
+        tuple(dict.fromkeys(notes)),
+        found.ranked,
+    )
 
 
 def _inputs_of(recording: Recording) -> list[str]:

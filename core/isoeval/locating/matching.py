@@ -13,6 +13,7 @@ import numpy as np
 
 from isoeval.base.closeness import MASK_CEILING
 from isoeval.base.host import Array, as_numbers
+from isoeval.base.masks import without_padding
 from isoeval.recording.graphs import Graph
 
 _SAMPLED = 256
@@ -57,7 +58,7 @@ class Values:
         if (values := self.nodes[number].values) is None:
             return False
         is_nan = np.isnan(as_numbers(values))
-        return bool((is_nan if self._mask is None else without_padding(is_nan, self._mask)).any())
+        return bool(without_padding(is_nan, self._mask).any())
 
     def cleaned(self, number: int) -> Array | None:
         if (values := self.nodes[number].values) is None:
@@ -65,7 +66,7 @@ class Values:
         array: Array = as_numbers(values).astype(np.float64 if values.itemsize > 4 else np.float32, copy=False)
         if not (array.min() > MASK_CEILING and array.max() < math.inf):
             array = np.where(np.isfinite(array) & (array > MASK_CEILING), array, 0)
-        return array if self._mask is None else without_padding(array, self._mask)
+        return without_padding(array, self._mask)
 
 
 def pair_by_value(reference: Values, candidate: Values, tolerance: float, farthest: float) -> list[Pair]:
@@ -161,16 +162,3 @@ def _says_little(array: Array) -> bool:
     flat = array.reshape(-1)
     parts = flat[:: max(len(flat) // 61, 1)], flat
     return all(((part == 0) | (part == 1) | (part == flat[0])).all() for part in parts)
-
-
-def without_padding(array: Array, mask: Array) -> Array:
-    """Return an array with its padding zeroed, along each axis that may be the sequence axis."""
-    samples, length, shape = len(mask), mask[0].size, array.shape
-    mask = mask.reshape(samples, length).astype(bool)
-    if shape[0] != samples and shape[:2] == (length, samples):
-        return np.where(mask.T.reshape(length, samples, *[1] * (array.ndim - 2)), array, 0)
-    if shape[0] % samples == 0:
-        array = array.reshape(samples, -1, *shape[1:])
-        for axis in [axis for axis in range(1, array.ndim) if array.shape[axis] == length]:
-            array = array * mask.reshape([samples, *(length if own == axis else 1 for own in range(1, array.ndim))])
-    return array.reshape(shape)

@@ -47,6 +47,12 @@ class LayerTree:
             return fingerprint([as_numbers(some_of(np.atleast_1d(a))).astype("complex64") for a in arrays.values()])
         return None
 
+    def within(self, path: str) -> list[str]:
+        """Return the paths of all layers in a module."""
+        return [
+            own for child in self.children.get(path, ()) if child in self.layers for own in (child, *self.within(child))
+        ]
+
     def key(self, path: str) -> Hashable:
         """Return a key that is equal for layers that do the same job."""
         layer = self.layers[path]
@@ -74,7 +80,7 @@ class Pairs(dict[str, str]):
         dropped = {path for path in other.layers if not self._names.resolve(path).targets}
         self._left_out = one.layers.keys() - self._targets.keys(), packed | dropped
         for path in one.layers:
-            if (target := self._targets.get(path)) not in (None, path) and self.is_stated(path):
+            if (target := self._targets.get(path)) is not None and path and self.is_stated(path):
                 if target not in other.layers:
                     raise DataError(f"pairs= names {target!r}, which the candidate lacks. It has: {_listed(other)}.")
                 self._add(path, str(target))
@@ -82,6 +88,7 @@ class Pairs(dict[str, str]):
             raise DataError(f"pairs= names {unused[0]!r}, which the reference lacks. It has: {_listed(one)}.")
         self._by_path(lambda a, b: one.key(a) == other.key(b) and not self._is_shifted(a, b))
         self._by_weights()
+        self._merged()
         self._by_order()
         self._by_path(lambda a, b: not self._is_shifted(a, b))
         self._by_members()
@@ -137,6 +144,23 @@ class Pairs(dict[str, str]):
             if digest is not None and len(paths) == len(partners) == 1:
                 self._add(paths[0], partners[0])
         self._by_path(lambda a, b: self._sides[0].key(a) == self._sides[1].key(b) and not self._is_shifted(a, b))
+
+    def _merged(self) -> None:
+        """Pair a module with the one layer that stands at its path, as a LoRA layer does after it is merged."""
+        for side, (tree, other) in enumerate((self._sides, self._sides[::-1])):
+            paired = {outer for path in (self._taken if side else self) for outer in outer_paths(path)}
+            leaves = {path for path in self.unpaired(1 - side) if other.is_leaf(path) and other.layers[path].weights}
+            # A wrapper such as PEFT's puts a prefix before every path.
+            tails = {tail: path for path in sorted(leaves, key=len, reverse=True) for tail in _tails(path)[:-1]}
+            for path in [path for path in self.unpaired(side) if path not in paired and not tree.is_leaf(path)]:
+                partner = next((own for own in _tails(path) if own in leaves), tails.get(path))
+                within = tree.within(path) if partner in leaves else []
+                if partner is None or not any(tree.key(inner) == other.key(partner) for inner in within):
+                    continue
+                if not self._is_shifted(*(pair := (partner, path) if side else (path, partner))):
+                    self._add(*pair)
+                    self._left_out[side].update(within)
+                    leaves.remove(partner)
 
     def _neighbours(self) -> list[dict[str, list[str | None]]]:
         """Return, for each side's layers, the previous and next paired layers with weights, as candidate paths."""
@@ -200,6 +224,12 @@ class Pairs(dict[str, str]):
         for members, (paths, partners) in groups.items():
             for path, partner in zip(paths, partners, strict=False) if members else ():
                 self._add(path, partner)
+
+
+def _tails(path: str) -> list[str]:
+    """Return a path, and then each shorter end of it."""
+    parts = path.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
 
 
 def _is_plain(entry: Entry) -> bool:

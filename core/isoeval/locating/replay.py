@@ -1,7 +1,11 @@
-"""Running the candidate so that each layer receives the reference's input, and passes on the reference's output.
+"""Running the candidate so that each layer gets the reference's input, and passes on the reference's output.
 
-An error then appears only at the layer that causes it. If a layer's input differs from the reference's, the cause is
-the parent module's code: harmless if the parent's output is still correct, and otherwise the parent's fault.
+An error then appears only at the layer that causes it. What happens at a call depends on the input that it is given:
+
+- The reference's, perhaps in another layout: the layer is run and measured, and its output is replaced.
+- Slightly off: the same, and the module around it is blamed, since only that module's own code can have done it.
+- Something else: the two models divide their work in different ways, or the module around it is at fault. The layer
+  goes on with its own input, and is measured on the reference's apart. The outer module's output tells which it was.
 """
 
 from __future__ import annotations
@@ -9,9 +13,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,207 +31,223 @@ from isoeval.recording.held import Held, OnDevice, gap_on_device
 from isoeval.recording.values import Axes, Match, Rule, arrays_in, match, replaced
 from isoeval.recording.watching import Call
 
+# How many of the reference's calls of a layer are tried for one of the candidate's.
+_CALLS_TRIED = 8
+# Several layers' errors add up in an output that was computed with no value replaced.
+_UNAIDED = 5
+
+Arguments = tuple[Args, Kwargs]
+
 
 @dataclass
 class Outcome:
-    """The result of checking one layer's calls. ``moment`` is its sort key among the layers."""
+    """The result of checking one layer's calls.
+
+    Attributes:
+        moment: Its sort key among the layers: when it ran, or when its fault began.
+        is_compensated: Whether its input or its weights differ, and its output is right all the same.
+    """
 
     moment: float
     error: float | None = None
     tolerance: float = 0.0
     failed: bool = False
     causes: list[str] = field(default_factory=list)
-    # Its input differed and its output did not, so the code around it makes up for its settings.
-    compensated: bool = False
+    is_compensated: bool = False
+
+
+class Script(NamedTuple):
+    """What the reference did, by its own paths.
+
+    Attributes:
+        calls: Its calls of each layer.
+        paths: The reference's path for each paired path of the candidate.
+        leaves: The layers that contain no other paired layer.
+        foldable: For some layers, the following ones that a port may have folded into them.
+    """
+
+    calls: Mapping[str, Sequence[Call]]
+    paths: Mapping[str, str]
+    leaves: Collection[str]
+    foldable: Mapping[str, Sequence[str]]
+
+
+class Stopped(BaseException):
+    """A layer raised, and no output can be substituted. Not an ``Exception``, so that no other layer is blamed."""
+
+
+class _Mismatch(NamedTuple):
+    """A layer that was given something else than the reference's input, and when."""
+
+    path: str
+    moment: int
+
+    def __str__(self) -> str:
+        return f"it gives {self.path!r} another input than the reference does"
 
 
 @dataclass
-class _Frame:
+class _OpenCall:
+    """A module that is running. It has the first mismatch within it, and the first since anything was right."""
+
     path: str
-    # The first layer within it that got another input than the reference's, and when.
-    first_input_mismatch: tuple[str, int] | None = None
-    # The same, since the last layer whose input or output was right.
-    drift: tuple[str, int] | None = None
+    first: _Mismatch | None = None
+    latest: _Mismatch | None = None
 
 
 class Replay:
-    """A hook that wraps the calls of the candidate's layers, for one batch.
+    """A hook around the calls of the candidate's layers, for one batch. It fills ``outcomes``.
 
-    Args:
-        calls: The reference's calls, by its paths.
-        paths: A map from each paired candidate path to its reference path.
-        leaves: The reference paths that contain no other paired layer.
-        outputs_agree: Whether the two models give the same outputs with no values replaced.
-        rule: How tensors are compared.
-        foldable: For some reference layers, the following layers that a port may have folded into them.
+    ``outputs_agree`` is whether the two models give the same outputs with no value replaced.
     """
 
-    def __init__(
-        self,
-        calls: Mapping[str, Sequence[Call]],
-        paths: Mapping[str, str],
-        leaves: set[str],
-        outputs_agree: bool,
-        rule: Rule,
-        foldable: Mapping[str, Sequence[str]],
-    ) -> None:
-        self._foldable = foldable
+    def __init__(self, script: Script, rule: Rule, outputs_agree: bool) -> None:
         self.outcomes: dict[str, Outcome] = {}
-        self._calls = calls
-        self._paths = paths
-        self._leaves = leaves
-        self._outputs_agree = outputs_agree
-        self._rule = rule
+        self._script, self._rule, self._outputs_agree = script, rule, outputs_agree
         self._counts: Counter[str] = Counter()
-        self._frames: list[_Frame] = []
+        self._open: list[_OpenCall] = []
         self._clock = itertools.count()
-        self._muted = False
+        self._is_paused = False
         # The order of axes in which the candidate was last seen to hold the reference's values.
         self._axes: Axes = None
 
     def __call__(self, partner: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        path = self._paths.get(partner)
-        if self._muted or path is None or not self._calls.get(path):
+        path, own = self._script.paths.get(partner), (args, kwargs)
+        if self._is_paused or path is None or not self._script.calls.get(path):
             return forward(*args, **kwargs)
-        call, inputs = self._call_for(path, (args, kwargs))
+        call, inputs = self._paired_call(path, own)
         if not path:  # Both models were given the same.
-            return self._judge(path, call, forward, args, kwargs)
+            return self._run_and_measure(path, call, forward, own)
         if any(found.error > FAR for found in inputs):
-            return self._off_track(path, call, inputs, forward, args, kwargs)
-        self._check_given(path, inputs)
+            return self._run_with_mismatched_inputs(path, call, inputs, forward, own, is_transposed=False)
+        self._blame_outer_for_drift(path, inputs)
         self._axes = inputs[0].axes if inputs else self._axes
-        if inputs and inputs[0].expected is not inputs[0].plain and inputs[0].plain.shape == inputs[0].shape:
-            # Another order of axes in the same shape is a layout only if the layer works in it.
-            plain_run = self._quietly(forward, *replaced((args, kwargs), inputs, plain=True))
-            own_run = self._quietly(forward, *replaced((args, kwargs), inputs))
-            if self._is_right(call, plain_run) and not self._is_right(call, own_run):
-                return self._off_track(path, call, inputs, forward, args, kwargs, plain=True)
-        given = replaced((args, kwargs), inputs)
-        result = self._judge(path, call, forward, given[0], given[1], axes=inputs[0].axes if inputs else None)
-        _carry_back((args, kwargs), given, inputs)
+        if self._is_wrongly_transposed(call, inputs, forward, own):
+            return self._run_with_mismatched_inputs(path, call, inputs, forward, own, is_transposed=True)
+        given = replaced(own, inputs)
+        result = self._run_and_measure(path, call, forward, given, inputs[0].axes if inputs else None)
+        _copy_changes_back(own, given, inputs)
         return result
 
-    def _check_given(self, path: str, inputs: list[Match]) -> None:
-        """If a layer's input is slightly off, blame the parent module, at the point where the error began."""
-        frame = self._frames[-1]
-        if slight := next((found for found in inputs if found.error > found.tolerance), None):
-            self._measure(frame.path, slight.error, slight.tolerance)
-            if frame.drift:  # A large error may shrink on its way through the layers.
-                self._blame(frame.path, _another_input(frame.drift[0]), moment=frame.drift[1])
-            else:
-                self._blame(frame.path, f"it gives {path!r} an input that is off by {slight.error:.1e}")
-        if inputs:
-            frame.drift = None
-
-    def _call_for(self, path: str, arguments: Any) -> tuple[Call, list[Match]]:
-        """Return the corresponding reference call: the next one, unless only a different call has the same input."""
-        calls, number = self._calls[path], self._counts[path]
+    def _paired_call(self, path: str, arguments: Arguments) -> tuple[Call, list[Match]]:
+        """Return the reference's next call of a layer, unless only another of its calls has the same input."""
+        calls, number = self._script.calls[path], self._counts[path]
         self._counts[path] += 1
         tried = []
-        for call in (*calls[number:], *reversed(calls[:number]))[:8]:
+        for call in (*calls[number:], *reversed(calls[:number]))[:_CALLS_TRIED]:
             tried.append((call, match(call.inputs, arguments, self._rule, usual=self._axes)))
             if all(found.error <= FAR for found in tried[-1][1]):
                 return tried[-1]
         return tried[0]
 
-    def _judge(
-        self, path: str, call: Call, forward: Forward, args: Args, kwargs: Kwargs, sure: bool = True, axes: Axes = None
+    def _blame_outer_for_drift(self, path: str, inputs: Sequence[Match]) -> None:
+        """If a layer's input is slightly off, blame the module around it, at the point where the error began."""
+        outer = self._open[-1]
+        if slight := next((found for found in inputs if found.error > found.tolerance), None):
+            self._measure(outer.path, slight.error, slight.tolerance)
+            if outer.latest:  # A large error may shrink on its way through the layers.
+                self._blame(outer.path, [str(outer.latest)], outer.latest.moment)
+            else:
+                self._blame(outer.path, [f"it gives {path!r} an input that is off by {slight.error:.1e}"])
+        if inputs:
+            outer.latest = None
+
+    def _is_wrongly_transposed(self, call: Call, inputs: Sequence[Match], forward: Forward, own: Arguments) -> bool:
+        """Return whether an input has the reference's shape in another order of axes, in which the layer is wrong."""
+        if not inputs or inputs[0].expected is inputs[0].plain or inputs[0].plain.shape != inputs[0].shape:
+            return False
+        as_reference, as_own = (self._try(forward, replaced(own, inputs, plain)) for plain in (True, False))
+        return self._is_right(call, as_reference) and not self._is_right(call, as_own)
+
+    def _run_with_mismatched_inputs(
+        self, path: str, call: Call, inputs: Sequence[Match], forward: Forward, own: Arguments, is_transposed: bool
     ) -> Any:
-        """Run a layer on the reference's input, record its error, and return the reference's output in its format."""
-        frame = _Frame(path)
-        self._frames.append(frame)
+        """Run a layer on the input that it was given. Unless that comes right, measure it on the reference's apart."""
+        outer = self._open[-1]
+        outer.latest = outer.latest or _Mismatch(path, next(self._clock))
+        outer.first = outer.first or outer.latest
+        axes = self._axes if inputs[0].axes == self._axes else None
+        # A layer that has no others within takes any shape, and the reference's is then the one to trust.
+        is_foreign = path in self._script.leaves and inputs[0].error > FAR and axes is None
+        given = replaced(own, inputs, plain=is_transposed or is_foreign)
+        with self._paused():
+            result = forward(*own[0], **own[1])
+        if self._is_right(call, result):
+            outer.first = None if outer.first is outer.latest else outer.first
+            self._outcome(path).is_compensated, outer.latest = True, None
+        else:
+            self._run_and_measure(path, call, forward, given, None if is_transposed else axes, is_apart=True)
+        return result
+
+    def _run_and_measure(
+        self, path: str, call: Call, forward: Forward, given: Arguments, axes: Axes = None, is_apart: bool = False
+    ) -> Any:
+        """Run a layer on the reference's input, record its error, and return the reference's output in its form.
+
+        With ``is_apart`` the layer's own model gives it something else, so it need not even accept this input.
+        """
+        self._open.append(own := _OpenCall(path))
         try:
-            result = forward(*args, **kwargs)
+            result = forward(*given[0], **given[1])
         except Exception as cause:
             if is_system_failure(cause):
                 raise
-            if sure:
-                self._measure(path, math.inf, 0.0)
-                self._blame(path, f"it raises {first_line(cause)}")
-            template = next((args[0] for _ in arrays_in(args[:1]) if len(call.outputs) == 1), None)
-            if template is None and sure and path:
-                raise Stopped from None
-            return (
-                None if template is None else replaced(template, match(call.outputs, template, Rule())[:1], plain=True)
-            )
+            return None if is_apart else self._stand_in_for_failure(path, call, given[0], cause)
         finally:
-            self._frames.pop()
+            self._open.pop()
         outputs = match(call.outputs, result, self._rule, any_layout=bool(path), usual=axes)
         if not outputs:
             return result
         worst = max(outputs, key=lambda found: (found.error > found.tolerance, found.error))
-        for later in self._foldable.get(path, ()) if worst.error > worst.tolerance else ():
-            if self._is_right(self._calls[later][0], result):
-                self._outcome(path).compensated = True
-                return replaced(result, match(self._calls[later][0].outputs, result, self._rule))
-        if (
-            worst.error > FAR
-            and path not in self._leaves
-            and (self._outputs_agree or (not sure and worst.error == math.inf))
-        ):
-            return result  # The two models draw this module's border in different places.
-        if worst.error > FAR and axes is not None and _is_reordered(worst, result):
-            return result  # It flattens another layout. The next layer shows whether its weights allow for that.
+        if worst.error > worst.tolerance and (folded := self._folded_call(path, result)) is not None:
+            self._outcome(path).is_compensated = True
+            return replaced(result, match(folded.outputs, result, self._rule))
+        if worst.error > FAR and self._is_another_quantity(path, worst, result, axes, is_apart):
+            return result
         self._measure(path, worst.error, worst.tolerance)
         if worst.error > worst.tolerance:
-            self._blame(
-                path,
-                *self._explain(worst, result, frame),
-                moment=frame.first_input_mismatch and frame.first_input_mismatch[1],
-            )
+            causes = [str(own.first)] if own.first else []
+            self._blame(path, [*causes, *_describe(worst, result)], own.first.moment if own.first else None)
         return replaced(result, outputs)
 
-    def _off_track(
-        self,
-        path: str,
-        call: Call,
-        inputs: list[Match],
-        forward: Forward,
-        args: Args,
-        kwargs: Kwargs,
-        plain: bool = False,
-    ) -> Any:
-        """Run a layer on the input that it was given, and check it separately on the reference's input."""
-        frame = self._frames[-1]
-        frame.drift = frame.drift or (path, next(self._clock))
-        frame.first_input_mismatch = frame.first_input_mismatch or frame.drift
-        # A layer that has no others within takes any shape, and the reference's is then the one to trust.
-        axes = self._axes if inputs[0].axes == self._axes else None
-        is_foreign = path in self._leaves and inputs[0].error > FAR and axes is None
-        given = replaced((args, kwargs), inputs, plain=plain or is_foreign)
-        self._muted = True
-        try:
-            result = forward(*args, **kwargs)
-        finally:
-            self._muted = False
-        if self._is_right(call, result):
-            frame.first_input_mismatch = (
-                None if frame.first_input_mismatch is frame.drift else frame.first_input_mismatch
-            )
-            self._outcome(path).compensated, frame.drift = True, None
-        else:
-            self._judge(path, call, forward, given[0], given[1], sure=False, axes=None if plain else axes)
-        return result
+    def _stand_in_for_failure(self, path: str, call: Call, args: Args, cause: Exception) -> Any:
+        """Blame a layer that raised, and return the reference's output in the form of its first argument."""
+        self._measure(path, math.inf, 0.0)
+        self._blame(path, [f"it raises {first_line(cause)}"])
+        if len(call.outputs) == 1 and any(True for _ in arrays_in(args[:1])):
+            return replaced(args[0], match(call.outputs, args[0], Rule())[:1], plain=True)
+        if path:
+            raise Stopped from None
+        return None
 
-    def _quietly(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        self._muted = True
+    def _folded_call(self, path: str, result: Any) -> Call | None:
+        """Return the call of a later layer of the reference whose output this one gives, as with a folded norm."""
+        later = (self._script.calls[own][0] for own in self._script.foldable.get(path, ()))
+        return next((call for call in later if self._is_right(call, result)), None)
+
+    def _is_another_quantity(self, path: str, worst: Match, result: Any, axes: Axes, is_apart: bool) -> bool:
+        """Return whether an output that is far from the reference's is not meant to be the same."""
+        if path not in self._script.leaves and (self._outputs_agree or (is_apart and worst.error == math.inf)):
+            return True  # The two models draw this module's border in different places.
+        # It flattens another layout. The next layer shows whether its weights allow for that.
+        return axes is not None and _is_reordered(worst, result)
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        self._is_paused = True
         try:
-            return forward(*args, **kwargs)
-        except Exception:
-            return None
+            yield
         finally:
-            self._muted = False
+            self._is_paused = False
+
+    def _try(self, forward: Forward, arguments: Arguments) -> Any:
+        with self._paused(), suppress(Exception):  # The layer need not accept this layout.
+            return forward(*arguments[0], **arguments[1])
+        return None
 
     def _is_right(self, call: Call, result: Any) -> bool:
         outputs = match(call.outputs, result, self._rule)
-        return bool(outputs) and all(found.error <= 5 * found.tolerance for found in outputs)
-
-    def _explain(self, worst: Match, result: Any, frame: _Frame) -> list[str]:
-        causes = [_another_input(frame.first_input_mismatch[0])] if frame.first_input_mismatch else []
-        if worst.expected.shape != worst.shape:
-            return [*causes, f"its output has the shape {worst.plain.shape} vs {worst.shape}"]
-        own = dict(arrays_in(result))[worst.place]
-        return causes + (hints_for(list(worst.expected[:8]), list(own[:8]), math.inf, False) if own.ndim else [])
+        return bool(outputs) and all(found.error <= _UNAIDED * found.tolerance for found in outputs)
 
     def _outcome(self, path: str) -> Outcome:
         if path not in self.outcomes:
@@ -238,15 +259,18 @@ class Replay:
         if outcome.error is None or error > outcome.error:
             outcome.error, outcome.tolerance = error, tolerance
 
-    def _blame(self, path: str, *causes: str, moment: int | None = None) -> None:
+    def _blame(self, path: str, causes: list[str], moment: int | None = None) -> None:
         outcome = self._outcome(path)
         if not outcome.failed:
             outcome.moment = next(self._clock) if moment is None else moment
-            outcome.failed, outcome.causes = True, list(causes)
+            outcome.failed, outcome.causes = True, causes
 
 
-class Stopped(BaseException):
-    """A layer raised, and no output can be substituted. Not an ``Exception``, so that no other layer is blamed."""
+def _describe(worst: Match, result: Any) -> list[str]:
+    if worst.expected.shape != worst.shape:
+        return [f"its output has the shape {worst.plain.shape} vs {worst.shape}"]
+    own = dict(arrays_in(result))[worst.place]
+    return hints_for(list(worst.expected[:8]), list(own[:8]), math.inf, False) if own.ndim else []
 
 
 def _is_reordered(found: Match, result: Any) -> bool:
@@ -257,11 +281,7 @@ def _is_reordered(found: Match, result: Any) -> bool:
     return relative_error(ours, theirs) <= found.tolerance
 
 
-def _another_input(path: str) -> str:
-    return f"it gives {path!r} another input than the reference does"
-
-
-def _carry_back(own: Any, given: Any, inputs: Sequence[Match]) -> None:
+def _copy_changes_back(own: Arguments, given: Arguments, inputs: Sequence[Match]) -> None:
     """If a layer modified the substituted input in place, apply the change to the caller's tensor too."""
     ours, theirs = dict(arrays_in(own)), dict(arrays_in(given))
     for found in inputs:

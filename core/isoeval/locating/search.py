@@ -1,210 +1,139 @@
-"""Running both models batch by batch, and deciding which layers are at fault."""
+"""The search for the cause of a verdict, on the batch where the two models differ most."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from isoeval.base.host import Array
-from isoeval.data.schema import Step
-from isoeval.locating.inspection import Inspector
-from isoeval.locating.outputs import compare_outputs
-from isoeval.locating.own_code import with_operations
-from isoeval.locating.pairs import LayerTree, Pairs
-from isoeval.locating.replay import Outcome, Replay, Stopped
-from isoeval.locating.results import LayerComparison
-from isoeval.models.callees import Args, Kwargs
-from isoeval.models.intercepting import Around, Forward, run_around
+from isoeval.base.closeness import is_low
+from isoeval.comparison.batches import error_of
+from isoeval.comparison.results import Comparison
+from isoeval.comparison.sides import ROLES
+from isoeval.comparison.verdict import blind_spot
+from isoeval.locating.compiled import smallest_miscompiled
+from isoeval.locating.effects import Case, Findings
+from isoeval.locating.layers import LayerSearch
+from isoeval.locating.operations import Side, search_graphs
+from isoeval.locating.overflow import overflowing_layer
+from isoeval.locating.verdict import Verdict
 from isoeval.models.live import LiveCallee
-from isoeval.recording.values import Rule, match, replaced
-from isoeval.recording.watching import Recorder, arguments_for
+from isoeval.models.precision import in_float32
+from isoeval.recording.errors import layer_tolerance
+from isoeval.recording.sides import Running
+from isoeval.recording.watching import Taking, arguments_for
+from isoeval.reports.comparison import field_lines
 from isoeval.weights.names import Names, outer_paths
 
-_RAISED = object()
-_OWN_CODE = "the fault is in its own code: the layers within it agree"
-_UNSEEN = "the fault is within it, and none of its layers was seen to run"
+_NOT_EAGER = "it is right when it runs layer by layer, so the fault is in its compiled code or in a fast path"
+_NOT_FOUND = "no layer is beyond the tolerance, so the errors add up, or the fault is in what the model returns"
+_OVERFLOW = "float16 ends at 65,504. Keep it in float32, or use bfloat16"
+_NOT_IN_FILE = (
+    "no operation is beyond the tolerance, so the errors add up, or an engine's optimisations change the result, "
+    "which load_model(file, optimization=0) would show"
+)
 
 
-class Search:
-    """The layer-by-layer search. ``own`` is the user's ``pairs=``; ``min_tolerance`` is the minimum per layer."""
+class Search(NamedTuple):
+    """Two sides, the one whose inputs the batches are made for, the user's ``pairs=``, and the verdict to explain."""
 
-    def __init__(self, callees: Sequence[LiveCallee], own: Names, min_tolerance: float) -> None:
-        self.pairs: Pairs | None = None
-        self.output_error = 0.0
-        self._callees = callees
-        self._own = own
-        self._min_tolerance = min_tolerance
-        self._misfit: str | None = None
-        self._trees = [LayerTree(callee.backend.modules.layers(callee.module)) for callee in callees]
-        self._inspector = Inspector(*self._trees)
-        self._causes: dict[str, list[str]] = {}
-        self._outcomes: dict[str, Outcome] = {}
-        self._orders: list[list[str]] = []
+    sides: Sequence[Side]
+    source: Taking
+    names: Names
+    verdict: Verdict
 
-    def run(self, step: Step, mask: Array | None, host_bytes: float, differ: bool = False) -> list[LayerComparison]:
-        """Check one more batch, and return each pair's result so far. ``differ`` marks the outputs as differing."""
-        recorder, order = Recorder(None, host_bytes), Recorder(())
-        expected, result = self._run(0, recorder, step), _RAISED
-        with suppress(Exception):  # The replay finds where.
-            result = self._run(1, order, step)
-        agree = self._compare_outputs(expected, result, mask) and not differ
-        if self.pairs is None:
-            self._orders = [recorder.order, order.order]
-            self.pairs = Pairs(self._trees[0], self._trees[1], self._own, self._orders)
-            self._causes = {path: self._inspector.causes(path, partner) for path, partner in self.pairs.items()}
-        rule = Rule(self._min_tolerance, mask)
-        replay, leaves = self._replay(recorder, agree, rule, step)
-        failed = [path for path, outcome in replay.outcomes.items() if agree and outcome.failed and path in leaves]
-        guessed = [path for path in failed if path and not self.pairs.is_stated(path)]
-        if folded := [path for path in guessed if self._is_made_up_for(path, recorder, expected, rule, step)]:
-            for path in folded:
-                self.pairs.part(path)
-                del self._causes[path]
-                self._outcomes.pop(path, None)
-            replay, leaves = self._replay(recorder, agree, rule, step)
-        for path, outcome in replay.outcomes.items():
-            if path not in self._outcomes or outcome.failed or (outcome.error or 0) > (self._outcomes[path].error or 0):
-                self._outcomes[path] = outcome
-        layers = self._layers(agree, leaves)
-        unexplained = {
-            layer.layer
-            for layer in layers
-            if not layer.passed and layer.error is not None and layer.error > layer.tolerance
-            if not self._causes[layer.layer]
-            and not (layer.layer in leaves and self._trees[0].layers[layer.layer].settings)
-        }
-        if not unexplained or result is _RAISED:
-            return layers
-        return with_operations(
-            layers, unexplained, self._callees, step, recorder.calls, Rule(self._min_tolerance, mask)
-        )
+    @property
+    def modules(self) -> list[LiveCallee]:
+        return [side.module for side in self.sides if side.module is not None]
 
-    def unobserved(self) -> list[str]:
-        """Return the outermost paired layers in which no call was observed on both sides."""
-        seen = {path for inner in self._outcomes for path in (inner, *outer_paths(inner))}
-        layers = self._trees[0].layers
-        unseen = {
-            path
-            for path in self.pairs or ()
-            # The projections of an attention layer that ran are checked by its output. Dropout does nothing here.
-            if path not in seen
-            and "dropout" not in layers[path].operation
-            and not any(p in seen and p in layers and layers[p].kind == "attention" for p in outer_paths(path))
-        }
-        return [path for path in layers if path in unseen and unseen.isdisjoint(outer_paths(path))]
-
-    def _replay(self, recorder: Recorder, agree: bool, rule: Rule, step: Step) -> tuple[Replay, set[str]]:
-        """Replay the candidate on the reference's values. Return the replay, and the innermost paired layers."""
-        assert self.pairs is not None
-        paths = {partner: path for path, partner in self.pairs.items()}
-        called = [path for path in self.pairs if path in recorder.calls]
-        leaves = set(called) - {outer for path in called for outer in outer_paths(path)}
-        order = [path for path in recorder.order if self._trees[0].is_leaf(path)]
-        after = {path: order[place + 1 : place + 3] for place, path in enumerate(order)}
-        layers = self._trees[0].layers
-        foldable = {
-            path: own
-            for path, own in after.items()
-            if own and layers[path].kind.startswith(("conv", "linear")) and layers[own[0]].kind == "batch_norm"
-        }
-        replay = Replay(recorder.calls, paths, leaves, agree, rule, foldable)
-        with suppress(Stopped):
-            self._run(1, replay, step)
-        return replay, leaves
-
-    def _is_made_up_for(self, path: str, recorder: Recorder, expected: Any, rule: Rule, step: Step) -> bool:
-        """Return whether a layer must differ for the outputs to be correct, as when another is folded into it."""
-        assert self.pairs is not None
-        partner, calls = self.pairs[path], iter(recorder.calls[path])
-
-        def around(own: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-            result = forward(*args, **kwargs)
-            call = next(calls, None) if own == partner else None
-            return result if call is None else replaced(result, match(call.outputs, result, rule))
-
-        with suppress(Exception):
-            return not compare_outputs(expected, self._run(1, around, step), rule.mask, 5 * self._min_tolerance).agree
-        return True
-
-    def _run(self, side: int, around: Around, step: Step) -> Any:
-        callee = self._callees[side]
-        return run_around(
-            callee, self._trees[side].layers.values(), around, *arguments_for(callee, self._callees[0], step)
-        )
-
-    def _compare_outputs(self, expected: Any, result: Any, mask: Array | None) -> bool:
-        found = compare_outputs(expected, result, mask, 5 * self._min_tolerance)
-        self.output_error = max(self.output_error, found.error)
-        self._misfit = self._misfit if result is _RAISED else found.misfit or self._misfit
-        return found.agree
-
-    def _layers(self, agree: bool, leaves: set[str]) -> list[LayerComparison]:
-        assert self.pairs is not None
-        # A layer that does not run by itself, as a packed projection does not, shows its fault in the one around it.
-        unrun = (path for path, stated in self._causes.items() if stated and path not in self._outcomes)
-        explained, orders = {outer for path in unrun for outer in outer_paths(path)}, self._orders_within()
-        causes = {path: self._causes_at(path, path in leaves, path in explained, orders[path]) for path in self.pairs}
-        faults = defaultdict(list)
-        for path in filter(causes.get, self.pairs):
-            for outer in outer_paths(path):
-                faults[outer].append(path)
-        for path in sorted(self.pairs, key=len):  # A whole module in another's place is one finding.
-            within = [inner for inner in faults[path] if causes[inner]]
-            if path and len(within) > 1 and (source := self._inspector.source_of(path, self.pairs[path])):
-                causes.update(
-                    {**{inner: [] for inner in within}, path: [f"it has the weights of the reference's {source!r}"]}
-                )
-                self._outcomes.setdefault(path, Outcome(0)).moment = min(map(self._moment, within))
-        if self._misfit:
-            causes[""] = [self._misfit, *causes[""]]
-        elif not agree and not any(causes.values()):
-            causes[""] = ["no layer is beyond the tolerance, but the outputs are: the errors add up, or are not finite"]
-        layers = []
-        for path in sorted(self.pairs, key=self._moment):
-            outcome = self._outcomes.get(path, Outcome(0))
-            layers.append(
-                LayerComparison(path, self.pairs[path], outcome.error, outcome.tolerance, tuple(causes[path]))
+    def run(self, case: Case) -> Findings:
+        """Return the findings on a batch. If the verdict is a failure, there is at least one."""
+        result, found = self.verdict.comparison, self._look(case)
+        if found.passed and not result.passed and case.rule.mask is not None:  # The fault may be behind the mask.
+            unmasked = self._look(dataclasses.replace(case, rule=case.rule._replace(mask=None)))
+            found = found if unmasked.passed else unmasked
+        if result.problems and not (self.verdict.has_raised and not found.passed):
+            return found.with_cause("", *result.problems)
+        if found.passed and not result.passed:
+            return found.with_cause(
+                "", *_failing_outputs(result), _NOT_FOUND if len(self.modules) == 2 else _NOT_IN_FILE
             )
-        return layers
-
-    def _causes_at(self, path: str, is_leaf: bool, is_explained: bool, orders: list[list[str]]) -> list[str]:
-        assert self.pairs is not None
-        outcome, stated = self._outcomes.get(path), self._causes[path]
-        if outcome is None or not outcome.failed:
-            return [] if outcome is not None and outcome.compensated else stated
-        if not stated and is_explained:
-            return []
-        if not (is_leaf or stated or orders[1] or self._misfit) and orders[0] and math.isfinite(self.output_error):
-            return [_UNSEEN, *outcome.causes]
-        clues = [] if stated else [*self._inspector.clues(path, self.pairs[path]), *self._order_clue(*orders)]
-        causes = [*stated, *clues, *outcome.causes]
-        return (causes or ["it computes something else"]) if is_leaf or stated else [_OWN_CODE, *causes]
-
-    def _orders_within(self) -> dict[str, list[list[str]]]:
-        """Return, for each reference module, its direct children in the order in which each side runs them."""
-        assert self.pairs is not None
-        paths = {partner: path for path, partner in self.pairs.items()}
-        found: dict[str, list[list[str]]] = defaultdict(lambda: [[], []])
-        for side, order in enumerate((self._orders[0], map(paths.get, self._orders[1]))):
-            for path in dict.fromkeys(order):
-                if path and path in self.pairs:
-                    found[path.rpartition(".")[0]][side].append(path)
         return found
 
-    def _order_clue(self, ours: list[str], theirs: list[str]) -> list[str]:
-        run = set(theirs)
-        skipped = [p for p in ours if p not in run and "dropout" not in self._trees[0].layers[p].operation]
-        if skipped and math.isfinite(self.output_error):
-            return [f"it never runs {skipped[0]!r}"]
-        swapped = [(a, b) for a, b in zip(ours, theirs, strict=False) if a != b]
-        return [f"it runs {b!r} where the reference runs {a!r}" for a, b in swapped[:1]]
+    def _look(self, case: Case) -> Findings:
+        result, precision = self.verdict.comparison, case.criteria.precision or "float32"
+        if len(self.modules) < 2:
+            least = max(case.rule.min_tolerance, layer_tolerance(precision))
+            return search_graphs(
+                self.sides, self.source, dataclasses.replace(case, rule=case.rule._replace(min_tolerance=least))
+            )
+        note = blind_spot(precision)
+        if result.float32 is not None:
+            exact = dataclasses.replace(case, criteria=case.criteria.in_float32(), agree=result.float32.passed)
+            found = LayerSearch(in_float32(self.modules), self.names, exact).findings()
+            if not found.passed or result.passed or not result.float32.passed:
+                return found.with_note(
+                    f"the layers were compared in float32, since {precision} would hide small faults"
+                )
+            note = f"the two are the same function in float32, so the fault is in a path for {precision}"
+            if (overflow := self._overflow(found, case)) is not None:
+                return overflow.with_note(note)
+        if not is_low(precision):
+            return self._look_as_run(case)
+        # A fault that the outputs show stands well above one layer's rounding.
+        least = max(case.rule.min_tolerance, layer_tolerance(precision) * (1 if result.float32 is None else 2))
+        return self._look_as_run(dataclasses.replace(case, rule=case.rule._replace(min_tolerance=least))).with_note(
+            note
+        )
 
-    def _moment(self, path: str) -> float:
-        """Return when a layer ran or, if it did not, a moment just before its nearest ancestor."""
-        inner = path
-        while path and path not in self._outcomes:
-            path = path.rpartition(".")[0]
-        return (self._outcomes[path].moment if path in self._outcomes else math.inf) - 0.5 * (inner != path)
+    def _look_as_run(self, case: Case) -> Findings:
+        search = LayerSearch(self.modules, self.names, case)
+        found = search.findings()
+        if case.agree or not search.outputs or not found.passed or self.verdict.comparison.problems:
+            return found
+        arguments = [arguments_for(side, self.source, case.step) for side in self.sides]
+        if case.compare(*(side.result(*own) for side, own in zip(self.sides, arguments, strict=True))):
+            return found
+        # The two differ on this batch only as they really run.
+        for place, side in reversed(list(enumerate(self.sides))):
+            if isinstance(side, Running) and (part := smallest_miscompiled(side, *arguments[place], case)):
+                layer, where = _nearest_pair(found, place, part.path)
+                cause = (
+                    f"the {ROLES[place]} is right {where} when it runs eagerly, and wrong when that is compiled alone"
+                )
+                return dataclasses.replace(found.with_cause(layer, cause, error=part.error), is_compiled=True)
+        return found.with_cause("", _NOT_EAGER, error=error_of(self.verdict.comparison))
+
+    def _overflow(self, found: Findings, case: Case) -> Findings | None:
+        """Return the finding that a side's float16 overflows, if it does."""
+        modules, precisions = self.modules, self.verdict.comparison.precisions
+        for side, (callee, widened) in enumerate(zip(modules, in_float32(modules), strict=True)):
+            if precisions.get(ROLES[side], case.criteria.precision) == "float16":
+                path = overflowing_layer(callee, widened, *arguments_for(callee, self.source, case.step))
+                if path is not None:
+                    layer, where = _nearest_pair(found, side, path)
+                    cause = f"the {ROLES[side]} overflows {where}: {_OVERFLOW}"
+                    return found.with_cause(layer, cause, error=math.inf)
+        return None
+
+
+def _nearest_pair(found: Findings, side: int, path: str) -> tuple[str, str]:
+    """Return the reference's path of the innermost pair around one side's module, and words for that module."""
+    pairs = {(layer.layer, layer.candidate_layer)[side]: layer.layer for layer in found.layers}
+    nearest = next((own for own in (path, *outer_paths(path)) if own in pairs), "")
+    return pairs.get(nearest, ""), "here" if nearest == path else f"in {path!r}"
+
+
+def _failing_outputs(result: Comparison) -> Iterator[str]:
+    """Yield a line on the first output that fails, in the comparison or in one of its further checks."""
+    for title, own in (
+        ("", result),
+        ("in float32, ", result.float32),
+        *((f"on {k}, ", v) for k, v in result.shapes.items()),
+    ):
+        if own is not None and not own.passed:
+            yield from (f"{title}{problem}" for problem in own.problems)
+            for field in [field for field in own.fields.values() if not field.passed][:1]:
+                name = field.name.removeprefix("outputs/")
+                yield f"{title}its output {name!r} is not the same: {next(field_lines(field))}"

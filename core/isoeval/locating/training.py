@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.closeness import coarsest, is_low
 from isoeval.base.errors import DataError, ModelError
 from isoeval.base.host import Array, dtype_name, is_float
 from isoeval.base.sizes import whole_number
-from isoeval.base.text import first_few
 from isoeval.base.trees import flatten, rebuild
+from isoeval.comparison.batches import compare_in_float32, compare_results, error_of
+from isoeval.comparison.criteria import Criteria
+from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import title_of
 from isoeval.data.adapters import made_data
 from isoeval.data.options import DataOptions, Preprocess
@@ -24,14 +27,15 @@ from isoeval.data.sources import EMPTY_DATA
 from isoeval.evaluation.picking import first_steps
 from isoeval.locating.backward import Backward, how_it_differs
 from isoeval.locating.matching import error_between
-from isoeval.locating.outputs import compare_outputs
 from isoeval.locating.results import TrainingComparison, TrainingFinding
 from isoeval.locating.updates import Stepper, update_faults
 from isoeval.models.live import LiveCallee
 from isoeval.models.loading import load_model
 from isoeval.models.model import loaded_of
+from isoeval.models.precision import stated_precision
 from isoeval.plugins.registry import owner_of
 from isoeval.recording.values import arrays_in
+from isoeval.recording.watching import arguments_for
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import host_array
 
@@ -94,14 +98,15 @@ def compare_training(
         mask = mask_of(step, DEFAULT_MASK, is_stated=False)
         mask = None if mask is None or mask.all() else mask
         results = backward.results(step)
-        if not (outputs := compare_outputs(results[0], results[1], mask, 0.0)).agree:
-            stage, cause = "forward", outputs.misfit or f"the outputs have the error {outputs.error:.1e}: use locate"
+        if not (outputs := _compare_outputs(callees, results, step, mask)):
+            stage, error = "forward", error_of(outputs)
+            cause = next(iter(outputs.problems), f"the outputs have the error {error:.1e}: use locate")
             # A weight without a partner is trained on its own gradient, and cannot be made equal again.
             has_drifted = number > 1 and bool(backward.unpaired_weights())
             if has_drifted:
                 stage, cause = "backward", "the weights without a partner have drifted apart"
             if not (has_drifted and findings):
-                findings[stage] = [TrainingFinding(stage, number, "", outputs.error, (cause,))]
+                findings[stage] = [TrainingFinding(stage, number, "", error, (cause,))]
             break
         values, seeds = zip(*map(_loss_of, callees, loss, results, [step] * 2), strict=True)
         losses.append((values[0], values[1]))
@@ -116,14 +121,27 @@ def compare_training(
         for stage, own in found.items():
             if own and stage not in findings:
                 findings[stage] = [TrainingFinding(stage, number, p, error, tuple(causes)) for p, error, causes in own]
-    unpaired = backward.not_compared()
     return TrainingComparison(
         reference=title_of(reference, "reference"),
         candidate=title_of(candidate, "candidate"),
         losses=tuple(losses),
         findings=tuple(itertools.chain(*findings.values())),
-        notes=(f"no partner, so not compared: {first_few(unpaired, len(unpaired), 4)}",) * bool(unpaired),
+        notes=tuple(backward.notes()),
     )
+
+
+def _compare_outputs(
+    callees: Sequence[LiveCallee], results: Sequence[Any], step: Step, mask: Array | None
+) -> Comparison:
+    """Compare the forward passes. Where they compute in low precision, compare them in float32 too."""
+    criteria = Criteria(precision=coarsest(*map(stated_precision, callees)))
+    found = compare_results(results[0], results[1], mask, criteria)
+    if not found or not is_low(str(criteria.precision)):
+        return found
+    exact = compare_in_float32(
+        found, callees, [arguments_for(own, callees[0], step) for own in callees], mask, criteria
+    )
+    return exact if exact.float32 is None or exact.float32.passed else exact.float32
 
 
 def _copy(source: Any, loss: Any, optimizer: Any, role: str) -> tuple[LiveCallee, Stepper]:
@@ -180,11 +198,11 @@ def _loss_faults(
 ) -> list[tuple[str, float | None, list[str]]]:
     ours, theirs = ([np.atleast_1d(own).astype(np.float64) for own in side.values() if own.any()] for side in seeds)
     error = abs(values[1] - values[0]) / max(abs(values[0]), 1e-3)
-    causes = [f"the loss is {values[0]:.6g} vs {values[1]:.6g} on equal outputs"] * (not error <= tolerance / 10)
+    causes = [] if error <= tolerance / 10 else [f"the loss is {values[0]:.6g} vs {values[1]:.6g} on equal outputs"]
     for a, b in itertools.zip_longest(ours, theirs, fillvalue=np.zeros(1)):
         if (a.shape == b.shape or not a.any() or not b.any()) and (
             gap := error_between(a, b) if a.shape == b.shape else math.inf
         ) > tolerance:
             error = max(error, gap)
             causes.append(f"its gradient {how_it_differs(a, b)}")
-    return [("", error, causes)] * bool(causes)
+    return [("", error, causes)] if causes else []

@@ -74,6 +74,9 @@ class Callee(Protocol):
     def compile(self) -> Compiled:
         """Return the function, compiled."""
 
+    def numerics(self) -> dict[str, Any]:
+        """Return the part of the provenance that tells the precision."""
+
     def provenance(self) -> Mapping[str, Any]:
         """Return the model's part of a run's provenance."""
 

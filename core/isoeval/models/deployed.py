@@ -22,7 +22,7 @@ from isoeval.models.callees import Args, Casts, Kwargs
 from isoeval.models.files import Source, fingerprint_of
 from isoeval.models.fixed_batch import in_fixed_batches
 from isoeval.models.live import choose, lone_or_all
-from isoeval.plugin_api import Compiled, OnOperation, RunnerOptions, Stepper, TensorSpec
+from isoeval.plugin_api import Compiled, OnOperation, Reproducer, RunnerOptions, Stepper, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import get_backend
 from isoeval.tensors.axes import BatchAxes
@@ -83,6 +83,20 @@ class FileCallee:
         bounds: Mapping[str | None, range] = getattr(self._runner, "bounds", {})
         return bounds.get(length)
 
+    def smallest_batch(self, axes: BatchAxes) -> int | None:
+        """Return the least number of samples that the file takes, if it declares that their number may vary."""
+        sizes = self.batch_sizes(axes)
+        if sizes is None:
+            return 1 if any(spec.shape for spec in self.inputs) else None
+        return sizes[0] if len(sizes) > 1 else None
+
+    def shorter(self, axis: int | str | None, length: int) -> int:
+        """Return about half a length, if an input's axis is dynamic and not derived from another, else the length."""
+        if isinstance(axis, int) or (axis is not None and re.search(r"[*+/(]| - ", axis)):
+            return length
+        bounds: Mapping[str | None, range] = getattr(self._runner, "bounds", {})
+        return min(max(length // 2, bounds.get(axis, range(2, 3))[0]), length)
+
     def table_input(self, dtype: str) -> TensorSpec:
         spec = self.inputs[0]
         wanted = spec.dtype or "float32"  # TorchScript states none.
@@ -105,6 +119,11 @@ class FileCallee:
         """Like ``function``, one operation at a time."""
         with self._blaming("could not step through"):
             return choose(self.stepper(inputs, on_operation), self._chosen)
+
+    def subgraph(self, args: Args, kwargs: Kwargs, first: str, last: str) -> Reproducer:
+        """Return the nodes from one to another, with their inputs. Raises ``UnsupportedError`` if the engine cannot."""
+        with self._blaming("could not cut up"):
+            return self.backend.operations.subgraph(self._source, self.prepare(args, kwargs, True)[0][0], first, last)
 
     @cached_property
     def stepper(self) -> Stepper:
@@ -172,8 +191,11 @@ class FileCallee:
 
         return Compiled(function, compiled.counts, compiled.seconds)
 
+    def numerics(self) -> dict[str, Any]:
+        return {"numeric_state": {}}
+
     def provenance(self) -> dict[str, Any]:
-        return {"numeric_state": {}, "weights": None, **self._origin}
+        return {**self.numerics(), "weights": None, **self._origin}
 
     def clone(self) -> FileCallee:
         twin = copy.copy(self)

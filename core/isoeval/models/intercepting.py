@@ -34,7 +34,7 @@ def run_around(
 ) -> Any:
     """Run a model, with ``around(path, forward, args, kwargs)`` in place of the model's and each layer's call."""
     layers = list(layers)
-    with callee.session(), _weights_kept(layers if keep_weights else ()), intercepting(callee, layers, around):
+    with callee.session(), weights_kept(layers if keep_weights else ()), intercepting(callee, layers, around):
         return around("", callee.function, *callee.prepare(args, kwargs, True))
 
 
@@ -74,7 +74,7 @@ def attributes_kept(layers: Iterable[Layer]) -> Iterator[None]:
 
 
 @contextmanager
-def _weights_kept(layers: Iterable[Layer]) -> Iterator[None]:
+def weights_kept(layers: Iterable[Layer]) -> Iterator[None]:
     """On exit, restore weights that layers modify themselves, such as a norm's running statistics."""
     kept: list[tuple[Weight, Array]] = []
     for layer in layers:

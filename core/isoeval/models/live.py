@@ -16,7 +16,7 @@ from isoeval.base.text import quoted, summary_of
 from isoeval.base.trees import flatten, kind_of, map_leaves, named_leaves, rebuild
 from isoeval.models.callees import Args, Casts, Kwargs
 from isoeval.models.modes import call_in_evaluation_mode, evaluation_mode, modules_held_by, watching_modules
-from isoeval.models.weights import fingerprints_of, float_dtypes
+from isoeval.models.weights import compute_dtypes, fingerprints_of, float_dtypes
 from isoeval.plugin_api import Compiled, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.axes import BatchAxes
@@ -155,16 +155,41 @@ class LiveCallee:
         function = self.source if self.module is None else self.clone().function
         return self.backend.modules.compile(function, self._compiler_options)
 
+    def compile_part(self, part: Any) -> Callable[..., Any]:
+        """Compile a replica of one of the module's layers, with the options of ``compile``."""
+        modules = self.backend.modules
+        return modules.compile(modules.as_function(modules.replicate(part)), self._compiler_options).function
+
     def provenance(self) -> dict[str, Any]:
         weights = None if self.module is None else fingerprints_of(self.backend, self.module)
         held = [fingerprints_of(*found) for found in (self.modules() if self.module is None else ())]
         return {
             "held_weights": sorted([own.names, own.named] for own in held if own),
-            "numeric_state": self.backend.modules.numeric_state() if "modules" in self.backend.capabilities else {},
-            "weight_dtypes": [] if self.module is None else sorted(float_dtypes(self.backend, self.module)),
+            **self.numerics(),
             "weights": weights and weights.named,
             **({"weight_digests": {"values": weights.values, "names": weights.names}} if weights else {}),
         }
+
+    def numerics(self) -> dict[str, Any]:
+        """Return the part of the provenance that tells the precision."""
+        state = self.backend.modules.numeric_state() if "modules" in self.backend.capabilities else {}
+        if self.module is None:
+            return {"numeric_state": state, "weight_dtypes": []}
+        found = {"numeric_state": state, "weight_dtypes": sorted(float_dtypes(self.backend, self.module))}
+        dtypes = compute_dtypes(self.backend, self.module)
+        return {**found, "compute_dtypes": sorted(dtypes)} if dtypes else found
+
+    def call(self, args: Args, kwargs: Kwargs) -> Any:
+        """Run the model once on inputs of any framework."""
+        with self.session():
+            args, kwargs = self.prepare(args, kwargs, True)
+            return self.function(*args, **kwargs)
+
+    def with_function(self, function: Callable[..., Any]) -> LiveCallee:
+        """Return a copy that prepares its inputs in the same way, and then calls another function."""
+        twin = copy.copy(self)
+        twin.function = function
+        return twin
 
     def clone(self) -> LiveCallee:
         """Return a copy whose module has independent modes and shares the weights."""
@@ -183,6 +208,11 @@ class LiveCallee:
 
     def close(self) -> None:
         """Do nothing: the module belongs to the user."""
+
+
+def as_module(callee: object) -> LiveCallee | None:
+    """Return a callee if it is a framework's module or one of its methods, and else None."""
+    return callee if isinstance(callee, LiveCallee) and callee.module is not None else None
 
 
 def choose(outputs: Mapping[str, Any], chosen: tuple[str, ...] | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Detecting a model's compute precision, and running it in float32 or with a lower precision simulated."""
+"""Detecting a model's compute precision, and running it in a higher one or with a lower precision simulated."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from isoeval.base.trees import flatten, map_leaves
 from isoeval.models.callees import Args, Casts, Kwargs
 from isoeval.models.intercepting import Forward, attributes_kept, distinct_layers, intercepting, run_around
 from isoeval.models.live import LiveCallee
-from isoeval.models.weights import float_dtypes, weights_of
+from isoeval.models.weights import weights_of
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
@@ -31,7 +31,8 @@ def recorded_precision(provenance: Mapping[str, Any]) -> str:
         return source[key] if isinstance(source.get(key), kind) else kind()  # A writer's provenance is the user's own.
 
     state, device = part(provenance, "numeric_state", dict), part(provenance, "device", str).partition(":")[0]
-    found = [*part(provenance, "weight_dtypes", list), *part(provenance, "casts", dict).values()]
+    found = [*part(provenance, "weight_dtypes", list), *part(provenance, "compute_dtypes", list)]
+    found += part(provenance, "casts", dict).values()
     for key, dtype in part(state, "autocast", dict).items():
         found += [dtype] if key == device or (key not in ("cpu", "cuda") and device != "cpu") else []
     settings = part(state, "float32_precision", list)
@@ -44,8 +45,7 @@ def recorded_precision(provenance: Mapping[str, Any]) -> str:
 
 def stated_precision(callee: LiveCallee) -> str:
     """Return the precision that a run of a module would record."""
-    state, dtypes = callee.backend.modules.numeric_state(), list(float_dtypes(callee.backend, callee.module))
-    return recorded_precision({"numeric_state": state, "device": callee.device, "weight_dtypes": dtypes})
+    return recorded_precision({**callee.numerics(), "device": callee.device})
 
 
 def observed_precision(callee: LiveCallee, args: Args, kwargs: Kwargs) -> str:
@@ -64,11 +64,23 @@ def observed_precision(callee: LiveCallee, args: Args, kwargs: Kwargs) -> str:
 
 def in_float32(callees: Sequence[LiveCallee]) -> list[LiveCallee]:
     """Return the modules set to compute in float32, with all weights rounded to the lowest precision among them."""
-    for callee in callees:
-        if "precision" not in callee.backend.capabilities:
-            raise UnsupportedError(f"The {callee.backend.name} backend lacks the capability 'precision'.")
     stand_ins = _StandIns(callees)
     return [_InFloat32(callee, stand_ins.of, None) for callee in callees]
+
+
+def in_float64(callee: LiveCallee) -> LiveCallee:
+    """Return a module set to compute in float64, on the inputs that it gets otherwise."""
+    backend, layers = callee.backend, callee.backend.modules.layers(callee.module)
+
+    def widened(leaf: Any) -> Any:
+        is_own = tensor_backend(leaf) is backend.tensor_owner and is_float(_dtype_of(leaf))
+        return backend.precision.cast(leaf, "float64") if is_own else leaf
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with attributes_kept(layers), intercepting(callee, (), None), backend.precision.in_float64(callee.module):
+            return callee.function(*map_leaves(widened, args), **map_leaves(widened, kwargs))
+
+    return callee.with_function(call)
 
 
 def with_rounding(callees: Sequence[LiveCallee], precision: str) -> LiveCallee:

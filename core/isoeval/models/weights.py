@@ -47,6 +47,11 @@ def float_dtypes(backend: Backend, module: Any) -> set[str]:
     return {dtype for dtype in dtypes if is_float(dtype)}
 
 
+def compute_dtypes(backend: Backend, module: Any) -> set[str]:
+    """Return the dtypes that a module's layers are set to compute in, whatever their weights are."""
+    return {layer.compute_dtype for layer in backend.modules.layers(module) if layer.compute_dtype}
+
+
 class Fingerprints(NamedTuple):
     """Hashes of a module's weights: of names and values, of the values alone, and of the names alone."""
 

@@ -30,12 +30,21 @@ from isoeval.plugin_api.collectives import Channel, Collectives, Launch
 from isoeval.plugin_api.files import Files
 from isoeval.plugin_api.gradients import Gradients
 from isoeval.plugin_api.intercepting import Around, intercept_method
-from isoeval.plugin_api.layers import Layer, Weight, canonical_settings, parts_of, rearranged, with_projections
+from isoeval.plugin_api.layers import (
+    Layer,
+    Weight,
+    canonical_settings,
+    dropout_settings,
+    parts_of,
+    rearranged,
+    with_projections,
+)
 from isoeval.plugin_api.loaders import LoaderParts, Loaders, StreamParts
 from isoeval.plugin_api.metrics import MetricCopy, Metrics
 from isoeval.plugin_api.modules import Compiled, Modules
 from isoeval.plugin_api.operations import OnOperation, Operation, Operations, Stepper
 from isoeval.plugin_api.precision import Precision
+from isoeval.plugin_api.reproducers import Reproducer
 from isoeval.plugin_api.runners import Runner, RunnerOptions, Runners, TensorSpec, checked_options
 from isoeval.plugin_api.spec import BackendSpec, Launcher
 from isoeval.plugin_api.tensors import Devices, TensorInfo, Tensors
@@ -75,6 +84,7 @@ __all__ = [
     "RankError",
     "RanksLostError",
     "Reductions",
+    "Reproducer",
     "Runner",
     "RunnerOptions",
     "Runners",
@@ -91,6 +101,7 @@ __all__ = [
     "canonical_settings",
     "checked_options",
     "chunks_of",
+    "dropout_settings",
     "dtype_name",
     "feed_array",
     "hookimpl",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,7 +60,8 @@ class Layer:
         settings: What its result depends on, by the names that ``canonical_settings`` lists.
         alias: The path that it has in other frameworks' layers of the same design, if that differs.
         quantised: Whether it holds weights in a packed form, which ``weights`` lacks.
-        training: Settings used only in training: ``dropout``, and ``momentum`` as the weight of the new batch.
+        training: Settings used only in training, by the names in docs/layers.md.
+        compute_dtype: The dtype that it is set to compute in, whatever its weights are. Else None.
     """
 
     path: str
@@ -72,6 +73,7 @@ class Layer:
     alias: str | None = None
     quantised: bool = False
     training: Mapping[str, float] = field(default_factory=dict)
+    compute_dtype: str | None = None
 
 
 def canonical_settings(**settings: Any) -> dict[str, Any]:
@@ -135,6 +137,15 @@ def rearranged(weight: Weight, axes: Sequence[int], shape: Sequence[int] | None 
         write=lambda array: weight.write(array.reshape(turned).transpose(np.argsort(axes))),
         arrange=lambda array: weight.arrange(array).transpose(axes).reshape(final),
     )
+
+
+def dropout_settings(rate: float, shared_axes: Collection[int] = ()) -> dict[str, float]:
+    """Return ``Layer.training`` for a dropout layer whose mask is the same along some axes of its input."""
+    return {
+        "dropout": rate,
+        "axes that share a mask": len(shared_axes) if rate else 0,
+        "samples share a mask": bool(rate) and 0 in shared_axes,
+    }
 
 
 def with_projections(attention: Layer) -> list[Layer]:

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from isoeval.base.errors import UnsupportedError
+from isoeval.base.host import Array
 from isoeval.plugin_api.defaults import optional
 from isoeval.plugin_api.intercepting import Around, intercept_method
 from isoeval.plugin_api.layers import Layer
+from isoeval.plugin_api.reproducers import Reproducer
 
 
 @dataclass(frozen=True)
@@ -105,3 +107,18 @@ class Modules(Protocol):
     def compile(self, function: Callable[..., Any], options: Mapping[str, Any]) -> Compiled:
         """Compile a function, a replica or its method, with the compiler's options. By default ``UnsupportedError``."""
         raise UnsupportedError("This backend has no compiler. Leave mode= out.")
+
+    @optional
+    def compile_part(self, module: Any, part: Any) -> Callable[..., Any] | None:
+        """Compile a submodule alone, as the user has compiled it within a module. Else, and by default, return None."""
+        return None
+
+    @optional
+    def export(
+        self, module: Any, function: Callable[..., Any], inputs: Mapping[str, Array], compiled: bool
+    ) -> Reproducer:
+        """Save ``function``, which takes tensors by position, calls a module and returns a list of tensors.
+
+        With ``compiled``, the reproducer's code compiles it. By default this raises ``UnsupportedError``.
+        """
+        raise UnsupportedError("This backend cannot save a module for use without its code.")

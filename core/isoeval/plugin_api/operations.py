@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from isoeval.base.errors import UnsupportedError
 from isoeval.plugin_api.defaults import optional
+from isoeval.plugin_api.reproducers import Reproducer
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Operation:
         code: The text of that line.
         node: Its name in a model file.
         quantised: Whether it quantises, or computes with quantised values.
+        caveat: Why it is less exact on this machine than elsewhere.
     """
 
     name: str
@@ -31,6 +33,7 @@ class Operation:
     code: str = ""
     node: str = ""
     quantised: bool = False
+    caveat: str = ""
 
 
 OnOperation = Callable[[Operation, Sequence[Any], Sequence[Any]], Sequence[Any]]
@@ -57,3 +60,13 @@ class Operations(Protocol):
         By default unsupported.
         """
         raise UnsupportedError("This backend cannot show the values within a model file.")
+
+    @optional
+    def subgraph(
+        self, source: Path | tuple[bytes, ...], inputs: Mapping[str, Any], first: str, last: str
+    ) -> Reproducer:
+        """Return a file's nodes from one to another, with what they get when the file is run on some inputs.
+
+        By default unsupported.
+        """
+        raise UnsupportedError("This backend cannot cut a part out of a model file.")

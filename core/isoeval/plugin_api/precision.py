@@ -1,10 +1,13 @@
-"""The optional ``precision`` capability. Without it, a bug smaller than a dtype's rounding error goes undetected."""
+"""The optional ``precision`` capability. It tells a fault from the rounding of a low precision."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
+
+from isoeval.base.errors import UnsupportedError
+from isoeval.plugin_api.defaults import optional
 
 
 class Precision(Protocol):
@@ -22,3 +25,8 @@ class Precision(Protocol):
         The module uses ``stand_in(tensor)`` in place of each of ``tensors_of``. Call ``stand_in`` lazily, so that
         a large model needs no second copy. The module's own tensors, and their ``Weight``, stay as they are.
         """
+
+    @optional
+    def in_float64(self, module: Any) -> AbstractContextManager[None]:
+        """Likewise in float64, which measures float32's rounding. By default it raises ``UnsupportedError``."""
+        raise UnsupportedError("This backend cannot run a module in float64.")

@@ -1,4 +1,4 @@
-"""Error measures for layer tensors and model outputs. They skip padding, and run on the device where possible."""
+"""The error of a layer's tensor, without its padding, and on the device where possible."""
 
 from __future__ import annotations
 
@@ -9,17 +9,22 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from isoeval.base.closeness import MASK_CEILING
-from isoeval.base.differences import blocks_of, scale_of, scaled_error
+from isoeval.base.closeness import MASK_CEILING, default_tolerance
+from isoeval.base.differences import blocks_of, scale_of
 from isoeval.base.errors import IsoevalError
 from isoeval.base.host import Array, dtype_name, is_inexact
 from isoeval.base.trees import named_leaves
-from isoeval.recording.held import Held, gap_on_device, held, may_be_features, real_positions, some_of
+from isoeval.recording.held import Held, gap_on_device, held, real_values, some_of
 
 # Beyond this error, two tensors are not the same quantity slightly off, but different things.
 FAR = 0.05
 
 _T = TypeVar("_T")
+
+
+def layer_tolerance(*dtypes: str) -> float:
+    """Return the limit for one layer or operation, which adds less noise than a whole network."""
+    return default_tolerance(*dtypes) / 5
 
 
 def relative_error(reference: Held, candidate: Held, mask: Array | None = None, enough: float = 0.0) -> float:
@@ -30,7 +35,7 @@ def relative_error(reference: Held, candidate: Held, mask: Array | None = None, 
     """
     if reference.shape != candidate.shape:
         return math.inf
-    reference, candidate = real_positions(reference, mask), real_positions(candidate, mask)
+    reference, candidate = real_values(reference, mask), real_values(candidate, mask)
     if not any(is_inexact(dtype_name(side.dtype)) for side in (reference, candidate)):
         return 0.0 if np.array_equal(reference, candidate) else math.inf
     if (gap := gap_on_device(reference, candidate)) and gap.lowest > MASK_CEILING and gap.reference_squares:
@@ -61,19 +66,6 @@ def relative_error(reference: Held, candidate: Held, mask: Array | None = None, 
     if not error:
         return 0.0
     return math.sqrt(error / size) if size and math.isfinite(error + size) else math.inf
-
-
-def output_error(reference: Held, candidate: Held, mask: Array | None, precision: str) -> float:
-    """Return the scaled error, as ``compare`` computes it."""
-    if reference.shape != candidate.shape:
-        return math.inf
-    mask = None if mask is None or may_be_features(reference, mask) else mask
-    reference, candidate = real_positions(reference, mask), real_positions(candidate, mask)
-    if (gap := gap_on_device(reference, candidate)) and gap.scale:
-        scale = scale_of(some := some_of(reference), some, dtype_name(candidate.dtype), precision)
-        if not gap.largest or (scale is not None and gap.scale <= scale.smallest):
-            return gap.largest / gap.scale
-    return scaled_error(np.asarray(reference), np.asarray(candidate), precision)
 
 
 def outputs_of(result: Any) -> dict[str, Held]:

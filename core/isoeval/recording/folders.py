@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from isoeval.base.closeness import coarsest
 from isoeval.base.errors import DataError, RunError, UnsupportedError, is_system_failure
 from isoeval.base.host import CARRIERS, Array, dtype_name, host_dtype
 from isoeval.base.paths import is_url
@@ -36,6 +37,7 @@ MAX_BYTES = 4 * 1024**3
 _MAX_SAMPLES = 2**24
 _MAX_DOCUMENT_BYTES = 256 * 1024**2
 _DOCUMENT, _VALUES, _WEIGHTS = "recording.json", "values.npz", "weights.npz"
+_CLAIM = "claim"
 
 
 class _Array(TypedDict):
@@ -100,29 +102,51 @@ def save(
     with_weights: bool,
 ) -> None:
     """Write a recording. Its metadata document is written last, so its presence marks the recording as complete."""
-    with _archive(folder, _VALUES) as values:
-        document = {
-            "version": VERSION,
-            "isoeval": __version__,
-            **redacted(dict(about)),
-            "samples": len(step.indices),
-            "args": _encoded(list(step.args), values),
-            "kwargs": _encoded(step.kwargs, values),
-            "mask": _encoded(mask, values),
-            "result": {name: _encoded(leaf, values) for name, leaf in _storable(result)},
-            "outputs": graph.outputs,
-            "nodes": [_node_entry(node, values) for node in graph.nodes],
-        }
-    with _archive(folder, _WEIGHTS if with_weights else None) as weights:
-        document["layers"] = [_layer_entry(layer, weights) for layer in layers]
-    digests = {name: _digest_of(folder.files.read(name)) for name in (_VALUES, _WEIGHTS)[: 1 + with_weights]}
-    folder.put(_DOCUMENT, seal({**document, "has_weights": with_weights, "archives": digests}))
+    with claimed(folder):
+        with _archive(folder, _VALUES) as values:
+            document = {
+                "version": VERSION,
+                "isoeval": __version__,
+                **redacted(dict(about)),
+                "samples": len(step.indices),
+                "args": _encoded(list(step.args), values),
+                "kwargs": _encoded(step.kwargs, values),
+                "mask": _encoded(mask, values),
+                "result": {name: _encoded(leaf, values) for name, leaf in _storable(result)},
+                "outputs": graph.outputs,
+                "nodes": [_node_entry(node, values) for node in graph.nodes],
+            }
+        with _archive(folder, _WEIGHTS if with_weights else None) as weights:
+            document["layers"] = [_layer_entry(layer, weights) for layer in layers]
+        digests = {name: _digest_of(folder.files.read(name)) for name in (_VALUES, _WEIGHTS)[: 1 + with_weights]}
+        folder.put(_DOCUMENT, seal({**document, "has_weights": with_weights, "archives": digests}))
+
+
+def check_empty(folder: Folder, but: Collection[str] = ()) -> None:
+    """Raise unless a folder is new or empty."""
+    with writing(folder):
+        if set(folder.files.names()).difference(but):
+            raise RunError(f"{str(folder)!r} exists already. Give a new or empty folder.")
+
+
+@contextmanager
+def claimed(folder: Folder) -> Iterator[None]:
+    """Have an empty folder to oneself. Of several writers that come at once, all but one are refused."""
+    with writing(folder):
+        if not folder.files.put_if_absent(_CLAIM, b""):
+            raise RunError(f"Another process is writing to {str(folder)!r}, or was. Give a new or empty folder.")
+    try:
+        check_empty(folder, but=[_CLAIM])
+        yield
+    finally:
+        with writing(folder):
+            folder.files.delete(_CLAIM)
 
 
 class Recording:
     """An open recording. The values of its operations are read when they are first needed."""
 
-    sizes = None
+    sizes = module = None
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.folder = open_folder(os.path.dirname(path) or "." if Path(path).name == _DOCUMENT else path, "A recording")
@@ -158,6 +182,12 @@ class Recording:
                 raise ValueError("its number of samples does not fit")
             rows = np.arange(count)
         return Step(None, rows, rows, tuple(args), kwargs, {}), mask
+
+    @property
+    def precision(self) -> str:
+        """The lowest precision of the values that depend on the inputs."""
+        nodes = self._document["nodes"]
+        return coarsest(*(node["values"]["dtype"] for node in nodes if node["depends"] and node["values"]))
 
     def result(self, *_: Any) -> dict[str, Any]:
         with self._values() as arrays:

@@ -15,7 +15,8 @@ import numpy as np
 from isoeval.base.errors import IsoevalError
 from isoeval.base.host import Array, is_float
 from isoeval.plugin_api import Operation
-from isoeval.recording.values import OutOfRoom, in_place_of
+from isoeval.recording.values import OutOfRoom
+from isoeval.tensors.convert import in_place_of
 from isoeval.tensors.leaves import host_array, tensor_backend
 
 GIVEN = Operation("input")

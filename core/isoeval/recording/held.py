@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoeval.base.host import Array, dtype_name, host_dtype, is_float
+from isoeval.base.host import Array, host_dtype, is_float
+from isoeval.base.masks import real_places, without_padding
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.leaves import host_array
 from isoeval.tensors.on_device import beside, reducing_backend
@@ -66,33 +67,14 @@ def some_of(value: Held) -> Array:
     return np.asarray(value[tuple(slice(None, None, max(int(length / each), 1)) for length in value.shape[:-1])])
 
 
-def may_be_features(value: Held, mask: Array) -> bool:
-    """Return whether a mask would leave out a whole column of what may be pooled features or generated tokens."""
-    return value.shape == mask.shape and not mask.any(axis=0).all()
-
-
-def real_positions(value: Held, mask: Array | None) -> Held:
-    """Return a layer's tensor without its padding, if some of its axes fit a mask shaped ``(samples, positions)``."""
-    if mask is None:
-        return value
-    shape, index = value.shape, cast(tuple[Any, ...], np.nonzero(mask))
-    if is_float(dtype_name(value.dtype)) and may_be_features(value, mask):
-        return value
-    if shape[: mask.ndim] != mask.shape:
-        if shape[:2] == mask.shape[::-1]:
-            index = index[::-1]
-        elif (shape[:1] + shape[2 : mask.ndim + 1]) == mask.shape:  # The heads or channels come first.
-            index = (index[0], slice(None), *index[1:])
-        elif shape[:1] == (mask.size,):
-            index = (np.flatnonzero(mask),)
-        else:
-            return value
+def real_values(value: Held, mask: Array | None) -> Held:
+    """Return a layer's tensor with 0 in place of its padding, on its device."""
     if not isinstance(value, OnDevice):
-        return np.asarray(value[index])
-    index = tuple(
-        part if isinstance(part, slice) else beside(value.backend, value.tensor, part.copy()) for part in index
-    )
-    return OnDevice(value.backend, value.tensor[index])
+        return without_padding(value, mask)
+    real = None if mask is None else real_places(value.shape, mask)
+    if real is None:
+        return value
+    return OnDevice(value.backend, value.tensor * beside(value.backend, value.tensor, real.astype(value.dtype)))
 
 
 def gap_on_device(reference: Held | None, candidate: Held | None) -> Gap | None:

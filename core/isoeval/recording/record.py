@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from isoeval.base.errors import DataError, ModelError, RunError
-from isoeval.base.host import Array
+import numpy as np
+
+from isoeval.base.errors import DataError, ModelError
 from isoeval.base.paths import PathLike
 from isoeval.base.sizes import whole_number
 from isoeval.comparison.sides import title_of
+from isoeval.data.adapters import made_data
 from isoeval.data.classes import Classes
 from isoeval.data.options import DataOptions, Preprocess
+from isoeval.data.padding import mask_name, with_masks
 from isoeval.data.roles import Key, Keys
-from isoeval.data.schema import Step
+from isoeval.data.schema import Step, check_arguments
+from isoeval.data.sources import EMPTY_DATA
+from isoeval.data.steps import padding_of
+from isoeval.evaluation.picking import first_steps
 from isoeval.models.loading import load_model
 from isoeval.recording import folders
-from isoeval.recording.batches import Batches
+from isoeval.recording.batches import on_rows_that_fit
+from isoeval.recording.graphs import Graph
 from isoeval.recording.sides import Running
 from isoeval.recording.values import OutOfRoom
-from isoeval.store.files import open_folder, writing
+from isoeval.store.files import open_folder
 from isoeval.tensors.axes import BatchAxis
 
 SAMPLES = 4
@@ -69,9 +78,7 @@ def record(
     True
     """
     folder, size = open_folder(out, "out", sync=False), whole_number(samples, "samples")
-    with writing(folder):
-        if folder.files.names():
-            raise RunError(f"{str(folder)!r} exists already. Give a new or empty folder.")
+    folders.check_empty(folder)
     side = Running(load_model(model, device=device), "model")
     if weights and not side.layers:
         raise ModelError("Only a module's weights can be recorded. For a model file, leave weights out.")
@@ -83,20 +90,6 @@ def record(
         "shows_operations": side.shows_operations,
     }
 
-    def look(step: Step, real: Array | None, room: float) -> bool:
-        try:
-            graph = side.graph(step.args, step.kwargs, {}, folders.MAX_BYTES)
-        except OutOfRoom:
-            if room < float("inf"):
-                raise
-            raise DataError(
-                f"The values of a batch of {len(step.indices)} take more than {folders.MAX_BYTES // 1024**3} GiB, "
-                "the limit of a recording. Give a smaller batch, or smaller inputs."
-            ) from None
-        result = side.result(step.args, step.kwargs)
-        folders.save(folder, about, step, real, result, graph, side.layers, weights)
-        return False
-
     options = DataOptions.of(
         side.callee,
         inputs=inputs,
@@ -107,5 +100,25 @@ def record(
         classes=classes,
         allow_gaps=True,
     )
-    Batches(side.callee, data, options, size, size, False, mask, side.sizes).feed(look)
+    picked = first_steps(made_data(data), dataclasses.replace(options, default_batch_size=size), size)
+    if (step := next(with_masks(picked.steps, mask_name(mask), isinstance(mask, str), None), None)) is None:
+        raise DataError(EMPTY_DATA)
+    if side.callee.signature is not None:
+        check_arguments(step, side.callee.signature)
+
+    def trace(batch: Step, free_bytes: float) -> tuple[Step, Graph]:
+        try:
+            return batch, side.graph(batch.args, batch.kwargs, {}, folders.MAX_BYTES)
+        except OutOfRoom:
+            if free_bytes < math.inf:
+                raise
+            raise DataError(
+                f"The values of a batch of {len(batch.indices)} take more than {folders.MAX_BYTES // 1024**3} GiB, "
+                "the limit of a recording. Give a smaller batch, or smaller inputs."
+            ) from None
+
+    step, graph = on_rows_that_fit(trace, step, np.arange(len(step.indices)), options, side.sizes)
+    folders.save(
+        folder, about, step, padding_of(step), side.result(step.args, step.kwargs), graph, side.layers, weights
+    )
     return folder.path

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoeval.base.closeness import MASK_CEILING, default_tolerance
+from isoeval.base.closeness import MASK_CEILING
 from isoeval.base.errors import IsoevalError
-from isoeval.base.host import Array, as_numbers, dtype_name, host_dtype
+from isoeval.base.host import Array, as_numbers, dtype_name
 from isoeval.base.trees import flatten, leaf_paths, rebuild
-from isoeval.recording.errors import FAR, relative_error
+from isoeval.recording.errors import FAR, layer_tolerance, relative_error
 from isoeval.recording.held import Held, OnDevice, held, some_of
-from isoeval.tensors.convert import convert_leaf
+from isoeval.tensors.convert import in_place_of
 from isoeval.tensors.leaves import tensor_backend
 
 Axes = tuple[int, ...] | None
+
+# Among how many of the last copies a tensor is looked for.
+_RECENT = 16
 
 
 class Rule(NamedTuple):
@@ -72,6 +76,7 @@ class Copier:
 
     def __init__(self, host_bytes: float = math.inf) -> None:
         self._room: dict[str | None, float] = {None: host_bytes}
+        self._recent: deque[Array] = deque(maxlen=_RECENT)
 
     def copies_of(self, tree: Any) -> dict[str, Held]:
         """Return copies of a tree's tensors, by path."""
@@ -84,10 +89,20 @@ class Copier:
             self._room[array.device] -= array.nbytes
             if self._room[array.device] >= 0:
                 return array.copy()
+        values = np.asarray(array)
+        # One layer's output is the next one's input, and that of the modules around both.
+        if (known := next((own for own in self._recent if _are_identical(own, values)), None)) is not None:
+            return known
         self._room[None] -= array.nbytes
         if self._room[None] < 0:
             raise OutOfRoom
-        return np.array(array, order="C")
+        self._recent.appendleft(np.array(values, order="C"))
+        return self._recent[0]
+
+
+def _are_identical(one: Array, other: Array) -> bool:
+    is_alike = (one.shape, one.dtype) == (other.shape, other.dtype) and one.flat[-1] == other.flat[-1]
+    return bool(is_alike and np.array_equal(one, other))
 
 
 def _with_paths(tree: Any) -> list[tuple[str, int, Held]]:
@@ -120,7 +135,7 @@ def match(
         if (number := next(fitting, None)) is None:
             continue
         plain = left.pop(number)
-        tolerance = max(default_tolerance(dtype_name(plain.dtype), dtype_name(array.dtype)) / 5, rule.min_tolerance)
+        tolerance = max(layer_tolerance(dtype_name(plain.dtype), dtype_name(array.dtype)), rule.min_tolerance)
         best, error, order = plain, relative_error(plain, array, rule.mask, tolerance), None
         for other, axes in _layouts(plain, array.shape) if any_layout and error > FAR else ():
             # Of layouts that all miss, the first that has the shape serves to go on with.
@@ -135,18 +150,18 @@ def replaced(tree: Any, matches: Sequence[Match], plain: bool = False) -> Any:
     """Return a tree with the reference's values substituted, keeping the tree's framework, dtypes and devices."""
     leaves, structure = flatten(tree)
     for found in matches:
-        leaves[found.place] = in_place_of(leaves[found.place], found.plain if plain else found.expected)
+        leaves[found.place] = _in_place_of(leaves[found.place], found.plain if plain else found.expected)
     return rebuild(structure, leaves)
 
 
-def in_place_of(leaf: Any, value: Held) -> Any:
-    """Convert values to a tensor with the framework, dtype and device of ``leaf``."""
+def _in_place_of(leaf: Any, value: Held) -> Any:
+    """Like ``in_place_of``, but values that are on a device stay there."""
     backend = tensor_backend(leaf)
     assert backend is not None
-    dtype, device, strides = backend.tensors.describe(leaf).dtype, backend.device_of(leaf), backend.tensors.strides
+    strides = backend.tensors.strides
     if isinstance(value, OnDevice) and value.backend is backend and strides(value.tensor) == strides(leaf):
-        return backend.transfers.upload(value.tensor, device, dtype)()
-    return convert_leaf(np.array(np.asarray(value), dtype=host_dtype(dtype), order="C"), backend, device)
+        return backend.transfers.upload(value.tensor, backend.device_of(leaf), backend.tensors.describe(leaf).dtype)()
+    return in_place_of(leaf, np.asarray(value))
 
 
 def _is_mask(array: Held) -> bool:

@@ -13,6 +13,7 @@ from isoeval.models.intercepting import Forward
 from isoeval.plugin_api import TensorSpec
 from isoeval.recording.held import Held
 from isoeval.recording.values import Copier
+from isoeval.tensors.leaves import shape_of
 
 
 class Call(NamedTuple):
@@ -23,16 +24,21 @@ class Call(NamedTuple):
 
 
 class Recorder:
-    """Records the order of layer calls, and the inputs and outputs of the layers in ``paths`` (all, if None)."""
+    """Records the order of layer calls, and the inputs and outputs of the layers in ``paths`` (all, if None).
+
+    ``shapes`` has the shape of the first tensor that each call gets.
+    """
 
     def __init__(self, paths: Container[str] | None, host_bytes: float = math.inf) -> None:
         self.order: list[str] = []
         self.calls: dict[str, list[Call]] = defaultdict(list)
+        self.shapes: dict[str, list[tuple[int, ...]]] = defaultdict(list)
         self._paths = paths
         self._copier = Copier(host_bytes)
 
     def __call__(self, path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         self.order.append(path)
+        self.shapes[path].append(next(filter(None, map(shape_of, (*args, *kwargs.values()))), ()))
         if self._paths is not None and path not in self._paths:
             return forward(*args, **kwargs)
         call = Call(self._copier.copies_of((args, kwargs)), {})

@@ -37,7 +37,7 @@ def report(result: Comparison, with_speed: bool = False) -> str:
         if result.float32 is not None and not result.float32.passed and field.passed and field.tolerance:
             lines_of = [f"{lines_of[0].partition('  ')[0]}  error {field.scaled_error:.1e}, which rounding could cause"]
         rows += [(name if place == 0 else "", line) for place, line in enumerate(lines_of)]
-    rows += precision_rows(result)
+    rows += [*precision_rows(result), *shape_rows(result)]
     rows += [
         (name, f"{metric_text(one)} -> {metric_text(other)}")
         for name, (one, other) in result.metrics.items()
@@ -65,6 +65,8 @@ def report(result: Comparison, with_speed: bool = False) -> str:
 
 def causes_of(result: Comparison) -> list[str]:
     """Return the reasons why a comparison fails, other than the values of its fields."""
+    if not all(result.shapes.values()):
+        return ["the two agree on the data as it is, but not on another shape that the file declares"]
     if result.float32 is None or result.passed or result.problems:
         return list(result.problems)
     if result.float32.passed and all(field.passed or not field.tolerance for field in result.fields.values()):
@@ -92,6 +94,18 @@ def precision_rows(result: Comparison) -> list[tuple[str, str]]:
         for role, error in result.rounding_errors.items()
     ]
     return [*(("" if n else "in float32", line) for n, line in enumerate(lines)), ("rounding", "; ".join(costs))]
+
+
+def shape_rows(result: Comparison) -> list[tuple[str, str]]:
+    """Return report rows on each other shape that was tried."""
+    rows = []
+    for title, own in result.shapes.items():
+        failing = [
+            f"{name}  {line}" for name, field in own.fields.items() if not field.passed for line in field_lines(field)
+        ]
+        lines = ["agrees"] if own.passed else [*own.problems, *failing[:4]]
+        rows += [("" if place else title, line) for place, line in enumerate(lines)]
+    return rows
 
 
 def _agreement(result: Comparison) -> str:

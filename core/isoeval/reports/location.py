@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from isoeval.plugin_api import Operation
 
 UNOBSERVED = "only weights and settings were compared where no call was seen"
+RANK = "it is number"
 
 _FINDINGS_SHOWN = 10
 _CODE_SHOWN = 100
@@ -20,7 +21,7 @@ _CODE_SHOWN = 100
 
 def report(result: Location) -> str:
     """Return the verdict, then a few lines for each finding."""
-    parts = "operations" if result.ranked else "layers"
+    parts = "operations" if result.ranked and any(layer.operation for layer in result.layers) else "layers"
     scope = f"{counted(result.samples, 'sample')}, {counted(len(result.layers), 'pair')} of {parts}"
     lines = [f"{'SAME' if result.passed else 'DIFFERENT'}  {result.reference} vs {result.candidate}, {scope}"]
     lines += _ranking(result) if result.ranked else _findings(result)
@@ -79,14 +80,12 @@ def _findings(result: Location) -> list[str]:
 
 
 def _ranking(result: Location) -> list[str]:
-    rows = [
-        (
-            "no pair" if layer.error is None else f"{layer.error:.1e}",
-            layer.layer or "(the model)",
-            place_of(layer.candidate_operation) if layer.candidate_operation else layer.causes[0],
-        )
-        for layer in result.layers[:_FINDINGS_SHOWN]
-    ]
+    rows = []
+    for layer in result.layers[:_FINDINGS_SHOWN]:
+        place = [place_of(layer.candidate_operation)] if layer.candidate_operation else []
+        causes = [cause for cause in layer.causes if not cause.startswith(RANK)]
+        error = "no pair" if layer.error is None else f"{layer.error:.1e}"
+        rows.append((error, layer.layer or "(the model)", ": ".join([*place, *causes[:1]])))
     return ["These lose most, each on the reference's input:", *aligned(rows)]
 
 

@@ -15,6 +15,7 @@ from isoeval.reports.comparison import (
     field_lines,
     origin_text,
     precision_rows,
+    shape_rows,
     verdict_of,
 )
 from isoeval.reports.gates import broken_rows, gate_bars, gate_lines, slice_rows
@@ -42,7 +43,9 @@ def templates() -> Any:
     environment.globals.update(
         verdict_of=verdict_of, gate_lines=gate_lines, causes_of=causes_of, precision_rows=precision_rows
     )
-    environment.globals.update(gate_bars=gate_bars, slice_rows=slice_rows, broken_rows=broken_rows)
+    environment.globals.update(
+        gate_bars=gate_bars, slice_rows=slice_rows, broken_rows=broken_rows, shape_rows=shape_rows
+    )
     return environment
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 JSON_VERSION = 1
 
-# Parts of the provenance that are there for resuming, or that have a line of their own.
+# Parts of the provenance that are there for resuming or comparing, or that have a line of their own.
 _NOT_SHOWN = (
     "speed",
     "input_stage",
@@ -20,6 +20,8 @@ _NOT_SHOWN = (
     "captured",
     "weight_digests",
     "held_weights",
+    "padded_axes",
+    "float32_check",
     "labels_that_are_inputs",
     "settings",
     "unchecked",
@@ -85,6 +87,7 @@ def comparison_json(result: Comparison) -> dict[str, Any]:
         "fields": fields,
         "gates": gates,
         "float32": None if result.float32 is None else comparison_json(result.float32),
+        "shapes": {name: comparison_json(own) for name, own in result.shapes.items()},
     }
     return {"version": JSON_VERSION, "passed": result.passed, **vars(result), **parts}
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from isoeval.base.host import Array, host_dtype
 from isoeval.base.trees import map_leaves
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import get_backend
@@ -48,3 +51,11 @@ def convert_leaf(leaf: Any, target: Backend, device: str | None) -> Any:
     if device is None or "devices" not in target.capabilities:
         return leaf
     return target.devices.move(leaf, device)
+
+
+def in_place_of(tensor: Any, values: Array) -> Any:
+    """Return a copy of some values with the framework, dtype and device of a tensor."""
+    backend = tensor_backend(tensor)
+    assert backend is not None
+    dtype = host_dtype(backend.tensors.describe(tensor).dtype)
+    return convert_leaf(np.array(values, dtype=dtype, order="C"), backend, backend.device_of(tensor))

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from isoeval.base.host import Array
-from isoeval.plugin_api import Layer
 from isoeval.recording.held import Held
-from isoeval.recording.watching import Call, Recorder
 from isoeval.weights.layouts import Layout, divisors, forms, interleaved, packings, turns_of
-from isoeval.weights.moves import Move, Slot
-from isoeval.weights.names import outer_paths
+from isoeval.weights.moves import Move
+from isoeval.weights.recurrent import recurrent_options
+from isoeval.weights.stacks import Stacks
+from isoeval.weights.units import Option, Pool, Unit, likeness
 
 # So many of the source's next layers are looked at for one with the same input, and so many are tried without.
 _AHEAD, _BLIND = 48, 4
@@ -25,96 +23,54 @@ _MOST_ASSIGNMENTS = 24
 Agree = Callable[[Held, Held], bool]
 
 
-@dataclass(frozen=True, eq=False)
-class Unit:
-    """Weights that are matched together: those of a layer, or one bare parameter of the target.
-
-    Attributes:
-        host: The module whose first call needs these weights.
-        call: That call, if the host is the weights' own layer and none of its sublayers has weights.
-    """
-
-    path: str
-    slots: tuple[Slot, ...]
-    host: str
-    call: Call | None
-
-    @property
-    def input(self) -> Held | None:
-        return None if self.call is None else next(iter(self.call.inputs.values()), None)
-
-    @property
-    def output(self) -> Held | None:
-        return None if self.call is None else next(iter(self.call.outputs.values()), None)
-
-    @property
-    def matrix(self) -> Slot | None:
-        """The weight matrix, if the unit's weights look like a linear layer's."""
-        shapes = sorted(len(slot.weight.shape) for slot in self.slots)
-        is_linear = shapes in ([2], [1, 2]) and self.slots[0].layer.kind in ("linear", "other")
-        return max(self.slots, key=lambda slot: len(slot.weight.shape)) if is_linear else None
-
-
-class Option(NamedTuple):
-    """One possible assignment: its moves, its source layers, and the target layer's expected output, if known."""
-
-    moves: tuple[Move, ...]
-    sources: tuple[Unit, ...]
-    expected: Callable[[], Held | None]
-
-
-def units_of(layers: Mapping[str, Layer], slots: Mapping[str, Slot], recorder: Recorder, split: bool) -> list[Unit]:
-    """Return a model's layers with weights, in the order in which they are needed."""
-    moments = {path: moment for moment, path in reversed(list(enumerate(recorder.order)))}
-    owners = {outer for path, layer in layers.items() if layer.weights for outer in outer_paths(path)}
-    by_layer: dict[str, list[Slot]] = {}
-    for slot in slots.values():
-        by_layer.setdefault(slot.layer.path, []).append(slot)
-    units = []
-    for path in filter(by_layer.__contains__, layers):
-        host = next(outer for outer in (path, *outer_paths(path)) if outer in moments)
-        call = recorder.calls[path][0] if path in recorder.calls and path not in owners else None
-        is_bare = split and call is None and layers[path].kind == "other"
-        groups = [[slot] for slot in by_layer[path]] if is_bare else [by_layer[path]]
-        units += [Unit(path, tuple(group), host, call) for group in groups]
-    return sorted(units, key=lambda unit: moments[unit.host])
-
-
 def options_for(
-    unit: Unit,
-    given: Held | None,
-    siblings: Sequence[Unit],
-    sources: Sequence[Unit],
-    taken: Container[str],
-    agree: Agree,
+    unit: Unit, given: Held | None, siblings: Sequence[Unit], pool: Pool, stacks: Stacks, agree: Agree
 ) -> list[Option]:
     """Return the possible weight assignments for a layer, the most likely first.
 
     ``given`` is the layer's input, and ``siblings`` are the target layers with the same input and no weights yet.
     """
-    left = (dataclasses.replace(own, slots=tuple(s for s in own.slots if s.key not in taken)) for own in sources)
-    free = [own for own in left if own.slots]
-    watched = [own for own in free if own.input is not None][:_AHEAD]
+    free = pool.near(unit.path)
+    if unit.slots[0].layer.kind == "recurrent" and (found := list(recurrent_options(unit, free))):
+        return found
+    watched = watched_among(free)
     peers = [own for own in watched if given is not None and own.input is not None and agree(own.input, given)]
-    peers.sort(key=lambda own: own.path != unit.path)
+    peers.sort(key=lambda own: -likeness(own.path, unit.path))
     found = [*(o for own in peers for o in _whole(unit, own)), *_packed(unit, siblings, peers)]
     if given is not None and not found:
         found = [option for own in watched[:_BLIND] for option in _flattened(unit, own, given, agree)]
-    if found:
-        return found
-    # Its input may be padded or unseen, and so may the source's. Layers that were as hard to watch are the likeliest.
-    free.sort(key=lambda own: (own.path != unit.path, (own.call is None) != (unit.call is None)))
-    fitting = list(itertools.islice(filter(None, (list(_whole(unit, own)) for own in free)), _BLIND))
+    return found or _blind_options(unit, siblings, free, pool, stacks)
+
+
+def watched_among(units: Iterable[Unit]) -> list[Unit]:
+    """Return the first few units whose input was seen."""
+    return list(itertools.islice((own for own in units if own.input is not None), _AHEAD))
+
+
+def _blind_options(unit: Unit, siblings: Sequence[Unit], free: list[Unit], pool: Pool, stacks: Stacks) -> list[Option]:
+    """Return the options by shape and order, for a layer whose input is padded or unseen, or whose source's is."""
+    # Layers that were as hard to watch are the likeliest.
+    free = sorted(
+        free,
+        key=lambda own: (
+            own.path != unit.path,
+            (own.call is None) != (unit.call is None),
+            -likeness(own.path, unit.path),
+        ),
+    )
+    fitting = itertools.islice(filter(None, (list(_whole(unit, own)) for own in free)), _BLIND)
     found = [option for options in fitting for option in options]
-    packed = []
     for own in [own for own in free if own.matrix and (own.call is None or unit.call is None)][:_BLIND]:
         parent = own.path.rpartition(".")[0]
         beside = [other for other in free if other.path.rpartition(".")[0] == parent][:3]
-        packed += list(_packed(unit, siblings, beside)) if own is beside[0] else []
+        if own is beside[0]:
+            found += _packed(unit, siblings, beside)
+    found += stacks.options(unit, free, pool.taken)
     # A head may use the source's embedding without being a layer there.
-    tables = [own for own in sources if own.slots[0].layer.kind == "embedding" and own.slots[0].key in taken]
-    again = [option for own in tables for option in _whole(unit, dataclasses.replace(own, call=None))]
-    return [*found, *packed, *again]
+    if unit.call is None or not any(option.expected() is not None for option in found):
+        tables = [dataclasses.replace(own, call=None) for own in pool.tables if own.slots[0].key in pool.taken]
+        found += [option for own in tables for option in _whole(unit, own)]
+    return found
 
 
 def _whole(unit: Unit, source: Unit) -> Iterator[Option]:

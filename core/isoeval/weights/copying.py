@@ -21,7 +21,9 @@ from isoeval.models.model import loaded_of
 from isoeval.models.precision import in_float32, stated_precision
 from isoeval.plugin_api import Layer
 from isoeval.recording.folders import is_recording
-from isoeval.weights.finding import Finder, Side
+from isoeval.recording.watching import Recorder
+from isoeval.weights.assigning import TOLERANCE, Assigner, Side
+from isoeval.weights.finding import find_matching
 from isoeval.weights.maps import map_of
 from isoeval.weights.moves import Slot, layers_of, slots_of
 from isoeval.weights.names import NameMap, Names
@@ -110,15 +112,18 @@ def _copy_as_found(
     with suppress(UnsupportedError):  # Rounding would hide a wrong choice.
         callees = in_float32(callees) if any(is_low(stated_precision(callee)) for callee in callees) else callees
     source, target = map(Side, callees, layers, slots)
-    finder = Finder(source, target, step, mask_of(step, DEFAULT_MASK, is_stated=False))
+    assigner = Assigner(source, target, step, mask_of(step, DEFAULT_MASK, is_stated=False))
     try:
-        trail = finder.find()
-        names = map_of(trail, *slots)
+        found = find_matching(assigner)
+        names = map_of(found.choices, *slots)
         _copy(source.slots, target.slots, names)
-        if unused := finder.without_effect(trail):
-            message = f"The data does not reach {some_quoted(unused)}, so shape and order alone have paired them."
+        if found.faults and assigner.worst_output(Recorder(()))[1] > TOLERANCE:
+            message = (
+                f"All weights were copied, but the target computes something else: {found.faults[0].text}. "
+                "To find the fault, call locate with the returned map as pairs=."
+            )
             warnings.warn(message, IsoevalWarning, stacklevel=3)
     except BaseException:
-        finder.restore()
+        assigner.restore()
         raise
     return names

@@ -107,7 +107,8 @@ def forms(source: Slot, target: Slot) -> list[Layout | None]:
 def packings(sources: Sequence[Slot], targets: Sequence[Slot]) -> Iterator[Layout | None]:
     """Yield the layouts that pack several matrices into one, split one into several, or reorder one's parts."""
     is_plain = len(sources) + len(targets) > 2 and fits(Move(tuple(sources), tuple(targets)))
-    yield from [None] * is_plain
+    if is_plain:
+        yield None
     for turn_sources, turn_targets in itertools.product(turns_of(sources[0]), turns_of(targets[0])):
         ours, theirs = (
             [slot.weight.shape[:: -1 if turn else 1] for slot in side]

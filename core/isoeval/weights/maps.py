@@ -9,7 +9,7 @@ from typing import Any
 
 from isoeval.base.errors import IsoevalWarning
 from isoeval.base.text import some_quoted
-from isoeval.weights.finding import Choice
+from isoeval.weights.assigning import Choice
 from isoeval.weights.layouts import Copies, Layout
 from isoeval.weights.moves import Move, Slot
 from isoeval.weights.names import outer_paths

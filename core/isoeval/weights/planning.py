@@ -10,6 +10,7 @@ from isoeval.base.host import Array
 from isoeval.base.text import first_few
 from isoeval.weights.moves import Misfit, Move, Slot
 from isoeval.weights.names import NameMap, Names
+from isoeval.weights.recurrent import with_second_bias
 
 _SHOWN = 8
 
@@ -26,7 +27,9 @@ def plan_moves(sources: Mapping[str, Slot], targets: Mapping[str, Slot], names: 
             left_out.add(slot.identity)
         elif all(found) and all(name in sources for name in entry.sources):
             parts = tuple(sources[name] for name in entry.sources)
-            moves[entry[:2]] = Move(parts, tuple(filter(None, found)), entry.function)
+            moves[entry[:2]] = with_second_bias(
+                Move(parts, tuple(filter(None, found)), entry.function), sources, targets
+            )
     unused = set(mapping.unused())
     dropped = NameMap({key: None for key, entry in mapping.entries.items() if not entry.targets}, "names")
     spare = {slot.identity for key, slot in targets.items() if not dropped.resolve(key).targets}

@@ -1,0 +1,231 @@
+"""Telling a fault from rounding, by running modules again in a higher precision."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from isoeval.base.closeness import PRECISIONS, coarsest, is_low, limit_for
+from isoeval.base.errors import is_system_failure
+from isoeval.base.text import counted, first_line
+from isoeval.comparison.criteria import Criteria
+from isoeval.comparison.live import LiveSides, Samples, worst_samples
+from isoeval.comparison.results import Comparison
+from isoeval.comparison.sides import ROLES, Side
+from isoeval.comparison.stored import judge_stored
+from isoeval.comparison.verdict import judge
+from isoeval.evaluation.rerunning import Rerun, run_together, run_with_rounding
+from isoeval.evaluation.run import Run
+from isoeval.models.live import LiveCallee
+from isoeval.models.precision import FULL, in_float32, in_float64, observed_precision, with_rounding
+from isoeval.models.routing import Routes
+
+REFERENCE, CANDIDATE = ROLES
+# Rounding each layer's output shows about half the cost of a precision, in which layers also round within.
+_SIMULATED_FACTOR = 2
+
+# How far rounding moves each output, by field.
+Noise = dict[str, float]
+
+
+class _Float32Check(NamedTuple):
+    """Two modules in float32 on some samples, the reference's noise on those, and each side's largest."""
+
+    comparison: Comparison
+    noise: Noise
+    costs: dict[str, float]
+
+
+def judge_models(live: LiveSides, criteria: Criteria, check_float32: bool) -> tuple[Comparison, Criteria]:
+    """Compare two sides of which some are models. Return the result, and the criteria with the measured limits."""
+    modules, precisions = live.modules, {role: side.precision for role, side in live.sides.items()}
+    are_checked = check_float32 and len(modules) == 2
+    if not (are_checked and any(map(is_low, precisions.values()))):
+        result = (judge_stored if check_float32 else judge)(live.sides[REFERENCE], live.sides[CANDIDATE], criteria)
+        if not _fails_by_degree(result) or REFERENCE not in modules:
+            return result, criteria
+        precisions.update(_observed_precisions(live) if check_float32 else {})
+    precision = coarsest(*precisions.values())
+    if are_checked and is_low(precision):
+        result, criteria = _judge_with_float32(live, criteria, precisions)
+    elif noise := _noise_of_worst(live, result, precisions, criteria):
+        limits = {name: limit_for(error, precision) for name, error in noise.items()}
+        criteria = dataclasses.replace(criteria, precision=precision, measured=limits)
+        result = dataclasses.replace(_judge(live, criteria), float32=result.float32)
+    if len(modules) == 2 and _fails_by_degree(result):
+        result = _judge_on_same_routes(live, result, criteria, precision)
+    widest = max(criteria.measured.values(), default=0)
+    if result.passed and widest > PRECISIONS[precision].tolerance:
+        result = _with_note(
+            result, f"the limit is {widest:.1e}, since rounding to {precision} moves the reference so much"
+        )
+    return result, criteria
+
+
+def largest_errors(result: Comparison) -> dict[str, float]:
+    """Return each field's largest error, whether or not it fails."""
+    return {name: max([own.scaled_error, *own.worst_errors]) for name, own in result.fields.items()}
+
+
+def most_different(live: LiveSides, criteria: Criteria, result: Comparison) -> list[int]:
+    """Return the samples that differ most, whether or not they fail."""
+    strict = dict.fromkeys(result.fields, PRECISIONS["float64"].rounding)
+    return worst_samples(_judge(live, dataclasses.replace(criteria, tolerance=None, measured=strict)))
+
+
+def _judge_with_float32(
+    live: LiveSides, criteria: Criteria, precisions: Mapping[str, str]
+) -> tuple[Comparison, Criteria]:
+    """Compare two modules in float32 on the first samples and the worst, and then as they ran within their noise."""
+    precision = coarsest(*precisions.values())
+    criteria = dataclasses.replace(criteria, precision=precision, is_checked_in_float32=True)
+    try:
+        checks = [_check_in_float32(live, live.few, precisions, criteria)]
+        # Some samples are far more sensitive to rounding than the first ones, and some faults show only on a few.
+        has_more = checks[0].comparison and len(live.sides[REFERENCE].run) > checks[0].comparison.samples
+        if has_more and (worst := most_different(live, criteria, checks[0].comparison)):
+            checks.append(_check_in_float32(live, worst, precisions, criteria))
+    except Exception as cause:  # Whatever the models' own code raises.
+        return without_float32(_judge(live, criteria), criteria, cause), criteria
+    noise = _largest(*(check.noise for check in checks))
+    criteria = dataclasses.replace(criteria, measured={name: limit_for(own, precision) for name, own in noise.items()})
+    result = dataclasses.replace(
+        _judge(live, criteria),
+        precisions=dict(precisions),
+        float32=next((check.comparison for check in checks if not check.comparison), checks[0].comparison),
+        rounding_errors=_largest(*(check.costs for check in checks)),
+    )
+    return result, criteria
+
+
+def without_float32(result: Comparison, criteria: Criteria, cause: Exception) -> Comparison:
+    """Fail a result whose float32 check could not be made, unless its outputs are too close to need one."""
+    if max(largest_errors(result).values(), default=0) <= PRECISIONS[FULL].tolerance:
+        return result
+    fix = "Give a smaller batch_size=, or" if is_system_failure(cause) else "To go without that check,"
+    problem = (
+        f"the two could not be run in float32, so a fault may hide in {criteria.precision}'s rounding: "
+        f"{first_line(cause).rstrip('.')}. {fix} pass check_float32=False or --no-check-float32"
+    )
+    return dataclasses.replace(result, problems=(*result.problems, problem))
+
+
+def _check_in_float32(
+    live: LiveSides, samples: Samples, precisions: Mapping[str, str], criteria: Criteria
+) -> _Float32Check:
+    reruns, modules, strict = live.reruns(samples), live.modules, criteria.in_float32()
+    widened = dict(zip(ROLES, in_float32([modules[role] for role in ROLES]), strict=True))
+    exact = {role: reruns[role].of(widened[role]).run() for role in ROLES}
+    sides = [live.side(role, exact[role]) for role in ROLES]
+    comparison = judge(sides[0], sides[1], strict)
+    if _fails_by_degree(comparison):
+        noise = _float32_noise(reruns[REFERENCE], in_float32([modules[REFERENCE]])[0], modules[REFERENCE], criteria)
+        limits = {name: limit_for(error, FULL) for name, error in noise.items()}
+        comparison = judge(sides[0], sides[1], dataclasses.replace(strict, measured=limits))
+    own = {
+        role: _distance(reruns[role], modules[role], widened[role], exact[role], criteria)
+        for role in ROLES
+        if is_low(precisions[role])
+    }
+    simulated = _simulated_noise(reruns[REFERENCE], [modules[role] for role in ROLES], precisions, criteria)
+    costs = {role: max(errors.values(), default=0.0) for role, errors in own.items()}
+    return _Float32Check(comparison, _largest(own.get(REFERENCE, {}), simulated), costs)
+
+
+def _noise_of_worst(live: LiveSides, result: Comparison, precisions: Mapping[str, str], criteria: Criteria) -> Noise:
+    """Return the reference's noise on the samples that fail worst, or none if it cannot be measured."""
+    module, precision = live.modules[REFERENCE], coarsest(*precisions.values())
+    criteria = dataclasses.replace(criteria, precision=precision)
+    # No measurement can excuse more than the widest limit.
+    if max(largest_errors(result).values()) > limit_for(math.inf, precision):
+        return {}
+    rerun = live.reruns(worst_samples(result))[REFERENCE]
+    if not is_low(precision):
+        return _float32_noise(rerun, module, module, criteria)
+    with suppress(Exception):  # Whatever the model's own code raises. The comparison then fails as it did.
+        own = _distance(rerun, module, in_float32([module])[0], None, criteria) if is_low(precisions[REFERENCE]) else {}
+        return _largest(own, _simulated_noise(rerun, [module], precisions, criteria))
+    return {}
+
+
+def _float32_noise(rerun: Rerun, single: LiveCallee, module: LiveCallee, criteria: Criteria) -> Noise:
+    """Return the distance of ``single``, which computes in float32, from its module in float64."""
+    with suppress(Exception):  # The backend or the model may lack float64. The comparison then fails as it did.
+        return _distance(rerun, single, in_float64(module), None, dataclasses.replace(criteria, precision=FULL))
+    return {}
+
+
+def _simulated_noise(
+    rerun: Rerun, modules: list[LiveCallee], precisions: Mapping[str, str], criteria: Criteria
+) -> Noise:
+    """Return what rounding to the coarser precision does to the first module, and to its weights if they are finer."""
+    precision = str(criteria.precision)
+    is_coarsest = precisions[REFERENCE] == precision
+    start = in_float32(modules)[0] if is_coarsest else modules[0]
+    errors = _distance(rerun, with_rounding(modules, precision), start, None, criteria)
+    return errors if is_coarsest else {name: _SIMULATED_FACTOR * error for name, error in errors.items()}
+
+
+def _distance(rerun: Rerun, coarse: LiveCallee, fine: LiveCallee, known: Run | None, criteria: Criteria) -> Noise:
+    """Return the error of each floating-point output between two forms of one model."""
+    one, other = run_with_rounding(rerun, coarse, fine, known, str(criteria.precision))
+    own = Criteria(None, None, True, False, criteria.mask, precision=criteria.precision, is_checked_in_float32=True)
+    result = judge(Side("", one), Side("", other), own)
+    return {name: e for name, e in largest_errors(result).items() if result.fields[name].tolerance and math.isfinite(e)}
+
+
+def _judge_on_same_routes(live: LiveSides, result: Comparison, criteria: Criteria, precision: str) -> Comparison:
+    """Compare all samples again, with the candidate taking the reference's routes at near ties, if there are any."""
+    modules, routes = live.modules, Routes(precision)
+    leader = routes.leader(modules[REFERENCE])
+    with suppress(Exception):  # Whatever a model makes of being watched. The comparison then fails as it did.
+        live.reruns(1)[REFERENCE].of(leader).run()
+        if not routes.exist:
+            return result
+        reruns, unled = live.reruns(None), Routes(precision).follower(modules[CANDIDATE])
+        followers = [reruns[CANDIDATE].of(own) for own in (routes.follower(modules[CANDIDATE]), unled)]
+        runs = run_together([reruns[REFERENCE].of(leader), *followers])
+        ours, theirs, watched = (live.side(role, run) for role, run in zip((*ROLES, CANDIDATE), runs, strict=True))
+        # Being watched must not have repaired the candidate, as it would by turning a faulty compiler off.
+        itself = Criteria(None, None, True, False, criteria.mask, precision=precision, is_checked_in_float32=True)
+        limits = {own.candidate_name: own.tolerance for own in result.fields.values()}
+        if routes.flips and judge(live.sides[CANDIDATE], watched, dataclasses.replace(itself, tolerance=limits)):
+            note = (
+                f"{counted(routes.flips, 'routing decision')} flipped on a near tie, "
+                "so the candidate was compared on the reference's routes"
+            )
+            return _with_note(dataclasses.replace(result, fields=judge(ours, theirs, criteria).fields), note)
+    return result
+
+
+def _observed_precisions(live: LiveSides) -> dict[str, str]:
+    """Return the precisions that the modules' layers give, which shows an autocast in a model's own code."""
+    with suppress(Exception):  # Whatever a model makes of being watched.
+        steps = {role: next(iter(rerun.steps)) for role, rerun in live.reruns(2).items()}
+        return {
+            role: coarsest(live.sides[role].precision, observed_precision(module, steps[role].args, steps[role].kwargs))
+            for role, module in live.modules.items()
+        }
+    return {}
+
+
+def _fails_by_degree(result: Comparison) -> bool:
+    """Return whether a comparison fails only for floats that are too far apart, as rounding could make them."""
+    failing = [own for own in result.fields.values() if not own.passed]
+    are_near = all(own.tolerance and not own.problems and math.isfinite(own.worst_errors[0]) for own in failing)
+    return bool(failing) and are_near and not result.problems and (result.float32 is None or result.float32.passed)
+
+
+def _judge(live: LiveSides, criteria: Criteria) -> Comparison:
+    return judge(live.sides[REFERENCE], live.sides[CANDIDATE], criteria)
+
+
+def _largest(*errors: Mapping[str, float]) -> dict[str, float]:
+    return {name: max(own.get(name, 0.0) for own in errors) for each in errors for name in each}
+
+
+def _with_note(result: Comparison, note: str) -> Comparison:
+    return dataclasses.replace(result, notes=(*result.notes, note))

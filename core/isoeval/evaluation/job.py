@@ -1,0 +1,41 @@
+"""What one evaluation computes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from isoeval.data.options import DataOptions
+from isoeval.evaluation.forward import Postprocess
+from isoeval.metrics.definitions import Metric
+from isoeval.models.loaded import LoadedModel
+from isoeval.ranks.group import Group
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A model, its data and the options of ``evaluate``.
+
+    Attributes:
+        outputs: Maps the names to store to the model's outputs.
+        mask: The input to store as the padding mask, in place of ``attention_mask``.
+        with_extras: Whether to store what has no rows of its own too: the tensors in a cache, and a batch's numbers.
+        checks_float32: Whether a module of low precision stores a float32 check.
+        probes_padding: Whether to store which outputs the padding affects.
+    """
+
+    model: LoadedModel
+    data: Any
+    options: DataOptions
+    ranks: Group
+    metrics: Mapping[str, Metric]
+    outputs: Mapping[str, str | int] | None
+    stores_outputs: bool
+    postprocess: Postprocess | None
+    progress: bool | None
+    overlap: bool | None
+    mask: str | None = None
+    with_extras: bool = False
+    checks_float32: bool = True
+    probes_padding: bool = True
