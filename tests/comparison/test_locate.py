@@ -218,8 +218,8 @@ def test_the_failure_of_assert_same_names_the_layer(framework):
         (lambda self, x: {"q": -self.fc(x), "p": self.fc(x)}, "No layer differs"),
         (lambda self, x: (self.fc(x), -self.fc(x)), "No layer differs"),
         (lambda self, x: {"q": self.fc(x), "p": -self.fc(x)}, "in its own code"),
-        (lambda self, x: {"p": self.fc(x)}, "it returns 'p', and the reference 'p', 'q'"),
-        (lambda self, x: None, "it returns no tensor"),
+        (lambda self, x: {"p": self.fc(x)}, "only the reference has 'outputs/q'"),
+        (lambda self, x: None, "the candidate returns no tensor"),
     ],
 )
 def test_outputs_pair_by_key_and_none_may_be_missing(framework, forward, words):
@@ -302,10 +302,11 @@ def test_assert_same_finds_the_layer_on_data_with_an_index_and_with_preprocess()
     assert isoeval.locate(one, one, data, preprocess=lengths, limit=9).samples == 9
 
 
-@pytest.mark.parametrize(("room", "size"), [(2**30, 8), (600, 2), (0, 1)])
+@pytest.mark.parametrize(("room", "size"), [(2**30, 8), (400, 2), (0, 1)])
 def test_batches_shrink_until_their_tensors_fit(monkeypatch, room, size):
     monkeypatch.setattr(import_module("isoeval.recording.batches"), "HOST_BYTES", room)
     port = classifier("torch")
     port[3].bias.data += 1
-    found = locate(classifier("torch"), port, X)
-    assert (named(found), found.samples) == (["3"], size)
+    sizes = []
+    port[3].register_forward_hook(lambda layer, args, output: sizes.append(len(output)))
+    assert (named(locate(classifier("torch"), port, X)), sizes[-1]) == (["3"], size)

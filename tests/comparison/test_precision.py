@@ -86,11 +86,10 @@ def test_a_small_fault_is_located_and_without_the_check_the_blind_spot_is_said()
     with pytest.raises(isoeval.MismatchError, match=r"gain 1\.0 vs 1\.004"):
         isoeval.assert_same(reference, candidate, data=X)
     runs = [isoeval.evaluate(net, X, postprocess=lambda out, _: out.float()) for net in (reference, candidate)]
-    for result in (compare(*runs), compare(reference, candidate, data=X, check_float32=False)):
-        assert (result.passed, "bfloat16 hides a fault that moves the outputs by under 5%" in str(result)) == (
-            True,
-            True,
-        )
+    assert not compare(*runs).float32
+    for result in (compare(*runs, check_float32=False), compare(reference, candidate, data=X, check_float32=False)):
+        assert result, result
+        assert "bfloat16 hides a fault that moves the outputs by under 5%" in str(result)
 
 
 class BrokenKernel(nn.Module):

@@ -103,7 +103,7 @@ def test_recurrent_layers_have_gradients():
     original, port = torch.nn.LSTM(8, 5, 2, batch_first=True), paddle.nn.LSTM(8, 5, 2)
     isoeval.copy_weights(original, port)
     found = isoeval.locate(original, port, X[:, 0], backward=True)
-    assert (found.passed, found.notes[-1]) == (True, "the gradients were compared on the first batch")
+    assert (found.passed, found.notes[-1]) == (True, "the gradients were compared on the samples that were searched")
 
 
 @pytest.mark.slow
@@ -137,7 +137,10 @@ def test_right_training_passes_and_changes_neither_model(optimizer):
     before = [isoeval.fingerprint(dict(model.state_dict())) for model in both]
     result = trained(both, optimizer=optimizer, steps=5)
     assert result, result
-    assert (len(result.losses), result.notes, result.losses[4][1] < result.losses[0][1]) == (5, (), True)
+    assert (len(result.losses), result.losses[4][1] < result.losses[0][1]) == (5, True)
+    assert [note.partition(":")[0] for note in result.notes] == [
+        "the batch norms' running variances drift apart in training"
+    ]
     assert [isoeval.fingerprint(dict(model.state_dict())) for model in both] == before
 
 

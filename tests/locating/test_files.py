@@ -101,7 +101,8 @@ def test_a_float16_file_passes_and_is_ranked(tmp_path):
 
     source = exported(net(), tmp_path / "fp32.onnx")
     onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), tmp_path / "fp16.onnx")
-    found = isoeval.locate(source, tmp_path / "fp16.onnx", X)
+    assert "computes in float16 behind its float32 outputs" in str(isoeval.locate(source, tmp_path / "fp16.onnx", X))
+    found = isoeval.locate(source, tmp_path / "fp16.onnx", X, tolerance="float16")
     assert (found.passed, found.ranked) == (True, True)
     assert 1e-4 < found.layers[0].error < 1e-2
 

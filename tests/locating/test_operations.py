@@ -160,7 +160,7 @@ def test_outputs_that_are_text_are_compared():
     other = Naming()
     assert isoeval.locate(Naming(), other, X)
     other.names = "xyz"
-    assert "its output 'output_0' is" in isoeval.locate(Naming(), other, X).findings[0].causes[0]
+    assert "its output 'output' is" in isoeval.locate(Naming(), other, X).findings[0].causes[0]
 
 
 def test_the_page_has_the_lines_first_and_is_open_down_to_the_finding():

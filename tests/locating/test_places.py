@@ -35,12 +35,13 @@ def stored(request, tmp_path):
     return store
 
 
-def test_a_layers_fault_is_named_though_a_later_layer_hides_it(stored):
+def test_a_fault_that_a_later_layer_hides_is_named_only_by_its_setting(stored):
     right = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.LayerNorm(8, 1e-12))
     nn.init.uniform_(right[2].weight)
     wrong = copy.deepcopy(right)
     wrong[1].eps = 1e-2
-    assert [found.layer for found in isoeval.locate(right, stored(wrong), X).findings] == ["1"]
+    path = stored(wrong)
+    assert [found.layer for found in isoeval.locate(right, path, X).findings] == ([] if path.is_file() else ["1"])
 
 
 def test_a_step_between_two_layers_is_their_parents(stored):
@@ -53,10 +54,11 @@ def test_swapped_outputs_are_called_so(stored):
     assert (found.first, "swapped" in str(found), "weight" in str(found)) == ("", True, False)
 
 
-def test_a_missing_output_fails_a_recording_and_is_noted_for_a_file(stored):
+def test_a_missing_output_fails_unless_it_is_left_out(stored):
     path = stored(Two(lambda s, x: (s.a(x),)))
-    found = isoeval.locate(Two(lambda s, x: (s.a(x), s.b(x))), path, X)
-    assert (found.passed, "1 output of only one side" in str(found)) == (path.is_file(), path.is_file())
+    whole = Two(lambda s, x: (s.a(x), s.b(x)))
+    assert "only the reference has" in str(isoeval.locate(whole, path, X).findings[0].causes)
+    assert isoeval.locate(whole, path, X, fields={"output_1": None})
 
 
 def test_two_faults_on_one_line_are_both_shown(stored):
@@ -92,7 +94,7 @@ def test_an_archive_from_another_recording_is_refused(tmp_path, name):
     ("layer", "other", "words"),
     [
         (nn.Dropout(), nn.Identity(), "dropout vs identity"),
-        (nn.Dropout(), nn.Dropout1d(), "dropout vs dropout1d"),
+        (nn.Dropout(), nn.Dropout1d(), "axes that share a mask 0 vs 1"),
         (nn.BatchNorm1d(8), nn.BatchNorm1d(8, momentum=None), "cumulative average"),
     ],
 )
@@ -112,7 +114,7 @@ def test_a_fused_layer_leaves_the_blame_where_it_belongs():
     result = isoeval.compare_training(apart, fused, data, loss=losses, optimizer=optimizers)
     assert [finding.stage for finding in result.findings] == ["optimizer"]
     fused.ab.requires_grad_(False)
-    assert "ab.weight is frozen in the candidate" in str(isoeval.locate(apart, fused, X, backward=True))
+    assert [own.layer for own in isoeval.locate(apart, fused, X, backward=True).findings] == ["a", "b"]
 
 
 def test_a_loss_of_the_other_framework_is_refused():

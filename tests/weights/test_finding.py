@@ -102,13 +102,12 @@ def test_a_square_bare_head_is_found_or_given_a_function(turned):
         copy_weights(source, target, names={"0": "body", "2.weight": "table"})
 
 
-def test_a_wrong_port_is_left_as_it_was_and_the_error_says_how_far_it_got():
+def test_a_wrong_port_gets_its_weights_so_that_its_fault_can_be_located():
     source, target = blocks("apart"), blocks("fused")
     target[1].scale = 0.6
-    before = isoeval.fingerprint(target.state_dict())
-    with pytest.raises(ModelError, match=r"3 of the target's 4 layers .* '1\.out' gets an input that no layer"):
-        copy_weights(source, target, names="auto", data=X)
-    assert isoeval.fingerprint(target.state_dict()) == before
+    with pytest.warns(isoeval.IsoevalWarning, match=r"computes something else: '1\.out' gets another input"):
+        names = copy_weights(source, target, names="auto", data=X)
+    assert [finding.layer for finding in isoeval.locate(source, target, X, pairs=names).findings] == ["1"]
 
 
 def test_other_names_give_one_screen_that_suggests_auto():

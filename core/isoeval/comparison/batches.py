@@ -28,6 +28,8 @@ from isoeval.tensors.leaves import host_array
 def compare_results(expected: Any, result: Any, mask: Array | None, criteria: Criteria) -> Comparison:
     """Compare two results of any form. ``mask`` applies to the tensors that have an axis beside the positions'."""
     (ours, our_extras), (theirs, their_extras) = (_values_of(own, mask) for own in (expected, result))
+    if not (ours and theirs):
+        return Comparison(*ROLES, 0, "not checked", (f"the {ROLES[bool(ours)]} returns no tensor",))
     lengths = {np.shape(value)[:1] for value in (*ours.values(), *theirs.values())}
     has_rows = len(lengths) == 1 and lengths.isdisjoint({(), (0,)})
     sides = [_side(*own, has_rows) for own in ((ROLES[0], ours, our_extras), (ROLES[1], theirs, their_extras))]

@@ -57,11 +57,11 @@ def compare_fields(
 def _compare(readers: Sequence[FieldReader], index: Array, limit: Limit, criteria: Criteria) -> FieldComparison:
     one, other = readers
     found = compare_field(one, other, index, limit.tolerance, limit.precision, criteria.equal_nan or one.flat)
-    rounding = PRECISIONS[limit.precision].rounding
+    bias = PRECISIONS[limit.precision].tolerance / 2
     is_blind = is_low(limit.precision) and not limit.is_stated and not criteria.is_checked_in_float32
-    if is_blind and found.passed and found.scaled_error > rounding:
+    if is_blind and found.passed and found.scaled_error > bias / 2:
         factor = common_factor(one, other, index)
-        if factor is not None and abs(factor - 1) > rounding:
+        if factor is not None and abs(factor - 1) > bias:
             problem = f"the candidate is about {factor:.3g} times the reference, and rounding has no such bias"
             return dataclasses.replace(found, failing=len(index), worst=tuple(index[:3].tolist()), problems=(problem,))
     return found

@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from isoeval.base.errors import UnsupportedError
 from isoeval.base.host import Array, as_numbers, dtype_name, is_float
 from isoeval.base.masks import fitting_axes, real_part
 from isoeval.base.scales import Scale
+from isoeval.base.trees import flatten
 from isoeval.data.padding import as_mask
 from isoeval.data.schema import Schema, Step
 from isoeval.data.steps import padding_of, rows_of, with_inputs
@@ -28,6 +30,8 @@ from isoeval.evaluation.run import Run
 from isoeval.models.live import LiveCallee, as_module
 from isoeval.models.precision import in_float32, recorded_precision
 from isoeval.store.sections import MASK_FIELD, OWN_SECTION, Sections
+from isoeval.tensors.fingerprint import fingerprint
+from isoeval.tensors.leaves import host_array
 
 PADDING, FLOAT32_CHECK = "padded_axes", "float32_check"
 
@@ -87,19 +91,8 @@ def padded_axes(rerun: Rerun, step: Step, mask: Array) -> dict[str, int | None]:
 
     Return the axis of positions for each output that has the mask's shape, or None if padding does not affect it.
     """
-    random = np.random.default_rng(0)
-
-    def with_other_padding(array: Array) -> Array:
-        if array.shape[: mask.ndim] != mask.shape or as_mask(array) is not None:
-            return array
-        changed, real = array.copy(), array[mask]
-        changed[~mask] = real[random.integers(len(real), size=np.count_nonzero(~mask))]
-        changes.append(not np.array_equal(changed, array))
-        return changed
-
-    changes: list[bool] = []
-    other = with_inputs(step, with_other_padding)
-    if not any(changes):
+    other = with_inputs(step, partial(_with_other_padding, mask))
+    if fingerprint((other.args, other.kwargs)) == fingerprint((step.args, step.kwargs)):
         return {}
     before, after = (rerun.on([own]).run() for own in (step, other))
     masks, found = before.read(f"{OWN_SECTION}/{MASK_FIELD}", before.index), dict[str, int | None]()
@@ -108,9 +101,21 @@ def padded_axes(rerun: Rerun, step: Step, mask: Array) -> dict[str, int | None]:
         if isinstance(one, np.ndarray) and (axes := fitting_axes(one.shape[1:], mask.shape[1:])):
             moved = _moved(one, other_values)
             affected = [axis for axis in axes if _is_affected(one, moved, ~np.asarray(masks), axis)]
+            affected = [] if _repeats_tokens(one[np.argsort(np.argsort(step.indices))], step, mask) else affected
             # Of several axes, the right one has no real position that moves.
             found[name] = min(affected, key=lambda axis: _at(moved, np.asarray(masks), axis).mean(), default=None)
     return found
+
+
+def _with_other_padding(mask: Array, array: Array) -> Array:
+    """Put other values in an input's padded positions. They are from its real ones, so the model takes them."""
+    if array.shape[: mask.ndim] != mask.shape or as_mask(array) is not None:
+        return array
+    changed, real, random = array.copy(), array[mask], np.random.default_rng(0)
+    for _ in range(8):  # A value may be drawn for its own place.
+        same = ~mask & (changed == array).reshape(*mask.shape, -1).all(axis=-1)
+        changed[same] = real[random.integers(len(real), size=np.count_nonzero(same))]
+    return changed
 
 
 def _may_fit(kind: Field, mask: Array) -> bool:
@@ -123,8 +128,9 @@ def _moved(before: Array, after: Any) -> Array:
     if not is_float(name := dtype_name(before.dtype)):
         return np.asarray(before != after)
     a, b = as_numbers(before), as_numbers(after)
-    scale = np.abs(a).max(where=np.isfinite(a), initial=0)
-    return np.asarray(~np.isclose(a, b, 0, PRECISIONS[name].tolerance / 5 * scale, equal_nan=True))
+    scale = np.median(np.abs(np.nan_to_num(a, posinf=0, neginf=0)))
+    share = PRECISIONS[name].tolerance / 5
+    return np.asarray(~np.isclose(a, b, share, share * scale, equal_nan=True))
 
 
 def _is_affected(values: Array, moved: Array, padded: Array, axis: int) -> bool:
@@ -132,7 +138,18 @@ def _is_affected(values: Array, moved: Array, padded: Array, axis: int) -> bool:
     lines = as_numbers(_at(values, padded, axis))
     # One sample's positions may hold one value of its own, such as its mean.
     is_shared = np.count_nonzero(padded.reshape(len(padded), -1).any(axis=1)) > 1 or not np.nan_to_num(lines).any()
-    return bool(_at(moved, padded, axis).any() or (is_shared and np.allclose(lines, lines[:1], equal_nan=True)))
+    follow = _at(moved, padded, axis).reshape(len(lines), -1).any(axis=1)
+    # A position's class, and one number in low precision, may stay as they are by chance.
+    has_moved = follow.all() or (follow.any() and lines.ndim == 1)
+    return bool(has_moved or (is_shared and np.allclose(lines, lines[:1], equal_nan=True)))
+
+
+def _repeats_tokens(output: Array, step: Step, mask: Array) -> bool:
+    """Return whether an output hands an input's padded tokens on, as generated text does. They are a result then."""
+    inputs = (host_array(leaf) for leaf in flatten((step.args, step.kwargs))[0])
+    tokens = [own for own in inputs if own is not None and own.shape == mask.shape and as_mask(own) is None]
+    is_alike = output.shape == mask.shape and output.dtype.kind in "iu"
+    return is_alike and any(np.array_equal(own[~mask], output[~mask]) for own in tokens)
 
 
 def _at(values: Array, places: Array, axis: int) -> Array:

@@ -221,7 +221,8 @@ class LayerSearch:
             path
             for path in self._pairs
             # The projections of an attention layer that ran are checked by its output. Dropout does nothing here.
-            if path not in seen
+            if path
+            and path not in seen
             and "dropout" not in layers[path].operation
             and not any(p in seen and p in layers and layers[p].kind == "attention" for p in outer_paths(path))
         }

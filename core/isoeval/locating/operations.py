@@ -81,11 +81,12 @@ def search_graphs(sides: Sequence[Side], source: Taking, case: Case) -> Findings
         if not side.shows_operations
     ]
     faults, live = found.faults, 1 if reruns[1] else 0
-    if case.agree and (found.is_lossy or not any(reruns)):
-        faults = []  # Errors add up from one pair to the next, so a small one says nothing.
-    elif case.agree:
+    if case.agree:
         error_without = partial(_error_without, (one, other), live, reruns[live], case)
-        faults = reaching_outputs(faults, error_without, case, sides[0].module if source is sides[0] else None)
+        # Without a replay, and amid rounding, errors add up from one pair to the next, so a small one says nothing.
+        suspects = faults if any(reruns) and not found.is_lossy else []
+        harmful = reaching_outputs(suspects, error_without, case, sides[0].module if source is sides[0] else None)
+        faults = [own for own in faults if describer.settings(*own[:2]) or any(own is kept for kept in harmful)]
     elif faults and not any(reruns):
         faults = faults[:1]
         notes.append("two recordings cannot be run again, so only the first fault is named")
@@ -139,7 +140,7 @@ class _Describer:
 
     def finding(self, fault: Fault, tolerance: float) -> LayerComparison:
         ends = fault.ends or fault[:2]
-        stated = [*self._settings(*fault[:2]), *self._weights(*fault[:2]), *self._settings(*ends)]
+        stated = [*self.settings(*fault[:2]), *self._weights(*fault[:2]), *self.settings(*ends)]
         causes = tuple(dict.fromkeys([*stated, *fault.causes])) or ("it computes something else",)
         (path, partner), other = _paths_of(fault), fault.candidate
         if fault.patterns == SWAPPED:
@@ -155,7 +156,7 @@ class _Describer:
             path, partner = _paths_of(pair)
             known = layers.get(path)
             if path not in blamed and (known is None or known.passed):
-                causes = tuple(self._settings(*pair[:2]))
+                causes = tuple(self.settings(*pair[:2]))
                 if known is None or causes or (pair.error or 0) > (known.error or 0):
                     layers[path] = LayerComparison(path, partner, pair.error, found.tolerance, causes)
         return list(layers.values())
@@ -165,7 +166,8 @@ class _Describer:
         are_alike = ours and theirs and ours.kind == theirs.kind and (ours.kind != "other" or bool(settings_of(ours)))
         return (ours, theirs) if ours and theirs and are_alike else None
 
-    def _settings(self, one: Operation, other: Operation) -> list[str]:
+    def settings(self, one: Operation, other: Operation) -> list[str]:
+        """Describe the settings in which two operations' layers differ."""
         layers = self._layers_of(one, other)
         if layers is None:
             return []

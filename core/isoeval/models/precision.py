@@ -69,7 +69,7 @@ def in_float32(callees: Sequence[LiveCallee]) -> list[LiveCallee]:
 
 
 def in_float64(callee: LiveCallee) -> LiveCallee:
-    """Return a module set to compute in float64, on the inputs that it gets otherwise."""
+    """Return a module set to compute in float64, on the inputs that it gets in float32."""
     backend, layers = callee.backend, callee.backend.modules.layers(callee.module)
 
     def widened(leaf: Any) -> Any:
@@ -80,7 +80,7 @@ def in_float64(callee: LiveCallee) -> LiveCallee:
         with attributes_kept(layers), intercepting(callee, (), None), backend.precision.in_float64(callee.module):
             return callee.function(*map_leaves(widened, args), **map_leaves(widened, kwargs))
 
-    return callee.with_function(call)
+    return (in_float32([callee])[0] if is_low(stated_precision(callee)) else callee).with_function(call)
 
 
 def with_rounding(callees: Sequence[LiveCallee], precision: str) -> LiveCallee:
