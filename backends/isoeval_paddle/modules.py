@@ -168,9 +168,10 @@ class PaddleModules(Modules):
     ) -> Reproducer:
         class Part(paddle.nn.Layer):  # type: ignore[misc]
             def forward(self, *tensors: Any) -> Any:
-                return function(*tensors)
+                return traced(*tensors)
 
-        part = Part()
+        # Converting the function's code would replace the forward of the user's layers.
+        part, traced = Part(), paddle.jit.not_to_static(function)
         part.add_sublayer("layer", module)
         specs = [paddle.static.InputSpec(array.shape, array.dtype.name) for array in inputs.values()]
         with tempfile.TemporaryDirectory(prefix="isoeval-") as folder:

@@ -94,3 +94,70 @@ class Generator(Translator):
 def test_a_mask_that_fits_by_chance_hides_nothing(check):
     assert not check(Translator(0), Translator(1), {"input_ids": IDS, "attention_mask": MASK, "decoder_input_ids": IDS})
     assert not check(Generator(0), Generator(1), {"input_ids": IDS, "attention_mask": MASK * (np.arange(7) > 0)})
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, values, attention_mask):
+        return self.function(values, attention_mask.bool())
+
+
+def stored(one, other, data):
+    return compare(isoeval.evaluate(one, data), isoeval.evaluate(other, data))
+
+
+def mean_of(values, real):
+    return (values * real).sum(1, keepdim=True) / real.sum(1, keepdim=True)
+
+
+def scores_of(values, real):
+    return mean_of(values, real) * torch.arange(1, 8)
+
+
+VALUES = {"values": IDS.astype("float32"), "attention_mask": MASK}
+CHECKS = [lambda a, b, data: compare(a, b, data=data), locate, stored]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(scores_of, id="as many classes as positions"),
+        pytest.param(lambda v, real: scores_of(v, real)[..., None].expand(-1, -1, 3), id="as many queries"),
+        pytest.param(lambda v, real: torch.where(real, v, mean_of(v, real)), id="filling in what is missing"),
+    ],
+)
+def test_what_the_padding_does_not_affect_is_compared_whole(check, function):
+    def faulty(values, real):
+        right = function(values, real)
+        return right + (~real).reshape(*real.shape, *[1] * (right.ndim - 2))
+
+    assert check(Calling(function), Calling(function), VALUES)
+    assert not check(Calling(function), Calling(faulty), VALUES)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_axis_of_positions_is_the_one_that_follows_the_padding(check):
+    def heads(values, real):
+        return values[:, None, :] * torch.arange(1, 8)[:, None]
+
+    def changed(axis):
+        return Calling(lambda v, real: heads(v, real) + (~real).unsqueeze(axis))
+
+    assert (check(Calling(heads), changed(1), VALUES).passed, check(Calling(heads), changed(2), VALUES).passed) == (
+        True,
+        False,
+    )
+
+
+def test_a_metric_that_scores_the_padding_makes_it_count():
+    pair, data = (
+        (Calling(lambda v, real: 3 * v), Calling(lambda v, real: 3 * v * real)),
+        {**VALUES, "labels": IDS * 1.0},
+    )
+    assert compare(*pair, data=data)
+    result = compare(*pair, data=data, metrics="mse")
+    assert (result.passed, "the metric 'mse' counts it" in str(result)) == (False, True)

@@ -109,3 +109,18 @@ def test_a_stored_recording_of_version_1_opens():
     assert isoeval.locate(folder, blank)
     blank.blocks[0].axis = 1
     assert isoeval.locate(folder, blank).first == "blocks.0"
+
+
+def test_a_folder_that_was_filled_meanwhile_is_refused_and_left_alone(tmp_path):
+    first, second, x = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.ones(2, 4)
+
+    def late_data():
+        isoeval.record(first, x, out=tmp_path)
+        yield x
+
+    with pytest.raises(isoeval.RunError, match="new or empty folder"):
+        isoeval.record(second, late_data(), out=tmp_path, batch_axis=0)
+    assert (sorted(path.name for path in tmp_path.iterdir()), isoeval.locate(tmp_path, first).passed) == (
+        ["recording.json", "values.npz"],
+        True,
+    )

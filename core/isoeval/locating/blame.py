@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -31,6 +32,7 @@ _ROUNDS = 4
 # Rounding to a few bits adds up to more than any fault that is worth pairing.
 _FAR_IF_LOSSY = 0.3
 _LOOKED_AT = 12
+_CHOICE = re.compile(r"(?i)top_?k|arg|sort")
 # How many times the plain error the error by groups of channels must be, to tell of a range that is too wide for some.
 _SQUEEZED = 4
 _SQUEEZES = "it holds values of different scales in one range, and the small ones are lost: keep them apart"
@@ -176,7 +178,7 @@ class _State:
         used = _ancestors(self._sides[1], self._sides[1].graph.outputs.values(), ())
         right = [p for p in (*self._pairs, *self._forced, *self._outputs) if p.error <= limit and p.candidate in used]
         cuts = [{_node(pair, side) for pair in self._forced} for side in range(2)]
-        sound = [_ancestors(self._sides[s], [_node(pair, s) for pair in right], cuts[s]) for s in range(2)]
+        sound = [_ancestors(self._sides[s], [_node(pair, s) for pair in right], cuts[s], False) for s in range(2)]
         for end in self.ends(beyond):
             stretches = [
                 sorted(_ancestors(self._sides[side], [_node(end, side)], sound[side] | cuts[side])) for side in range(2)
@@ -184,8 +186,10 @@ class _State:
             own = {n for n in stretches[1] if self._sides[1].nodes[n].depends and n in self._sides[1].arrays}
             if taken.isdisjoint(own or stretches[1]):
                 is_swapped = all(_node(end, s) in {_node(pair, s) for pair in right} for s in range(2))
-                fault = self.described(end)._replace(patterns=SWAPPED) if is_swapped else self._fault(stretches, end)
-                found.append(fault._replace(values=self._end(end, live)))
+                fault = (
+                    self.described(end)._replace(patterns=SWAPPED) if is_swapped else self._fault(stretches, end, live)
+                )
+                found.append(fault._replace(values=fault.values or self._end(end, live)))
             taken |= own or set(stretches[1])
         return found
 
@@ -226,7 +230,7 @@ class _State:
     def described(self, pair: Pair) -> Fault:
         return Fault(self._operation(0, pair.reference), self._operation(1, pair.candidate), pair.error)
 
-    def _fault(self, stretches: list[list[int]], end: Pair) -> Fault:
+    def _fault(self, stretches: list[list[int]], end: Pair, live: int) -> Fault:
         suspects = [self._suspects(side, stretch) for side, stretch in enumerate(stretches)]
         with_nan = [[n for n in own if self._sides[side].has_nan(n)] for side, own in enumerate(stretches)]
         if with_nan[1] and not with_nan[0]:
@@ -241,7 +245,9 @@ class _State:
         if [own[0] for own in suspects] != firsts:
             return Fault(one, other, twin and twin.error, None, _ORDER)
         patterns = patterns_in(self._sides, twin, looked_at, self._verdict.tolerance)
-        return Fault(one, other, twin and twin.error, twin and self.described(twin)[:2], patterns)
+        if twin is None:
+            return Fault(one, other, None, None, patterns)
+        return Fault(one, other, twin.error, self.described(twin)[:2], patterns, self._end(twin, live))
 
     def _twin(self, suspects: list[list[int]], end: Pair) -> Pair | None:
         """Return the first two results that represent the same quantity, judging by their values and names."""
@@ -341,12 +347,19 @@ def _node(pair: Pair, side: int) -> int:
     return pair.candidate if side else pair.reference
 
 
-def _ancestors(values: Values, numbers: Iterable[int], borders: Collection[int]) -> set[int]:
-    """Return the given nodes and all their ancestors, stopping before ``borders``."""
+def _ancestors(values: Values, numbers: Iterable[int], borders: Collection[int], past_choices: bool = True) -> set[int]:
+    """Return the given nodes and all their ancestors, stopping before ``borders``.
+
+    Without ``past_choices``, stop also at the indices that are made from floats, since wrong scores may give right
+    choices.
+    """
     found = set(numbers)
     waiting = list(found)
     while waiting:
-        earlier = [n for n in values.nodes[waiting.pop()].inputs if n not in found and n not in borders]
+        node = values.nodes[waiting.pop()]
+        earlier = [n for n in node.inputs if n not in found and n not in borders]
+        if not past_choices and node.values is None and _CHOICE.search(node.operation.name):
+            earlier = [n for n in earlier if values.nodes[n].values is None]
         found.update(earlier)
         waiting += earlier
     return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from isoeval.comparison.batches import compare_results, error_of
 from isoeval.comparison.criteria import Criteria
 from isoeval.locating.effects import Case
 from isoeval.models.callees import Args, Kwargs
-from isoeval.models.intercepting import Forward, distinct_layers, intercepting, run_around
+from isoeval.models.intercepting import Forward, distinct_layers, intercepting, run_around, snapshot
 from isoeval.recording.sides import Running
 from isoeval.weights.names import outer_paths
 
@@ -40,7 +39,7 @@ def smallest_miscompiled(side: Running, args: Args, kwargs: Kwargs, case: Case) 
         with suppress(Exception), callee.session():  # A part need not compile or run by itself.
             if (function := compiled(layers[path].module)) is not None:
                 with intercepting(callee, (), None):
-                    own = copy.deepcopy(arguments)
+                    own = snapshot(arguments)
                     expected = layers[path].module(*own[0], **own[1])
                 found = compare_results(expected, function(*arguments[0], **arguments[1]), None, criteria)
                 return None if found else error_of(found)
@@ -73,7 +72,7 @@ def _calls_within(side: Running, outer: str, args: Args, kwargs: Kwargs) -> dict
 
     def around(path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         if callers[-1:] == [outer] and path not in found:
-            found[path] = copy.deepcopy((args, kwargs))
+            found[path] = snapshot((args, kwargs))
         callers.append(path)
         try:
             return forward(*args, **kwargs)

@@ -32,6 +32,7 @@ class Case:
         rule: The least tolerance of a layer, and the batch's mask.
         criteria: How the models' outputs are compared.
         agree: Whether the verdict is that they agree.
+        error: The largest error of their outputs in that verdict.
         free_bytes: How much of the host's memory the batch's tensors may take.
     """
 
@@ -39,6 +40,7 @@ class Case:
     rule: Rule
     criteria: Criteria
     agree: bool
+    error: float
     free_bytes: float = math.inf
 
     def compare(self, expected: Any, result: Any) -> Comparison:
@@ -87,7 +89,7 @@ def reaching_outputs(
     ``error_without`` gives the outputs' error with the reference's values in place of some suspects'. For a difference
     that leads nowhere it stays as it is, and for one that later layers make up for it grows.
     """
-    if not suspects or (before := error_without([])) <= _rounding_of(reference, case):
+    if not suspects or min(case.error, before := error_without([])) <= _rounding_of(reference, case):
         return []
     kept = [suspect for suspect in suspects if (after := error_without([suspect])) != before and after < 2 * before]
     return kept if kept and error_without(kept) < before / 2 else []

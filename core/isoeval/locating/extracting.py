@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import io
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,7 +14,7 @@ from isoeval.base.closeness import is_low
 from isoeval.base.errors import UnsupportedError
 from isoeval.base.host import Array, as_numbers, dtype_name, is_float
 from isoeval.base.masks import real_places
-from isoeval.base.trees import flatten, named_leaves, rebuild
+from isoeval.base.trees import flatten, rebuild
 from isoeval.locating.blame import Fault
 from isoeval.locating.effects import Case, Findings
 from isoeval.locating.results import LayerComparison
@@ -23,7 +22,7 @@ from isoeval.locating.search import Search
 from isoeval.locating.steps import in_steps
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.deployed import FileCallee
-from isoeval.models.intercepting import Around, Forward, distinct_layers, intercepting, run_around
+from isoeval.models.intercepting import Around, Forward, distinct_layers, run_around, snapshot
 from isoeval.models.live import LiveCallee
 from isoeval.models.precision import in_float32
 from isoeval.models.weights import dotted
@@ -114,8 +113,8 @@ def _of_layer(search: Search, case: Case, found: Findings, finding: LayerCompari
     def keep(path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         if path != finding.candidate_layer:
             return forward(*args, **kwargs)
-        given = copy.deepcopy((args, kwargs))
-        calls.append((given, copy.deepcopy(result := theirs(path, forward, args, kwargs))))
+        calls.append((snapshot((args, kwargs)), None))  # It may raise.
+        calls[-1] = calls[-1][0], snapshot(result := theirs(path, forward, args, kwargs))
         return result
 
     hooks: list[Around] = [ours, keep]
@@ -127,7 +126,9 @@ def _of_layer(search: Search, case: Case, found: Findings, finding: LayerCompari
         (one, *own) for call, own in zip(steps, calls, strict=False) for one in match(call.outputs, own[1], case.rule)
     ]
     if not matches:
-        return None
+        outputs = [np.asarray(own) for call in steps[:1] for own in call.outputs.values()]
+        given = Reproducer({}, _inputs_of(calls[0][0] if calls else ()), _STORED)
+        return _Evidence(outputs[0], np.empty(0), given) if outputs else None
     worst, arguments, result = max(matches, key=lambda own: own[0].error)
     layer = layers[1][finding.candidate_layer]
     reproducer = _exported(search.modules[1], layer, arguments, worst, found.is_compiled, can_run=not is_widened)
@@ -141,11 +142,10 @@ def _exported(
     leaves, structure = flatten(arguments)
     places = [place for place, leaf in enumerate(leaves) if tensor_backend(leaf) is not None]
     arrays = [np.asarray(host_array(leaves[place])) for place in places]
-    inputs = {f"input_{number}": _plain(array) for number, array in enumerate(arrays)}
-    backend = callee.backend
+    inputs, backend = _inputs_of(arguments), callee.backend
 
     def function(*tensors: Any) -> list[Any]:
-        own = copy.deepcopy(leaves)  # A layer may fill a cache that it is given.
+        own = [None if place in places else snapshot(leaf) for place, leaf in enumerate(leaves)]
         for place, tensor, array in zip(places, tensors, arrays, strict=True):
             own[place] = tensor if _plain(array) is array else backend.precision.cast(tensor, dtype_name(array.dtype))
         args, kwargs = rebuild(structure, own)
@@ -153,7 +153,7 @@ def _exported(
         return [backend.precision.cast(result, "float32") if is_low(dtype_name(output.plain.dtype)) else result]
 
     if can_run:
-        with suppress(Exception), callee.session(), intercepting(callee, (), None):  # Not every module can be saved.
+        with suppress(Exception), callee.session():  # Not every module can be saved.
             return backend.modules.export(layer.module, function, inputs, compiled)
     return Reproducer({}, inputs, _STORED)
 
@@ -170,10 +170,12 @@ def _of_operations(search: Search, case: Case, fault: Fault | None) -> _Evidence
             return _Evidence(
                 end.expected, end.actual, side.callee.subgraph(args, kwargs, first.node, end.operation.node)
             )
-    inputs = {
-        name: array for name, leaf in named_leaves(kwargs or args).items() if (array := host_array(leaf)) is not None
-    }
-    return _Evidence(end.expected, end.actual, Reproducer({}, inputs, _STORED))
+    return _Evidence(end.expected, end.actual, Reproducer({}, _inputs_of((args, kwargs)), _STORED))
+
+
+def _inputs_of(arguments: Any) -> dict[str, Array]:
+    arrays = (host_array(leaf) for leaf in flatten(arguments)[0] if tensor_backend(leaf) is not None)
+    return {f"input_{number}": _plain(np.asarray(array)) for number, array in enumerate(arrays)}
 
 
 def _weights_within(layers: list[Layer], path: str) -> dict[str, Array]:

@@ -187,7 +187,7 @@ def _case(verdict: Verdict, step: Step, mask: Array | None, free_bytes: float) -
     if isinstance(stated, str):  # It says how a side was run, where a number says what the user accepts.
         criteria = dataclasses.replace(criteria, precision=coarsest(stated, criteria.precision or stated))
     rule = Rule(stated if isinstance(stated, float) else 0.0, mask)
-    return Case(step, rule, criteria, verdict.comparison.passed, free_bytes)
+    return Case(step, rule, criteria, verdict.comparison.passed, error_of(verdict.comparison), free_bytes)
 
 
 def _location(reference: str, candidate: str, verdict: Verdict, found: Findings) -> Location:

@@ -90,15 +90,17 @@ def search_graphs(sides: Sequence[Side], source: Taking, case: Case) -> Findings
     elif faults and not any(reruns):
         faults = faults[:1]
         notes.append("two recordings cannot be run again, so only the first fault is named")
-    findings = [describer.finding(fault, found.tolerance) for fault in faults]
-    known = {finding.layer: fault for finding, fault in reversed(list(zip(findings, faults, strict=True)))}
+    findings, known = [], dict[str, Fault]()
+    for fault in faults:  # A layer is named once, also if it is called many times.
+        if known.setdefault((finding := describer.finding(fault, found.tolerance)).layer, fault) is fault:
+            findings.append(finding)
     if not (found.is_lossy and any(reruns)):
         return Findings([*findings, *describer.other_layers(found, known)], notes=notes, faults=known)
     losses = [
         LayerComparison(*_paths_of(own), own.error, found.tolerance, own.patterns, *own[:2]) for own in found.pairs
     ]
     worst_last = sorted(found.pairs, key=lambda own: own.error or 0)
-    notes += dict.fromkeys(operation.caveat for own in found.pairs for operation in own[:2] if operation.caveat)
+    notes += dict.fromkeys(node.operation.caveat for node in (*one.nodes, *other.nodes) if node.operation.caveat)
     ranked = ranking(losses, found.beyond_rounding if case.agree else found.tolerance)
     return Findings(
         [*findings, *ranked], notes=notes, ranked=True, faults={**{_paths_of(f)[0]: f for f in worst_last}, **known}

@@ -70,7 +70,9 @@ class Search(NamedTuple):
             )
         note = blind_spot(precision)
         if result.float32 is not None:
-            exact = dataclasses.replace(case, criteria=case.criteria.in_float32(), agree=result.float32.passed)
+            exact = dataclasses.replace(
+                case, criteria=case.criteria.in_float32(), agree=result.float32.passed, error=error_of(result.float32)
+            )
             found = LayerSearch(in_float32(self.modules), self.names, exact).findings()
             if not found.passed or result.passed or not result.float32.passed:
                 return found.with_note(

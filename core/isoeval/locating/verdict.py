@@ -182,7 +182,7 @@ def _run_all(jobs: Mapping[str, Evaluation], picked: Mapping[str, Picked]) -> di
     try:
         runs = dict(zip(jobs, run_together(reruns), strict=True))
     except Exception as cause:
-        if is_system_failure(cause):
+        if is_system_failure(cause) or isinstance(cause, Warning):
             raise
         return None
     for role, run in runs.items():
