@@ -110,7 +110,10 @@ class _Stepper:
         values = {**self._optionals, **self._weights, **inputs}
         for place, (node, operation, reads) in enumerate(self._steps):
             given = {name: values[name] for name in reads}
-            made = self._run(node, given)
+            try:
+                made = self._run(node, given)
+            except Exception as cause:
+                raise RuntimeError(f"at the node {operation.node!r}, {cause}") from cause
             read = [] if node.op_type in ("Shape", "Size") else _arrays_in(given.values())
             shown = {name: value for name, value in made.items() if not isinstance(value, _Pending)}
             arrays = iter(on_operation(operation, read, _arrays_in(shown.values())))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -167,7 +167,7 @@ class PaddleModules(Modules):
         self, module: Any, function: Callable[..., Any], inputs: Mapping[str, Array], compiled: bool
     ) -> Reproducer:
         class Part(paddle.nn.Layer):  # type: ignore[misc]
-            def forward(self, *tensors: Any) -> Any:
+            def forward(self, tensors: Sequence[Any]) -> Any:
                 return traced(*tensors)
 
         # Converting the function's code would replace the forward of the user's layers.
@@ -175,7 +175,7 @@ class PaddleModules(Modules):
         part.add_sublayer("layer", module)
         specs = [paddle.static.InputSpec(array.shape, array.dtype.name) for array in inputs.values()]
         with tempfile.TemporaryDirectory(prefix="isoeval-") as folder:
-            paddle.jit.save(paddle.jit.to_static(part, input_spec=specs, full_graph=True), f"{folder}/layer")
+            paddle.jit.save(paddle.jit.to_static(part, input_spec=[specs], full_graph=True), f"{folder}/layer")
             files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
         return Reproducer(files, inputs, _LOAD)
 

@@ -14,17 +14,17 @@ X = np.random.default_rng(0).standard_normal((16, 5, 4), "float32")
 layers = keras.layers
 
 
-def in_keras(policy, approximate):
-    gelu = layers.Activation(lambda x: keras.activations.gelu(x, approximate), dtype=policy)
+def in_keras(policy, gain):
+    gelu = layers.Activation(lambda x: gain * keras.activations.gelu(x), dtype=policy)
     return keras.Sequential(
         [keras.Input((5, 4)), layers.Dense(16, dtype=policy), gelu, layers.Dense(3, dtype="float32")]
     )
 
 
-def in_flax(policy, approximate):
+def in_flax(policy, gain):
     rngs, stored = nnx.Rngs(0), jnp.bfloat16 if policy == "bfloat16" else jnp.float32
     first = nnx.Linear(4, 16, dtype=jnp.bfloat16, param_dtype=stored, rngs=rngs)
-    return nnx.Sequential(first, lambda x: nnx.gelu(x, approximate), nnx.Linear(16, 3, rngs=rngs))
+    return nnx.Sequential(first, lambda x: gain * nnx.gelu(x, False), nnx.Linear(16, 3, rngs=rngs))
 
 
 @pytest.mark.parametrize("make", [in_keras, in_flax])
@@ -32,7 +32,7 @@ def in_flax(policy, approximate):
 def test_low_precision_is_checked_in_float32(make, policy):
     torch.manual_seed(0)
     original = nn.Sequential(nn.Linear(4, 16), nn.GELU(), nn.Linear(16, 3))
-    right, wrong = make(policy, False), make(policy, True)
+    right, wrong = make(policy, 1.0), make(policy, 1.002)
     for port in (right, wrong):
         isoeval.copy_weights(original, port)
     before = isoeval.evaluate(right, 2 * X)

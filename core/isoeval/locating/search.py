@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from isoeval.base.closeness import is_low
+from isoeval.base.errors import ModelError
 from isoeval.comparison.batches import error_of
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import ROLES
@@ -49,7 +50,13 @@ class Search(NamedTuple):
 
     def run(self, case: Case) -> Findings:
         """Return the findings on a batch. If the verdict is a failure, there is at least one."""
-        result, found = self.verdict.comparison, self._look(case)
+        result = self.verdict.comparison
+        try:
+            found = self._look(case)
+        except ModelError as error:  # A file that fails on this batch says at which node.
+            if result.passed:
+                raise
+            return Findings([]).with_cause("", str(error), *_failing_outputs(result))
         if found.passed and not result.passed and case.rule.mask is not None:  # The fault may be behind the mask.
             unmasked = self._look(dataclasses.replace(case, rule=case.rule._replace(mask=None)))
             found = found if unmasked.passed else unmasked

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -65,7 +65,7 @@ def observed_precision(callee: LiveCallee, args: Args, kwargs: Kwargs) -> str:
 def in_float32(callees: Sequence[LiveCallee]) -> list[LiveCallee]:
     """Return the modules set to compute in float32, with all weights rounded to the lowest precision among them."""
     stand_ins = _StandIns(callees)
-    return [_InFloat32(callee, stand_ins.of, None) for callee in callees]
+    return [_InFloat32(callee, stand_ins, None) for callee in callees]
 
 
 def in_float64(callee: LiveCallee) -> LiveCallee:
@@ -89,7 +89,7 @@ def with_rounding(callees: Sequence[LiveCallee], precision: str) -> LiveCallee:
     This approximates the error of computing in that precision, without needing kernels for it.
     """
     dtype = "float16" if precision == "tf32" else precision  # The two have the same digits.
-    return _InFloat32(callees[0], _StandIns(callees, dtype).of, dtype)
+    return _InFloat32(callees[0], _StandIns(callees, dtype), dtype)
 
 
 class _StandIns:
@@ -109,9 +109,8 @@ class _StandIns:
         self._dtypes = {saved: sorted(found, key=PRECISIONS.__getitem__) for saved, found in low.items()}
         self._twins: dict[int, Any] = {}
 
-    def of(self, tensor: Any) -> Any:
-        backend, dtype = tensor_backend(tensor), _dtype_of(tensor)
-        if backend is None or not is_float(dtype):
+    def of(self, backend: Backend, tensor: Any) -> Any:
+        if not is_float(dtype := _dtype_of(tensor)):
             return tensor
         dtypes = self._dtypes[id(tensor) in self._saved]
         if dtype == "float16" and (twin := self._twin(backend, tensor)) is not None:
@@ -135,11 +134,11 @@ class _SilentCasts(Casts):
 class _InFloat32(LiveCallee):
     """Runs a shared module in float32, and restores the module after each call."""
 
-    def __init__(self, callee: LiveCallee, stand_in: Callable[[Any], Any], rounding: str | None) -> None:
+    def __init__(self, callee: LiveCallee, stand_ins: _StandIns, rounding: str | None) -> None:
         vars(self).update(vars(callee))
         self.casts, self.function = _SilentCasts(), partial(self._call, callee.function)
         self._layers = list(distinct_layers(self.backend.modules.layers(self.module)).values())
-        self._stand_in, self._rounding = stand_in, rounding
+        self._stand_in, self._rounding = partial(stand_ins.of, self.backend), rounding
 
     @contextmanager
     def session(self) -> Iterator[None]:
