@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import torch
 import transformers
-from timing import Figure, medians
+from timing import Figure, medians, memory_of
 
 import isoeval
 
@@ -39,11 +39,28 @@ def timed(model: torch.nn.Module, folder: Path) -> dict[str, float]:
     return medians(ways, rounds=3)
 
 
+def memory_of_two_modules() -> tuple[float, float]:
+    """Return the MiB that locating adds to two live models, and those of one batch's activations."""
+    one, other = (transformers.AutoModel.from_pretrained(NAME).eval() for _ in range(2))
+    other.transformer.layer[3].ffn.activation = torch.nn.ReLU()
+    data, sizes = {"input_ids": torch.randint(1000, 20000, (8, 256))}, []
+    leaves = [layer for layer in one.modules() if not any(layer.children()) and "Dropout" not in type(layer).__name__]
+    hooks = [layer.register_forward_hook(lambda _, args, output: sizes.append(output.nbytes)) for layer in leaves]
+    with torch.no_grad():
+        one(**data), other(**data)
+    for hook in hooks:
+        hook.remove()
+    return memory_of(lambda: isoeval.locate(one, other, data)), sum(sizes) / 2**20
+
+
 def figures() -> Iterator[Figure]:
+    yield Figure(
+        "locate on two modules: added memory vs one batch's activations", *memory_of_two_modules(), "MiB", at_most=2
+    )
     with tempfile.TemporaryDirectory() as folder:
         usual = timed(transformers.AutoModel.from_pretrained(NAME), Path(folder))
         config = transformers.AutoConfig.from_pretrained(NAME, n_layers=24)
         deep = timed(transformers.DistilBertModel(config), Path(folder))
     for case in ("right", "wrong"):
-        yield Figure(f"locate, a {case} file vs one forward pass of both", usual[case], usual["both"], at_most=20)
+        yield Figure(f"locate, a {case} file vs one forward pass of both", usual[case], usual["both"], at_most=4)
         yield Figure(f"locate, a {case} file: 24 blocks vs 6", deep[case], usual[case], at_most=5)

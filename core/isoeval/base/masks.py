@@ -46,4 +46,10 @@ def real_places(shape: Sequence[int], mask: Array) -> Array | None:
 def without_padding(array: Array, mask: Array | None) -> Array:
     """Return a layer's tensor with 0 in place of its padding."""
     real = None if mask is None else real_places(array.shape, mask)
-    return array if real is None else np.where(real, array, np.zeros((), array.dtype))
+    if real is None:
+        return array
+    if real.shape[-1] > 1:
+        return np.where(real, array, np.zeros((), array.dtype))
+    zeroed = np.array(array, order="C")  # Several times faster where whole lines are padding.
+    zeroed[~np.broadcast_to(real[..., 0], array.shape[:-1])] = 0
+    return zeroed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -35,8 +35,13 @@ class Checked(NamedTuple):
     failing_steps: list[Step]
 
 
-def check_models(live: LiveSides, criteria: Criteria, check_float32: bool, check_shapes: bool) -> Checked:
-    """Judge the two sides' runs, and run their models again wherever that tells more."""
+def check_models(
+    live: LiveSides, criteria: Criteria, check_float32: bool, check_shapes: bool, may_be_random: Collection[str]
+) -> Checked:
+    """Judge the two sides' runs, and run their models again wherever that tells more.
+
+    After a failure, the sides in ``may_be_random`` are checked against themselves.
+    """
     with quietly():
         result, criteria = judge_models(live, criteria, check_float32)
         if result.passed and check_shapes:
@@ -44,18 +49,18 @@ def check_models(live: LiveSides, criteria: Criteria, check_float32: bool, check
             result = dataclasses.replace(result, shapes={name: trial.comparison for name, trial in trials.items()})
             return Checked(result, criteria, next((own.steps for own in trials.values() if not own.comparison), []))
         if not result.problems and not all(own.passed for own in result.fields.values()):
-            notes = (*_randomness(live, criteria), *result.notes, *_hidden_float16(live, result))
+            notes = (*_randomness(live, criteria, may_be_random), *result.notes, *_hidden_float16(live, result))
             result = dataclasses.replace(result, notes=notes)
     return Checked(result, criteria, [])
 
 
-def _randomness(live: LiveSides, criteria: Criteria) -> Iterator[str]:
+def _randomness(live: LiveSides, criteria: Criteria, roles: Collection[str]) -> Iterator[str]:
     """Yield a note on each model that does not repeat itself."""
     own = Criteria(None, None, True, False, criteria.mask)
     with suppress(Exception):  # The verdict must reach the user whatever a model's code does.
-        for role, rerun in live.reruns(min(live.few, 4)).items():
+        for role, rerun in live.reruns(min(live.few, 2)).items():
             bare = rerun.of(rerun.job.model.callee)
-            if not judge(live.side(role, bare.run()), live.side(role, bare.run()), own):
+            if role in roles and not judge(live.side(role, bare.run()), live.side(role, bare.run()), own):
                 yield (
                     f"the {role} differs from itself on the same samples. It is random, as with dropout that stays on "
                     "or with sampling, or it keeps state: turn that off first"

@@ -155,7 +155,7 @@ def compare(
         live = LiveSides(
             sides, jobs, lambda own: {role: pick(next(readings), j.options, own) for role, j in jobs.items()}
         )
-        result = check_models(live, criteria, check_float32, check_shapes).comparison
+        result = check_models(live, criteria, check_float32, check_shapes, models).comparison
     else:
         result = (judge_stored if check_float32 else judge)(sides["reference"], sides["candidate"], criteria)
     speed = {role: sides[role].run.provenance["speed"] for role in given if "speed" in sides[role].run.provenance}

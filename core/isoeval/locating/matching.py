@@ -64,7 +64,9 @@ class Values:
         if (values := self.nodes[number].values) is None:
             return None
         array: Array = as_numbers(values).astype(np.float64 if values.itemsize > 4 else np.float32, copy=False)
-        if not (array.min() > MASK_CEILING and array.max() < math.inf):
+        if not float(np.vdot(array, array)) < MASK_CEILING**2 and not (
+            array.min() > MASK_CEILING and array.max() < math.inf
+        ):
             array = np.where(np.isfinite(array) & (array > MASK_CEILING), array, 0)
         return without_padding(array, self._mask)
 

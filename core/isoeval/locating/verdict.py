@@ -117,7 +117,7 @@ def judge_running(
     with weights_kept([*sides[0].layers, *sides[1].layers]):
         if (runs := _run_all(jobs, pick_for_both(None))) is not None:
             live = LiveSides(runs, jobs, pick_for_both)
-            result, criteria, failing = check_models(live, criteria, check_float32, check_shapes)
+            result, criteria, failing = check_models(live, criteria, check_float32, check_shapes, live.modules)
             count = len(runs[ROLES[0]].run)
             criteria = dataclasses.replace(
                 criteria, precision=criteria.precision or coarsest(*(own.precision for own in runs.values()))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from isoeval.base.closeness import is_low
 from isoeval.base.columns import same_row
 from isoeval.base.host import Array, as_numbers, dtype_name, is_inexact
 from isoeval.base.masks import without_padding
@@ -24,7 +25,7 @@ from isoeval.recording.errors import outputs_of, paired_outputs
 from isoeval.recording.held import Held, OnDevice
 from isoeval.recording.values import Rule, arrays_in, match, replaced
 from isoeval.recording.watching import Recorder, arguments_for
-from isoeval.weights.candidates import options_for, watched_among
+from isoeval.weights.candidates import options_for
 from isoeval.weights.moves import Misfit, Move, Slot
 from isoeval.weights.stacks import Stacks
 from isoeval.weights.units import Option, Pool, Unit, units_of
@@ -109,6 +110,9 @@ class Assigner:
         self.layers = [distinct_layers(side.layers) for side in self._sides]
         self._sources, self._expected = self._survey(0)
         self.targets = self._survey(1)[0]
+        # In low precision, rounding alone moves a range by a few percent.
+        is_rounded = any(is_low(dtype_name(own.dtype)) for own in self._expected.values())
+        self._range_slack = 0.1 if is_rounded else 20 * TOLERANCE
         self._stacks = Stacks(source.slots, target.slots)
         self._places = {unit: place for place, unit in enumerate(self.targets)}
         self._by_host = defaultdict(list)
@@ -200,7 +204,7 @@ class Assigner:
     def _choose_past_fault(self, trial: _Trial, arguments: tuple[Args, Kwargs]) -> tuple[Choice | None, Mismatch]:
         """Choose for a layer that no weights make right: on the input of a source's layer, or else the nearest miss."""
         unit, own = trial.unit, _first_array(arguments) if trial.unit.call else None
-        inputs = {id(other.input): other.input for other in watched_among(trial.pool.near(unit.path))}
+        inputs = {id(other.input): other.input for other in trial.pool.watched()}
         fitting = [one for one in inputs.values() if one is not None and own is not None and one.size == own.size]
         gaps = [(self._error(one, own), one) for one in fitting[:_INPUTS_TRIED]]
         # The order of execution decides, unless another input is much nearer.
@@ -274,8 +278,8 @@ class Assigner:
     def _agree(self, expected: Held, given: Held) -> bool:
         """Return whether two inputs are the same. Most differ in their range already, which no layout changes."""
         if expected.shape == given.shape or (expected.size == given.size and self._rule.mask is None):
-            ours, theirs = self._range_of(expected), self._range_of(given)
-            if max(abs(a - b) for a, b in zip(ours, theirs, strict=True)) > 0.01 * max(map(abs, ours)):
+            (low, high), (own_low, own_high) = self._range_of(expected), self._range_of(given)
+            if abs(low - own_low) + abs(high - own_high) > self._range_slack * (abs(low) + abs(high)):
                 return False
         return self._error(expected, given) <= TOLERANCE
 

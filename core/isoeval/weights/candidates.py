@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from isoeval.weights.recurrent import recurrent_options
 from isoeval.weights.stacks import Stacks
 from isoeval.weights.units import Option, Pool, Unit, likeness
 
-# So many of the source's next layers are looked at for one with the same input, and so many are tried without.
-_AHEAD, _BLIND = 48, 4
+# So many of the source's next layers are tried, if none has the same input.
+_BLIND = 4
 _MOST_ASSIGNMENTS = 24
 
 Agree = Callable[[Held, Held], bool]
@@ -30,21 +30,15 @@ def options_for(
 
     ``given`` is the layer's input, and ``siblings`` are the target layers with the same input and no weights yet.
     """
-    free = pool.near(unit.path)
-    if unit.slots[0].layer.kind == "recurrent" and (found := list(recurrent_options(unit, free))):
+    if unit.slots[0].layer.kind == "recurrent" and (found := list(recurrent_options(unit, pool.near(unit.path)))):
         return found
-    watched = watched_among(free)
+    watched = pool.watched()
     peers = [own for own in watched if given is not None and own.input is not None and agree(own.input, given)]
     peers.sort(key=lambda own: -likeness(own.path, unit.path))
     found = [*(o for own in peers for o in _whole(unit, own)), *_packed(unit, siblings, peers)]
     if given is not None and not found:
         found = [option for own in watched[:_BLIND] for option in _flattened(unit, own, given, agree)]
-    return found or _blind_options(unit, siblings, free, pool, stacks)
-
-
-def watched_among(units: Iterable[Unit]) -> list[Unit]:
-    """Return the first few units whose input was seen."""
-    return list(itertools.islice((own for own in units if own.input is not None), _AHEAD))
+    return found or _blind_options(unit, siblings, pool.near(unit.path), pool, stacks)
 
 
 def _blind_options(unit: Unit, siblings: Sequence[Unit], free: list[Unit], pool: Pool, stacks: Stacks) -> list[Option]:

@@ -8,6 +8,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from isoeval.plugin_api import Layer
@@ -17,7 +18,7 @@ from isoeval.weights.moves import Move, Slot
 from isoeval.weights.names import outer_paths
 
 # Among how many of the source's next layers a match is looked for. So the time for each layer is bounded.
-_WINDOW = 192
+_WINDOW, _WATCHED = 192, 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,7 @@ class Unit:
     host: str
     call: Call | None
 
-    @property
+    @cached_property
     def input(self) -> Held | None:
         return None if self.call is None else next(iter(self.call.inputs.values()), None)
 
@@ -92,6 +93,10 @@ class Pool:
         """Return the next units in the order of execution, and the one with a certain path wherever it is."""
         found = dict(itertools.islice(self._free.items(), _WINDOW))
         return [*found.values(), *([self._free[path]] if path in self._free and path not in found else [])]
+
+    def watched(self) -> list[Unit]:
+        """Return the next few units whose input was seen."""
+        return list(itertools.islice((own for own in self._free.values() if own.input is not None), _WATCHED))
 
     def take(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
