@@ -18,7 +18,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test lint test-browser test-faults test-flax-keras test-hosts test-install test-kills test-megengine test-mutants test-newest test-pretrained test-slow bench
+.PHONY: demo docs test lint test-browser test-faults test-flax-keras test-hosts test-install test-kills test-megengine test-mutants test-newest test-pretrained test-slow test-zoo bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -75,6 +75,9 @@ test-pretrained: $(VENV)/.test
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m slow
 
+test-zoo: $(VENV)/.test
+	$(BIN)/python -m tests.zoo.sweep $(MODELS)
+
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py
 
@@ -87,6 +90,8 @@ $(VENV)/.test: $(VENV)/.demo requirements/test.txt examples/tiny_backend/pyproje
 	$(INSTALL) -r requirements/test.txt -e examples/tiny_backend
 	@# It would bring an older transformers, and tools for training that the tests do not use.
 	$(INSTALL) --no-deps paddleformers
+	@# Apart, since transformers imports it wherever it finds it, which takes seconds.
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/torchao torchao
 	@touch $@
 
 $(VENV)/.bench: $(VENV)/.test requirements/bench.txt

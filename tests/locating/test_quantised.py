@@ -1,6 +1,8 @@
 """Quantised modules and files are ranked by the error that each part adds."""
 
 import copy
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -23,28 +25,29 @@ def net():
     return model
 
 
-def quantised():
+@pytest.fixture
+def quantised(monkeypatch):
+    monkeypatch.syspath_prepend(Path(sys.prefix, "torchao"))
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     quantize_(model := net(), Int8WeightOnlyConfig())
     return model
 
 
-def test_torchaos_layers_are_ranked_and_pass_under_a_tolerance():
-    found = isoeval.locate(net(), quantised(), X)
+def test_torchaos_layers_are_ranked_and_pass_under_a_tolerance(quantised):
+    found = isoeval.locate(net(), quantised, X)
     assert (found.ranked, found.first, sorted(layer.layer for layer in found.layers)) == (
         True,
         "2",
         ["0", "2", "3", "4"],
     )
-    accepted = isoeval.locate(net(), quantised(), X, tolerance=0.5)
+    accepted = isoeval.locate(net(), quantised, X, tolerance=0.5)
     assert (accepted.passed, accepted.layers[0].layer) == (True, "2")
 
 
-def test_a_fault_beside_the_quantised_layers_comes_before_them():
-    faulty = quantised()
-    faulty[1] = nn.Softsign()
-    found = isoeval.locate(net(), faulty, X)
+def test_a_fault_beside_the_quantised_layers_comes_before_them(quantised):
+    quantised[1] = nn.Softsign()
+    found = isoeval.locate(net(), quantised, X)
     assert ([layer.layer for layer in found.layers[:2]], "tanh vs softsign" in str(found)) == (["1", "2"], True)
 
 

@@ -1,6 +1,7 @@
 """Run every check on every architecture of some families: `python -m tests.zoo.sweep causal image:vit`."""
 
 import argparse
+import importlib
 import multiprocessing.connection
 import resource
 import signal
@@ -70,7 +71,9 @@ def main():
     parser.add_argument("--check", action="append", choices=CHECKS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    transformers.logging.disable_default_handler()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    for name in ("transformers.modeling_utils", "torch._dynamo", "onnxscript"):  # Once, and not in each process.
+        importlib.import_module(name)
     torch.set_num_threads(1)
     jobs = [
         (family, kind, options.check or list(CHECKS))

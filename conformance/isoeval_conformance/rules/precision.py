@@ -1,14 +1,14 @@
-"""Rules for computing a module in float32."""
+"""Rules for computing a module in float32 and float64."""
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 
-from isoeval.plugin_api import host_dtype
-from isoeval_conformance.expectations import expect_close, expect_equal, shown
+from isoeval.plugin_api import UnsupportedError, host_dtype
+from isoeval_conformance.expectations import NotApplicable, expect_close, expect_equal, shown
 from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
 from isoeval_conformance.rule import rule
 from isoeval_conformance.rules.modules import expect_outputs, new_model, weights_in
@@ -80,3 +80,21 @@ def models_do_not_lower_it(subject: Subject) -> None:
         expect_close(subject.kit.values(result), x, 1e-6)
         subject.given(f"a model that {name}, after in_float32")
         subject.expect_tensor(subject.run(moved, x), rounded)
+
+
+@rule("PRECISION-005", *NEEDS, call="model(x) within precision.in_float64()")
+def float64_is_computed_in_float64(subject: Subject) -> None:
+    """Within in_float64 a float32 model gives a float64 result that is far more exact. Afterwards it is as it was."""
+    model, x = new_model(subject), model_inputs().astype("float64")
+    subject.given("in_float64 of the kit's model")
+    with subject.backend.modules.inference(model), ExitStack() as stack:
+        try:
+            stack.enter_context(subject.backend.precision.in_float64(model))
+        except UnsupportedError as error:
+            raise NotApplicable(str(error)) from None
+        one, other = (subject.kit.values(model(subject.tensor(own))) for own in (x, x * (1 + 1e-10)))
+    expect_close(one, model_outputs(model_weights(), model_inputs()))
+    subject.given("the same on inputs that differ by 1e-10, which float32 cannot tell")
+    expect_equal((one.dtype.name, bool(0 < np.abs(other - one).max() < 1e-8 * np.abs(one).max())), ("float64", True))
+    subject.given("the kit's model after in_float64")
+    expect_outputs(subject, model, model_weights())
