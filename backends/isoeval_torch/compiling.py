@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import io
 import itertools
+import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
@@ -38,6 +39,8 @@ def compile_function(function: Callable[..., Any], options: Mapping[str, Any]) -
 
 
 def compile_part(module: torch.nn.Module, part: torch.nn.Module) -> Callable[..., Any] | None:
+    if "torch._dynamo" not in sys.modules:  # Then nothing has been compiled.
+        return None
     for outer in module.modules():
         if (compiler := _compiler_of(outer)) is not None and any(inner is part for inner in outer.modules()):
             compiled: Callable[..., Any] = compiler(_with_own_code(part))

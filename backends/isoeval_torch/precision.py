@@ -42,6 +42,22 @@ class TorchPrecision:
 
         return _computing_in(torch.float64, module, _Widening(self.tensors_of(module), stand_in, _TO_FLOAT64))
 
+    @contextmanager
+    def float32_weights(self, module: torch.nn.Module) -> Iterator[None]:
+        copies: dict[int, Tensor] = {}
+        with ExitStack() as undo:
+            undo.enter_context(without_tf32())
+            undo.enter_context(_without_autocast())
+            tables: list[Any] = [table for inner in module.modules() for table in (inner._parameters, inner._buffers)]
+            for table in tables:
+                for name, tensor in list(table.items()):
+                    if tensor is not None and tensor.dtype in _TO_FLOAT32:
+                        undo.callback(table.__setitem__, name, tensor)
+                        wide = tensor.detach().float()
+                        is_parameter = isinstance(tensor, torch.nn.Parameter)
+                        table[name] = copies.setdefault(id(tensor), torch.nn.Parameter(wide) if is_parameter else wide)
+            yield
+
 
 @contextmanager
 def _computing_in(dtype: torch.dtype, module: torch.nn.Module, widening: _Widening) -> Iterator[None]:

@@ -40,6 +40,7 @@ def test_flips_on_near_ties_pass_under_a_tight_limit():
     assert result, result
     assert (result.fields["outputs/output"].tolerance < 0.1, "flipped on a near tie" in str(result)) == (True, True)
     assert locate(reference, twin, X)
+    assert "Only the two modules can tell" in str(compare(evaluate(reference, X), evaluate(twin, X)))
 
 
 @pytest.mark.parametrize("fault", ["no normalising", "the worst experts"])

@@ -92,7 +92,7 @@ FAULTS = {
     "torch:modules:ReportsStride1": ["LAYER-001"],
     "torch:modules:LeavesAttentionPacked": ["LAYER-001", "CROSS-004[paddle]"],
     "torch:precision:TruncatesCasts": ["PRECISION-001"],
-    "torch:precision:OnlyCalls": ["PRECISION-002", "PRECISION-003", "PRECISION-004"],
+    "torch:precision:OnlyCalls": ["PRECISION-002", "PRECISION-003", "PRECISION-004", "PRECISION-005"],
     "torch:reductions:RanksNaN": ["REDUCE-001"],
     "torch:reductions:RoundsLikelihoods": ["REDUCE-002"],
     "torch:reductions:HashesInFloat32": ["REDUCE-003"],

@@ -51,6 +51,27 @@ def test_a_miscompiled_model_has_its_smallest_faulty_module_named(compiled):
     assert (named(found), "compiled alone" in str(found), found.output_error > 0.01) == (["1.1"], True, True)
 
 
+def scaling(graph, inputs):
+    for node in graph.graph.find_nodes(op="call_function", target=nn.functional.relu):
+        node.target, node.kwargs = lambda x: 1.01 * x.relu(), {}
+    graph.recompile()
+    return graph.forward
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize(("backend", "expected"), [("eager", []), (scaling, ["1.1"])])
+def test_compiled_code_of_low_precision_is_checked_in_float32(is_loaded, backend, expected):
+    torch.compiler.reset()
+    model, data = blocks().bfloat16(), torch.tensor(X).bfloat16()
+    if is_loaded:
+        compiled = isoeval.load_model(model, mode="compiled", options={"backend": backend})
+    else:
+        compiled = torch.compile(model, backend=backend)
+    assert compare(blocks().bfloat16(), compiled, data=data).float32.passed == (not expected)
+    assert named(locate(blocks().bfloat16(), compiled, data)) == expected
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
+
+
 def test_a_rightly_compiled_model_passes():
     assert locate(blocks(), torch.compile(blocks(), backend="eager"), X)
 
@@ -143,6 +164,16 @@ def test_decoding_in_steps_pairs_with_a_full_pass(ours, theirs):
     assert named(locate(decoder(ours), decoder(theirs, faulty), IDS)) == ["layers.lm.model.layers.1.mlp.act_fn"]
 
 
+def test_wrong_positions_in_decoding_are_blamed_on_the_code_that_passes_them():
+    def decode(layers, ids):
+        cache, places = transformers.DynamicCache(), torch.tensor([[0, 1, 2, 3, 5, 6, 7]])
+        steps = zip(ids.split([4, 1, 1, 1], 1), places.split([4, 1, 1, 1], 1), strict=True)
+        return torch.cat([layers["lm"](part, position_ids=at, cache=cache).logits for part, at in steps], 1)
+
+    found = locate(decoder([7]), Wrapped(decode, lm=llama()), IDS)
+    assert (found.first, "raises" in str(found)) == ("layers.lm.model", False), found
+
+
 def test_a_returned_cache_is_an_output_where_both_return_one():
     def swap(module, args, output):
         output.cache.layers[1].values = output.cache.layers[1].values.flip(1)
@@ -167,7 +198,7 @@ class Adapted(nn.Module):
 
 
 @pytest.mark.parametrize("prefix", ["", "wrapped."])
-@pytest.mark.parametrize(("scale", "expected"), [(2, []), (1, ["down"])])
+@pytest.mark.parametrize(("scale", "expected"), [(2, []), (1, ["down"]), (0, ["down"])])
 def test_a_merged_adapter_pairs_with_the_layer_that_it_became(prefix, scale, expected):
     torch.manual_seed(0)
     adapted, merged = nn.Sequential(OrderedDict(up=Adapted(), act=nn.Tanh(), down=Adapted())), OrderedDict()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from isoeval.base.closeness import PRECISIONS, coarsest, is_low, limit_for
-from isoeval.base.errors import is_system_failure
+from isoeval.base.errors import UnsupportedError, is_system_failure
 from isoeval.base.text import counted, first_line
 from isoeval.comparison.criteria import Criteria
 from isoeval.comparison.live import LiveSides, Samples, worst_samples
@@ -19,6 +19,7 @@ from isoeval.comparison.stored import judge_stored
 from isoeval.comparison.verdict import judge
 from isoeval.evaluation.rerunning import Rerun, run_together, run_with_rounding
 from isoeval.evaluation.run import Run
+from isoeval.models.intercepting import intercepting
 from isoeval.models.live import LiveCallee
 from isoeval.models.precision import FULL, in_float32, in_float64, observed_precision, with_rounding
 from isoeval.models.routing import Routes
@@ -125,6 +126,9 @@ def _check_in_float32(
         noise = _float32_noise(reruns[REFERENCE], in_float32([modules[REFERENCE]])[0], modules[REFERENCE], criteria)
         limits = {name: limit_for(error, FULL) for name, error in noise.items()}
         comparison = judge(sides[0], sides[1], dataclasses.replace(strict, measured=limits))
+    for role in ROLES if comparison else ():
+        compiled = _compiled_in_float32(reruns[role], modules[role], strict) if is_low(precisions[role]) else None
+        comparison = comparison if compiled is None or compiled else compiled
     own = {
         role: _distance(reruns[role], modules[role], widened[role], exact[role], criteria)
         for role in ROLES
@@ -133,6 +137,19 @@ def _check_in_float32(
     simulated = _simulated_noise(reruns[REFERENCE], [modules[role] for role in ROLES], precisions, criteria)
     costs = {role: max(errors.values(), default=0.0) for role, errors in own.items()}
     return _Float32Check(comparison, _largest(own.get(REFERENCE, {}), simulated), costs)
+
+
+def _compiled_in_float32(rerun: Rerun, module: LiveCallee, criteria: Criteria) -> Comparison | None:
+    """Compare a module's compiled code with its eager code, which is what ``in_float32`` runs. None if it has none."""
+    is_loaded_so = rerun.job.model.mode != "eager"
+    if not (is_loaded_so or module.is_compiled()):
+        return None
+    with suppress(UnsupportedError), module.backend.precision.float32_weights(module.module):
+        with intercepting(module, (), None):
+            eager = rerun.of(module).run()
+        compiled = rerun.of(module.with_function(module.compile_part(module.module)) if is_loaded_so else module).run()
+        return judge(Side("eager", eager), Side("compiled", compiled), dataclasses.replace(criteria, fields=None))
+    return None
 
 
 def _noise_of_worst(live: LiveSides, result: Comparison, precisions: Mapping[str, str], criteria: Criteria) -> Noise:

@@ -16,6 +16,11 @@ from isoeval.comparison.sides import ROLES, Side, side_of_arrays
 from isoeval.comparison.verdict import judge
 from isoeval.evaluation.probes import FLOAT32_CHECK
 
+_ROUTES = (
+    "the model routes by its scores, and a flip on a near tie may be all that differs. "
+    "Only the two modules can tell: compare those"
+)
+
 
 class _Field(msgspec.Struct):
     noise: float
@@ -27,6 +32,7 @@ class _Check(msgspec.Struct):
     precision: str
     samples: list[int]
     fields: dict[str, _Field]
+    routes: bool = False
 
     def rows(self, name: str) -> dict[tuple[int, int], list[float]]:
         """Return a field's values, by the sample and the size of its row."""
@@ -37,6 +43,18 @@ class _Check(msgspec.Struct):
 def judge_stored(reference: Side, candidate: Side, criteria: Criteria) -> Comparison:
     """Compare two sides. The reference's measured rounding sets the limits, and two checks are compared too."""
     ours, theirs = _check_of(reference), _check_of(candidate)
+    result = _judge_with(reference, candidate, ours, theirs, criteria)
+    is_unexplained = not (result.passed or result.problems or result.gates) and (
+        result.float32 is None or result.float32.passed
+    )
+    if is_unexplained and any(own is not None and own.routes for own in (ours, theirs)):
+        return dataclasses.replace(result, notes=(*result.notes, _ROUTES))
+    return result
+
+
+def _judge_with(
+    reference: Side, candidate: Side, ours: _Check | None, theirs: _Check | None, criteria: Criteria
+) -> Comparison:
     if ours is None or criteria.gates or candidate.precision not in (ours.precision, "float32"):
         return judge(reference, candidate, criteria)
     float32 = None

@@ -177,7 +177,7 @@ def _float32_check(rerun: Rerun, module: LiveCallee, precision: str, axes: Mappi
                 "sizes": [row.size for row in rows],
                 "values": np.nan_to_num(values, posinf=0, neginf=0).tolist(),
             }
-    return {"precision": precision, "samples": exact.index.tolist(), "fields": fields}
+    return {"precision": precision, "samples": exact.index.tolist(), "routes": fine is not exact, "fields": fields}
 
 
 def _real_rows(run: Run, name: str, axis: int | None) -> list[Array]:

@@ -6,12 +6,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from isoeval.base.closeness import PRECISIONS, is_low
 from isoeval.comparison.batches import compare_results, error_of
 from isoeval.comparison.criteria import Criteria
 from isoeval.locating.effects import Case
 from isoeval.models.callees import Args, Kwargs
-from isoeval.models.intercepting import Forward, distinct_layers, intercepting, run_around, snapshot
+from isoeval.models.intercepting import Forward, distinct_layers, intercepting, run_around
+from isoeval.models.precision import FULL
 from isoeval.recording.sides import Running
+from isoeval.recording.values import snapshot
 from isoeval.weights.names import outer_paths
 
 
@@ -25,9 +28,11 @@ class Miscompiled(NamedTuple):
 def smallest_miscompiled(side: Running, args: Args, kwargs: Kwargs, case: Case) -> Miscompiled | None:
     """Go down from the model, each time into the first module that differs from its eager self."""
     callee, layers = side.module, distinct_layers(side.layers)
-    if callee is None:
+    if callee is None or (side.model.mode == "eager" and not callee.is_compiled()):
         return None
-    criteria = Criteria(precision=case.criteria.precision)
+    precision = case.criteria.precision or FULL
+    # A part rounds less than the whole model does.
+    criteria = Criteria(PRECISIONS[precision].rounding if is_low(precision) else None, precision=precision)
 
     def compiled(module: Any) -> Callable[..., Any] | None:
         if side.model.mode == "eager":

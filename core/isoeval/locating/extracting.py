@@ -22,14 +22,14 @@ from isoeval.locating.search import Search
 from isoeval.locating.steps import in_steps
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.deployed import FileCallee
-from isoeval.models.intercepting import Around, Forward, distinct_layers, run_around, snapshot
+from isoeval.models.intercepting import Around, Forward, distinct_layers, run_around
 from isoeval.models.live import LiveCallee
 from isoeval.models.precision import in_float32
 from isoeval.models.weights import dotted
 from isoeval.plugin_api import Layer, Reproducer
 from isoeval.recording.folders import claimed
 from isoeval.recording.sides import Running
-from isoeval.recording.values import Match, arrays_in, match
+from isoeval.recording.values import Match, arrays_in, match, snapshot
 from isoeval.recording.watching import Recorder, arguments_for
 from isoeval.store.files import Folder
 from isoeval.tensors.leaves import host_array, tensor_backend
@@ -131,7 +131,9 @@ def _of_layer(search: Search, case: Case, found: Findings, finding: LayerCompari
         return _Evidence(outputs[0], np.empty(0), given) if outputs else None
     worst, arguments, result = max(matches, key=lambda own: own[0].error)
     layer = layers[1][finding.candidate_layer]
-    reproducer = _exported(search.modules[1], layer, arguments, worst, found.is_compiled, can_run=not is_widened)
+    # A quantised weight would be saved with its class, and the float32 check is isoeval's own.
+    can_run = not (is_widened or found.ranked)
+    reproducer = _exported(search.modules[1], layer, arguments, worst, found.is_compiled, can_run)
     return _Evidence(np.asarray(worst.expected), np.asarray(dict(arrays_in(result))[worst.place]), reproducer)
 
 

@@ -90,10 +90,12 @@ def search_graphs(sides: Sequence[Side], source: Taking, case: Case) -> Findings
     elif faults and not any(reruns):
         faults = faults[:1]
         notes.append("two recordings cannot be run again, so only the first fault is named")
-    findings, known = [], dict[str, Fault]()
-    for fault in faults:  # A layer is named once, also if it is called many times.
-        if known.setdefault((finding := describer.finding(fault, found.tolerance)).layer, fault) is fault:
-            findings.append(finding)
+    distinct, known = dict[Any, LayerComparison](), dict[str, Fault]()
+    for fault in faults:  # A line of a layer is named once, also if it runs many times.
+        finding = describer.finding(fault, found.tolerance)
+        distinct.setdefault((finding.layer, *((own.name, own.source) for own in fault[:2])), finding)
+        known.setdefault(finding.layer, fault)
+    findings = list(distinct.values())
     if not (found.is_lossy and any(reruns)):
         return Findings([*findings, *describer.other_layers(found, known)], notes=notes, faults=known)
     losses = [

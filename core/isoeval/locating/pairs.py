@@ -87,8 +87,9 @@ class Pairs(dict[str, str]):
         if unused := self._names.unused():
             raise DataError(f"pairs= names {unused[0]!r}, which the reference lacks. It has: {_listed(one)}.")
         self._by_path(lambda a, b: one.key(a) == other.key(b) and not self._is_shifted(a, b))
+        self._merged(has_adapter=True)
         self._by_weights()
-        self._merged()
+        self._merged(has_adapter=False)
         self._by_order()
         self._by_path(lambda a, b: not self._is_shifted(a, b))
         self._by_members()
@@ -145,17 +146,23 @@ class Pairs(dict[str, str]):
                 self._add(paths[0], partners[0])
         self._by_path(lambda a, b: self._sides[0].key(a) == self._sides[1].key(b) and not self._is_shifted(a, b))
 
-    def _merged(self) -> None:
-        """Pair a module with the one layer that stands at its path, as a LoRA layer does after it is merged."""
+    def _merged(self, has_adapter: bool) -> None:
+        """Pair a module with the one layer that stands at its path, as a LoRA layer does after it is merged.
+
+        With ``has_adapter``, only if it also holds weights of a shape that the other model has nowhere.
+        """
         for side, (tree, other) in enumerate((self._sides, self._sides[::-1])):
             paired = {outer for path in (self._taken if side else self) for outer in outer_paths(path)}
             leaves = {path for path in self.unpaired(1 - side) if other.is_leaf(path) and other.layers[path].weights}
             # A wrapper such as PEFT's puts a prefix before every path.
+            known = set(map(other.key, other.layers))
             tails = {tail: path for path in sorted(leaves, key=len, reverse=True) for tail in _tails(path)[:-1]}
             for path in [path for path in self.unpaired(side) if path not in paired and not tree.is_leaf(path)]:
                 partner = next((own for own in _tails(path) if own in leaves), tails.get(path))
                 within = tree.within(path) if partner in leaves else []
                 if partner is None or not any(tree.key(inner) == other.key(partner) for inner in within):
+                    continue
+                if has_adapter and all(tree.key(own) in known for own in within if tree.layers[own].weights):
                     continue
                 if not self._is_shifted(*(pair := (partner, path) if side else (path, partner))):
                     self._add(*pair)

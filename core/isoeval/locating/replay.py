@@ -28,7 +28,7 @@ from isoeval.models.callees import Args, Kwargs
 from isoeval.models.intercepting import Forward
 from isoeval.recording.errors import FAR, relative_error
 from isoeval.recording.held import Held, OnDevice, gap_on_device
-from isoeval.recording.values import Axes, Match, Rule, arrays_in, match, replaced
+from isoeval.recording.values import Axes, Match, Rule, arrays_in, match, replaced, with_own_caches
 from isoeval.recording.watching import Call
 
 # How many of the reference's calls of a layer are tried for one of the candidate's.
@@ -156,7 +156,9 @@ class Replay:
         """Return whether an input has the reference's shape in another order of axes, in which the layer is wrong."""
         if not inputs or inputs[0].expected is inputs[0].plain or inputs[0].plain.shape != inputs[0].shape:
             return False
-        as_reference, as_own = (self._try(forward, replaced(own, inputs, plain)) for plain in (True, False))
+        as_reference, as_own = (
+            self._try(forward, with_own_caches(replaced(own, inputs, plain))) for plain in (True, False)
+        )
         return self._is_right(call, as_reference) and not self._is_right(call, as_own)
 
     def _run_with_mismatched_inputs(
@@ -169,7 +171,7 @@ class Replay:
         axes = self._axes if inputs[0].axes == self._axes else None
         # A layer that has no others within takes any shape, and the reference's is then the one to trust.
         is_foreign = path in self._script.leaves and inputs[0].error > FAR and axes is None
-        given = replaced(own, inputs, plain=is_transposed or is_foreign)
+        given = with_own_caches(replaced(own, inputs, plain=is_transposed or is_foreign))
         with self._paused():
             result = forward(*own[0], **own[1])
         if self._is_right(call, result):

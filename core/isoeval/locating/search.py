@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from isoeval.base.closeness import is_low
-from isoeval.base.errors import ModelError
+from isoeval.base.errors import ModelError, UnsupportedError
 from isoeval.comparison.batches import error_of
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import ROLES
 from isoeval.comparison.verdict import blind_spot
+from isoeval.evaluation.rerunning import quietly
 from isoeval.locating.compiled import smallest_miscompiled
 from isoeval.locating.effects import Case, Findings
 from isoeval.locating.layers import LayerSearch
@@ -81,6 +83,8 @@ class Search(NamedTuple):
                 case, criteria=case.criteria.in_float32(), agree=result.float32.passed, error=error_of(result.float32)
             )
             found = LayerSearch(in_float32(self.modules), self.names, exact).findings()
+            if found.passed and not result.float32.passed:
+                found = self._miscompiled(found, exact, widened=True) or found
             if not found.passed or result.passed or not result.float32.passed:
                 return found.with_note(
                     f"the layers were compared in float32, since {precision} would hide small faults"
@@ -105,14 +109,21 @@ class Search(NamedTuple):
         if case.compare(*(side.result(*own) for side, own in zip(self.sides, arguments, strict=True))):
             return found
         # The two differ on this batch only as they really run.
+        return self._miscompiled(found, case) or found.with_cause("", _NOT_EAGER, error=case.error)
+
+    def _miscompiled(self, found: Findings, case: Case, widened: bool = False) -> Findings | None:
+        """Return the finding of a module that is wrong when it is compiled alone, if there is one."""
         for place, side in reversed(list(enumerate(self.sides))):
-            if isinstance(side, Running) and (part := smallest_miscompiled(side, *arguments[place], case)):
-                layer, where = _nearest_pair(found, place, part.path)
-                cause = (
-                    f"the {ROLES[place]} is right {where} when it runs eagerly, and wrong when that is compiled alone"
-                )
-                return dataclasses.replace(found.with_cause(layer, cause, error=part.error), is_compiled=True)
-        return found.with_cause("", _NOT_EAGER, error=error_of(self.verdict.comparison))
+            assert isinstance(side, Running)
+            with ExitStack() as stack, suppress(UnsupportedError):
+                if widened:
+                    stack.enter_context(side.callee.backend.precision.float32_weights(side.callee.module))
+                    stack.enter_context(quietly())
+                if part := smallest_miscompiled(side, *arguments_for(side, self.source, case.step), case):
+                    layer, where = _nearest_pair(found, place, part.path)
+                    cause = f"the {ROLES[place]} is right {where} when it runs eagerly, and wrong when compiled alone"
+                    return dataclasses.replace(found.with_cause(layer, cause, error=part.error), is_compiled=True)
+        return None
 
     def _overflow(self, found: Findings, case: Case) -> Findings | None:
         """Return the finding that a side's float16 overflows, if it does."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,11 +13,9 @@ import numpy as np
 from isoeval.base.errors import UnsupportedError
 from isoeval.base.host import Array
 from isoeval.base.stand_ins import watching_layers
-from isoeval.base.trees import map_leaves
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.live import LiveCallee
 from isoeval.plugin_api import Layer, Weight
-from isoeval.tensors.leaves import copy_tensors, tensor_backend
 
 Forward = Callable[..., Any]
 Around = Callable[[str, Forward, Args, Kwargs], Any]
@@ -58,11 +55,6 @@ def intercepting(callee: LiveCallee, layers: Iterable[Layer], around: Around | N
             if around is not None and layer.module is not None and layer.path:
                 stack.callback(modules.intercept(layer.module, partial(on_this_thread, layer.path)))
         yield
-
-
-def snapshot(tree: Any) -> Any:
-    """Return a copy of a call's arguments or result, and of objects in it that a call may change, such as a cache."""
-    return map_leaves(lambda leaf: copy_tensors(leaf) if tensor_backend(leaf) else copy.deepcopy(leaf), tree)
 
 
 @contextmanager

@@ -155,6 +155,12 @@ class LiveCallee:
         function = self.source if self.module is None else self.clone().function
         return self.backend.modules.compile(function, self._compiler_options)
 
+    def is_compiled(self) -> bool:
+        """Return whether the user has compiled the module, or a part of it."""
+        modules = self.backend.modules
+        parts = (layer.module for layer in modules.layers(self.module) if layer.module is not None)
+        return any(modules.compile_part(self.module, part) for part in parts)
+
     def compile_part(self, part: Any) -> Callable[..., Any]:
         """Compile a replica of one of the module's layers, with the options of ``compile``."""
         modules = self.backend.modules

@@ -30,3 +30,11 @@ class Precision(Protocol):
     def in_float64(self, module: Any) -> AbstractContextManager[None]:
         """Likewise in float64, which measures float32's rounding. By default it raises ``UnsupportedError``."""
         raise UnsupportedError("This backend cannot run a module in float64.")
+
+    @optional
+    def float32_weights(self, module: Any) -> AbstractContextManager[None]:
+        """Give a module real float32 copies of its tensors for a while, on which its compiled code can run.
+
+        By default this raises ``UnsupportedError``.
+        """
+        raise UnsupportedError("This backend cannot run compiled code in float32.")

@@ -13,8 +13,9 @@ from isoeval.base.closeness import MASK_CEILING, default_tolerance
 from isoeval.base.differences import blocks_of, scale_of
 from isoeval.base.errors import IsoevalError
 from isoeval.base.host import Array, dtype_name, is_inexact
+from isoeval.base.masks import without_padding
 from isoeval.base.trees import named_leaves
-from isoeval.recording.held import Held, gap_on_device, held, real_values, some_of
+from isoeval.recording.held import Held, OnDevice, gap_on_device, held, real_values, some_of
 
 # Beyond this error, two tensors are not the same quantity slightly off, but different things.
 FAR = 0.05
@@ -35,17 +36,11 @@ def relative_error(reference: Held, candidate: Held, mask: Array | None = None, 
     """
     if reference.shape != candidate.shape:
         return math.inf
-    reference, candidate = real_values(reference, mask), real_values(candidate, mask)
-    if not any(is_inexact(dtype_name(side.dtype)) for side in (reference, candidate)):
-        return 0.0 if np.array_equal(reference, candidate) else math.inf
-    if (gap := gap_on_device(reference, candidate)) and gap.lowest > MASK_CEILING and gap.reference_squares:
-        plain, some = math.sqrt(gap.difference_squares / gap.reference_squares), some_of(reference)
-        if not plain or plain > FAR or not (scale := scale_of(some, some, dtype_name(candidate.dtype))):
-            return plain
-        size = float(np.minimum(np.abs(some.astype(np.float64)), scale.smallest).mean())
-        if math.sqrt(gap.difference_squares / reference.size) <= enough * size:
-            return plain
-    one, other = np.atleast_1d(np.asarray(reference), np.asarray(candidate))
+    if (plain := _plain_error_on_device(reference, candidate, mask, enough)) is not None:
+        return plain
+    one, other = (without_padding(np.atleast_1d(np.asarray(side)), mask) for side in (reference, candidate))
+    if not any(is_inexact(dtype_name(side.dtype)) for side in (one, other)):
+        return 0.0 if np.array_equal(one, other) else math.inf
     if np.array_equal(one, other):
         return 0.0
     scale, error, size = scale_of(one, other), 0.0, 0.0
@@ -66,6 +61,20 @@ def relative_error(reference: Held, candidate: Held, mask: Array | None = None, 
     if not error:
         return 0.0
     return math.sqrt(error / size) if size and math.isfinite(error + size) else math.inf
+
+
+def _plain_error_on_device(reference: Held, candidate: Held, mask: Array | None, enough: float) -> float | None:
+    """Return the plain relative error of a tensor on a device, if the scaled one could not tell anything else."""
+    if not isinstance(candidate, OnDevice):
+        return None
+    reference, candidate = real_values(reference, mask), real_values(candidate, mask)
+    if not ((gap := gap_on_device(reference, candidate)) and gap.lowest > MASK_CEILING and gap.reference_squares):
+        return None
+    plain, some = math.sqrt(gap.difference_squares / gap.reference_squares), some_of(reference)
+    if not plain or plain > FAR or not (scale := scale_of(some, some, dtype_name(candidate.dtype))):
+        return plain
+    size = float(np.minimum(np.abs(some.astype(np.float64)), scale.smallest).mean())
+    return plain if math.sqrt(gap.difference_squares / reference.size) <= enough * size else None
 
 
 def outputs_of(result: Any) -> dict[str, Held]:

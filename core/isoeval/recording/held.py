@@ -68,7 +68,7 @@ def some_of(value: Held) -> Array:
 
 
 def real_values(value: Held, mask: Array | None) -> Held:
-    """Return a layer's tensor with 0 in place of its padding, on its device."""
+    """Return a layer's tensor with its padding times 0, on its device. A NaN there remains."""
     if not isinstance(value, OnDevice):
         return without_padding(value, mask)
     real = None if mask is None else real_places(value.shape, mask)

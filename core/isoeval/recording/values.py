@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections import deque
@@ -14,11 +15,11 @@ import numpy as np
 from isoeval.base.closeness import MASK_CEILING
 from isoeval.base.errors import IsoevalError
 from isoeval.base.host import Array, as_numbers, dtype_name
-from isoeval.base.trees import flatten, leaf_paths, rebuild
+from isoeval.base.trees import flatten, leaf_paths, map_leaves, rebuild
 from isoeval.recording.errors import FAR, layer_tolerance, relative_error
 from isoeval.recording.held import Held, OnDevice, held, some_of
 from isoeval.tensors.convert import in_place_of
-from isoeval.tensors.leaves import tensor_backend
+from isoeval.tensors.leaves import copy_tensors, tensor_backend
 
 Axes = tuple[int, ...] | None
 
@@ -152,6 +153,23 @@ def replaced(tree: Any, matches: Sequence[Match], plain: bool = False) -> Any:
     for found in matches:
         leaves[found.place] = _in_place_of(leaves[found.place], found.plain if plain else found.expected)
     return rebuild(structure, leaves)
+
+
+def snapshot(tree: Any) -> Any:
+    """Return a copy of a call's arguments or result, with its own tensors and its own cache."""
+    return with_own_caches(copy_tensors(tree))
+
+
+def with_own_caches(tree: Any) -> Any:
+    """Return a call's arguments with copies of the objects that it may add to, so that it can be made twice."""
+
+    def copied(leaf: Any) -> Any:
+        is_object = hasattr(leaf, "__dict__") and not callable(leaf) and tensor_backend(leaf) is None
+        with suppress(TypeError, RuntimeError):  # Such as an open file, which holds no results.
+            return copy.deepcopy(leaf) if is_object else leaf
+        return leaf
+
+    return map_leaves(copied, tree)
 
 
 def _in_place_of(leaf: Any, value: Held) -> Any:

@@ -28,7 +28,6 @@ from isoeval.weights.units import Unit, likeness
 BACKTRACK_DEPTH, MOST_RUNS = 6, 120
 # A matching whose error is within this factor of the best one's is as good.
 _AS_GOOD = 1.25
-_NAME_THEM = "Give data that tells them apart, or a dict in names="
 
 
 def find_matching(assigner: Assigner) -> Attempt:
@@ -109,10 +108,13 @@ def _nearest(rivals: Sequence[Attempt], targets: Sequence[Unit]) -> Attempt:
     near = [own for own, error in zip(distinct, errors, strict=True) if error <= _AS_GOOD * min(errors)]
     best, *others = sorted(near, key=lambda own: -_likeness_of(own.choices))
     if others and _likeness_of(others[0].choices) == _likeness_of(best.choices):
+        # The order of the layers is no proof, and nor is a slightly smaller error. Together they will do.
+        if all(own is first or error > 1.01 * stop.error for own, error in zip(distinct, errors, strict=True)):
+            return first
         names = sorted({move[1][0] for move in _moves_of(best.choices) - _moves_of(others[0].choices)})
         raise ModelError(
             f"No weights were copied. The target has a fault: {stop.text}. It hides which of the source's weights "
-            f"belong in {some_quoted(names)}. {_NAME_THEM}."
+            f"belong in {some_quoted(names)}. Give names= a dict, and then call locate."
         )
     return best
 
@@ -147,7 +149,7 @@ def _refuse_guesses(assigner: Assigner, choices: Sequence[Choice]) -> None:
     if unreached := [unit.slots[0].name for units in idle for unit in units]:
         raise ModelError(
             f"No weights were copied. The data does not reach {some_quoted(unreached)}, and several of the source's "
-            f"weights fit there. {_NAME_THEM}."
+            f"weights fit there. Give data that reaches them, or give names= a dict."
         )
 
 

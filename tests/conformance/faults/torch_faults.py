@@ -158,6 +158,9 @@ class OnlyCalls(TorchPrecision):
     def in_float32(self, module, stand_in):
         return torch.no_grad()
 
+    def in_float64(self, module):
+        return torch.no_grad()
+
 
 class MisreadsBigEndian(TorchTensors):
     def from_host(self, array):
