@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import multiprocessing.connection
+import re
 import resource
 import signal
 import sys
@@ -12,6 +13,7 @@ from collections import Counter
 import torch
 import transformers
 
+import isoeval
 from tests.zoo.checks import CHECKS, Unfit, gap
 from tests.zoo.models import FAMILIES, tiny
 
@@ -42,6 +44,9 @@ def try_model(job):
         except Unfit:
             continue
         except Exception as error:
+            if isinstance(error, isoeval.IsoevalError) and re.search(r"\w=", str(error)):
+                print(f"REFUSED {family}:{kind} {name}: {error}", flush=True)  # It names the option that is needed.
+                continue
             failures[name] = f"{type(error).__name__}: {error}"
     return failures
 

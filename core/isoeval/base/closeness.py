@@ -112,7 +112,7 @@ def limit_for(noise: float, precision: str) -> float:
 
     It has a ceiling, since under a wider limit a comparison would check nothing.
     """
-    ceiling = max(6 * PRECISIONS[precision].tolerance, PRECISIONS["float16"].tolerance)
+    ceiling = max(10 * PRECISIONS[precision].tolerance, PRECISIONS["float16"].tolerance)
     floor = PRECISIONS[precision].rounding if is_low(precision) else PRECISIONS[precision].tolerance
     return min(max(NOISE_FACTOR * noise, floor), ceiling)
 

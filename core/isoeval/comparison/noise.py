@@ -17,7 +17,7 @@ from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import ROLES, Side
 from isoeval.comparison.stored import judge_stored
 from isoeval.comparison.verdict import judge
-from isoeval.evaluation.rerunning import Rerun, run_together, run_with_rounding
+from isoeval.evaluation.rerunning import Rerun, most_noise, run_together, run_with_rounding
 from isoeval.evaluation.run import Run
 from isoeval.models.intercepting import intercepting
 from isoeval.models.live import LiveCallee
@@ -191,7 +191,8 @@ def _distance(rerun: Rerun, coarse: LiveCallee, fine: LiveCallee, known: Run | N
     one, other = run_with_rounding(rerun, coarse, fine, known, str(criteria.precision))
     own = Criteria(None, None, True, False, criteria.mask, precision=criteria.precision, is_checked_in_float32=True)
     result = judge(Side("", one), Side("", other), own)
-    return {name: e for name, e in largest_errors(result).items() if result.fields[name].tolerance and math.isfinite(e)}
+    errors, most = largest_errors(result), most_noise(coarse, str(criteria.precision))
+    return {name: min(e, most) for name, e in errors.items() if result.fields[name].tolerance and math.isfinite(e)}
 
 
 def _judge_on_same_routes(live: LiveSides, result: Comparison, criteria: Criteria, precision: str) -> Comparison:

@@ -25,7 +25,7 @@ from isoeval.data.padding import as_mask
 from isoeval.data.schema import Schema, Step
 from isoeval.data.steps import padding_of, rows_of, with_inputs
 from isoeval.evaluation.job import Evaluation
-from isoeval.evaluation.rerunning import Rerun, quietly, run_with_rounding
+from isoeval.evaluation.rerunning import Rerun, most_noise, quietly, run_with_rounding
 from isoeval.evaluation.run import Run
 from isoeval.models.live import LiveCallee, as_module
 from isoeval.models.precision import in_float32, recorded_precision
@@ -173,7 +173,7 @@ def _float32_check(rerun: Rerun, module: LiveCallee, precision: str, axes: Mappi
             shares = np.arange(_CHECKED_VALUES) * 0.6180339887 % 1
             values = [as_numbers(row).ravel()[(shares * row.size).astype(np.intp)] for row in rows]
             fields[name] = {
-                "noise": differences.errors()[1],
+                "noise": min(differences.errors()[1], most_noise(module, precision), 1.0),
                 "sizes": [row.size for row in rows],
                 "values": np.nan_to_num(values, posinf=0, neginf=0).tolist(),
             }

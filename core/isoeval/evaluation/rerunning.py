@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from isoeval.base.closeness import PRECISIONS
 from isoeval.base.columns import Field
 from isoeval.base.errors import IsoevalWarning
 from isoeval.data.padding import DEFAULT_MASK, with_masks
@@ -103,6 +105,11 @@ def run_with_rounding(
     if routes.exist:
         return run_together([leading, rerun.of(routes.follower(fine))])[::-1]
     return [rerun.of(fine).run() if known is None else known, rounded]
+
+
+def most_noise(model: LiveCallee, precision: str) -> float:
+    """Return how much of a measured distance counts as rounding. If routes cannot be seen, it may hold their flips."""
+    return math.inf if "operations" in model.backend.capabilities else PRECISIONS[precision].tolerance
 
 
 @contextmanager
