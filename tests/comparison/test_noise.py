@@ -78,6 +78,13 @@ def test_a_sensitive_model_has_no_finding_against_its_float64_twin():
     assert locate(sensitive("torch"), sensitive("torch").double(), X)
 
 
+def test_a_float64_model_keeps_its_own_limit():
+    model, data = nn.Linear(16, 4).double(), X.astype("float64")
+    faulty = copy.deepcopy(model)
+    faulty.bias.data += 1e-6
+    assert (compare(model, faulty, data=data).passed, locate(model, faulty, data).passed) == (False, False)
+
+
 def test_paddle_measures_its_distance_too():
     port = paddle.nn.Sequential(paddle.nn.Linear(16, 16), paddle.nn.Linear(16, 16))
     port[0].bias.set_value(np.full(16, 60000, "float32"))

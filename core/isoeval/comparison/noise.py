@@ -58,7 +58,12 @@ def judge_models(live: LiveSides, criteria: Criteria, check_float32: bool) -> tu
         result = dataclasses.replace(_judge(live, criteria), float32=result.float32)
     if len(modules) == 2 and _fails_by_degree(result):
         result = _judge_on_same_routes(live, result, criteria, precision)
-    widest = max(criteria.measured.values(), default=0)
+    used = [
+        limit
+        for name, limit in criteria.measured.items()
+        if name in result.fields and result.fields[name].tolerance == limit
+    ]
+    widest = max(used, default=0)
     if result.passed and widest > PRECISIONS[precision].tolerance:
         result = _with_note(
             result, f"the limit is {widest:.1e}, since rounding to {precision} moves the reference so much"
@@ -145,6 +150,9 @@ def _compiled_in_float32(rerun: Rerun, module: LiveCallee, criteria: Criteria) -
     if not (is_loaded_so or module.is_compiled()):
         return None
     with suppress(UnsupportedError), module.backend.precision.float32_weights(module.module):
+        step = next(iter(rerun.steps))
+        if is_low(observed_precision(module, step.args, step.kwargs)):  # Its own code rounds, as with an autocast.
+            return None
         with intercepting(module, (), None):
             eager = rerun.of(module).run()
         compiled = rerun.of(module.with_function(module.compile_part(module.module)) if is_loaded_so else module).run()
@@ -169,9 +177,10 @@ def _noise_of_worst(live: LiveSides, result: Comparison, precisions: Mapping[str
 
 
 def _float32_noise(rerun: Rerun, single: LiveCallee, module: LiveCallee, criteria: Criteria) -> Noise:
-    """Return the distance of ``single``, which computes in float32, from its module in float64."""
+    """Return the distance of ``single`` from its module in float64, where float32's own limit does not cover it."""
     with suppress(Exception):  # The backend or the model may lack float64. The comparison then fails as it did.
-        return _distance(rerun, single, in_float64(module), None, dataclasses.replace(criteria, precision=FULL))
+        errors = _distance(rerun, single, in_float64(module), None, dataclasses.replace(criteria, precision=FULL))
+        return {name: error for name, error in errors.items() if limit_for(error, FULL) > PRECISIONS[FULL].tolerance}
     return {}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from isoeval.data.options import DataOptions
@@ -29,12 +29,12 @@ class Evaluation:
     data: Any
     options: DataOptions
     ranks: Group
-    metrics: Mapping[str, Metric]
-    outputs: Mapping[str, str | int] | None
-    stores_outputs: bool
-    postprocess: Postprocess | None
-    progress: bool | None
-    overlap: bool | None
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    outputs: Mapping[str, str | int] | None = None
+    stores_outputs: bool = True
+    postprocess: Postprocess | None = None
+    progress: bool | None = None
+    overlap: bool | None = None
     mask: str | None = None
     with_extras: bool = False
     checks_float32: bool = True

@@ -16,7 +16,6 @@ import numpy as np
 from isoeval.base.closeness import PRECISIONS, coarsest, is_low
 from isoeval.base.columns import Field
 from isoeval.base.differences import Differences
-from isoeval.base.errors import UnsupportedError
 from isoeval.base.host import Array, as_numbers, dtype_name, is_float
 from isoeval.base.masks import fitting_axes, real_part
 from isoeval.base.scales import Scale
@@ -55,7 +54,7 @@ class Probes:
     def sampling(self, steps: Iterator[Step]) -> Iterator[Step]:
         """The stage that copies the first samples, and the most padded ones of the first batch with padding."""
         for step in steps:
-            with suppress(UnsupportedError):  # Of a sparse input, for example, no rows can be taken.
+            with suppress(Exception):  # A batch may hold anything, and no probe is worth an evaluation.
                 if self._left:
                     picks = np.arange(min(self._left, len(step.indices)))
                     self._left -= len(picks)

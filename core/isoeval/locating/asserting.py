@@ -13,10 +13,8 @@ from isoeval.comparison.sides import is_model_source
 from isoeval.evaluation.rerunning import quietly
 from isoeval.locating.locate import locate
 
-_SHARED_OPTIONS = {
-    *("inputs", "labels", "keep", "preprocess", "classes", "limit", "batch_axis"),
-    *("device", "mask", "check_float32", "check_shapes"),
-}
+_DATA_OPTIONS = ("inputs", "labels", "keep", "preprocess", "classes", "limit", "batch_axis")
+_SHARED_OPTIONS = (*_DATA_OPTIONS, "device", "mask", "check_float32", "check_shapes")
 
 
 def assert_same(reference: Any, candidate: Any, **arguments: Any) -> Comparison:
@@ -49,6 +47,8 @@ def _faults(reference: Any, candidate: Any, arguments: dict[str, Any]) -> list[s
     if isinstance(data, Iterator) or not (is_model_source(reference) and is_model_source(candidate)):
         return []
     options = {name: value for name, value in arguments.items() if name in _SHARED_OPTIONS}
+    if "outputs" not in arguments and "postprocess" not in arguments:  # Else the fields are not the models' own.
+        options["fields"] = arguments.get("fields")
     limit = tolerance if isinstance(tolerance, (float, str)) else None
     with suppress(Exception), quietly():  # The verdict must reach the user whatever happens here.
         if not (found := locate(reference, candidate, data, tolerance=limit, **options)):

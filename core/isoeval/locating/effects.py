@@ -43,6 +43,10 @@ class Case:
     error: float
     free_bytes: float = math.inf
 
+    def allowing(self, error: float) -> Case:
+        """Return the case with at least this tolerance for each layer."""
+        return dataclasses.replace(self, rule=self.rule._replace(min_tolerance=max(error, self.rule.min_tolerance)))
+
     def compare(self, expected: Any, result: Any) -> Comparison:
         return compare_results(expected, result, self.rule.mask, self.criteria)
 

@@ -73,10 +73,8 @@ class Search(NamedTuple):
     def _look(self, case: Case) -> Findings:
         result, precision = self.verdict.comparison, case.criteria.precision or "float32"
         if len(self.modules) < 2:
-            least = max(case.rule.min_tolerance, layer_tolerance(precision))
-            return search_graphs(
-                self.sides, self.source, dataclasses.replace(case, rule=case.rule._replace(min_tolerance=least))
-            )
+            least = layer_tolerance(precision) if is_low(precision) else 0.0
+            return search_graphs(self.sides, self.source, case.allowing(least))
         note = blind_spot(precision)
         if result.float32 is not None:
             exact = dataclasses.replace(
@@ -95,10 +93,9 @@ class Search(NamedTuple):
         if not is_low(precision):
             return self._look_as_run(case)
         # A fault that the outputs show stands well above one layer's rounding.
-        least = max(case.rule.min_tolerance, layer_tolerance(precision) * (1 if result.float32 is None else 2))
-        return self._look_as_run(dataclasses.replace(case, rule=case.rule._replace(min_tolerance=least))).with_note(
-            note
-        )
+        least = layer_tolerance(precision) * (1 if result.float32 is None else 2)
+        found = self._look_as_run(case.allowing(least))
+        return found if found.is_compiled else found.with_note(note)
 
     def _look_as_run(self, case: Case) -> Findings:
         search = LayerSearch(self.modules, self.names, case)

@@ -88,23 +88,9 @@ def judge_running(
 ) -> Verdict:
     """Compare two models on all the data, as ``compare`` does. Both get the very same batches."""
     mask, alone = criteria.mask if isinstance(criteria.mask, str) else None, find_group(False, TIMEOUT)
-    are_modules = all(side.module for side in sides)
+    checks = check_float32 and not all(side.module for side in sides)  # Two modules get the whole check later.
     jobs = {
-        role: Evaluation(
-            side.model,
-            None,
-            data.options,
-            alone,
-            {},
-            None,
-            True,
-            None,
-            False,
-            False,
-            mask,
-            with_extras=True,
-            checks_float32=check_float32 and not are_modules,
-        )
+        role: Evaluation(side.model, None, data.options, alone, mask=mask, with_extras=True, checks_float32=checks)
         for role, side in zip(ROLES, sides, strict=True)
     }
 

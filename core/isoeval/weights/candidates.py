@@ -80,7 +80,7 @@ def _whole(unit: Unit, source: Unit) -> Iterator[Option]:
     combined = itertools.islice(itertools.product(*each), _MOST_ASSIGNMENTS**2)
     distinct = (moves for moves in combined if len({move.sources[0].key for move in moves}) == len(moves))
     for moves in itertools.islice(distinct, _MOST_ASSIGNMENTS):
-        yield Option(moves, (source,), lambda: source.output)
+        yield Option(moves, lambda: source.output)
 
 
 def _packed(unit: Unit, siblings: Sequence[Unit], peers: Sequence[Unit]) -> Iterator[Option]:
@@ -96,7 +96,7 @@ def _packed(unit: Unit, siblings: Sequence[Unit], peers: Sequence[Unit]) -> Iter
         matrices = ([own.matrix for own in side if own.matrix] for side in (sources, targets))
         for layout in packings(*matrices):
             if moves := _moves(sources, targets, layout):
-                yield Option(moves, sources, _expected(sources, targets, targets.index(unit), layout))
+                yield Option(moves, _expected(sources, targets, targets.index(unit), layout))
 
 
 def _flattened(unit: Unit, source: Unit, given: Held, agree: Agree) -> Iterator[Option]:
@@ -109,7 +109,7 @@ def _flattened(unit: Unit, source: Unit, given: Held, agree: Agree) -> Iterator[
             for ours, theirs in itertools.product(turns_of(source.matrix), turns_of(unit.matrix)):
                 layout = Layout((1, 0) if ours else None, channels=channels, transpose=theirs)
                 if moves := _moves((source,), (unit,), layout):
-                    yield Option(moves, (source,), lambda: source.output)
+                    yield Option(moves, lambda: source.output)
 
 
 def _moves(sources: Sequence[Unit], targets: Sequence[Unit], layout: Layout | None) -> tuple[Move, ...]:

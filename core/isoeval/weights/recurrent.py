@@ -55,7 +55,7 @@ def recurrent_options(unit: Unit, free: Sequence[Unit]) -> Iterator[Option]:
             # Frameworks return the last step or all steps, so only an output of the same size can be checked.
             sizes = {getattr(own.output, "size", None) for own in (unit, used[-1])}
             output = used[-1].output if ends_with_it and len(sizes) == 1 else None
-            yield Option(tuple(move for own in moves for move in own), used, partial(_itself, output))
+            yield Option(tuple(move for own in moves for move in own), partial(_itself, output))
 
 
 def _itself(output: Held | None) -> Held | None:

@@ -58,7 +58,7 @@ class Stacks:
         slots = [slot for own in free for slot in own.slots]
         each = [[*self._stacking(slot, slots, taken), *self._splitting(slot, slots)] for slot in unit.slots]
         distinct = (own for own in itertools.product(*each) if len({move.sources[0].key for move in own}) == len(own))
-        return [Option(moves, (), lambda: None) for moves in itertools.islice(distinct, _MOST_OPTIONS)]
+        return [Option(moves, lambda: None) for moves in itertools.islice(distinct, _MOST_OPTIONS)]
 
     def _stacking(self, target: Slot, slots: Sequence[Slot], taken: Container[str]) -> Iterator[Move]:
         found = {id(own): own for slot in slots for own in self._ours.get(slot.key, ()) if _may_hold(target, own)}

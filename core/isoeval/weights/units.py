@@ -57,10 +57,9 @@ class Unit:
 
 
 class Option(NamedTuple):
-    """One possible assignment: its moves, its source layers, and the target layer's expected output, if known."""
+    """One possible assignment: its moves, and the target layer's expected output, if known."""
 
     moves: tuple[Move, ...]
-    sources: tuple[Unit, ...]
     expected: Callable[[], Held | None]
 
 
