@@ -66,7 +66,9 @@ class Probes:
 
     def results(self, rows: Sections, provenance: Mapping[str, Any]) -> dict[str, Any]:
         """Return the entries for the provenance. A probe that the model cannot run leaves none."""
-        if "outputs" not in rows:
+        # Unless it holds all its weights, a model on several ranks may wait for the others, which do not probe.
+        may_wait = self._job.ranks.size > 1 and not (provenance.get("weights") or provenance.get("file"))
+        if "outputs" not in rows or may_wait:
             return {}
         fields, found = rows["outputs"].fields, dict[str, Any]()
         rerun = Rerun(self._job, self._schema, self._first, fields)
