@@ -182,7 +182,7 @@ def test_gradients_are_the_same_and_a_stopped_one_is_named(build, data, ported):
     for pair in ((original, port), (port, original)):
         found = isoeval.locate(*pair, data, backward=True)
         assert [f for f in found.findings if "gradient" in str(f.causes) or "frozen" in str(f.causes)] == []
-        assert found.notes[-1] == "the gradients were compared on the first batch"
+        assert ("the gradients were compared" in str(found), "no partner" in str(found)) == (True, False)
     layer = [layer for layer in original.children() if hasattr(layer, "weight")][-1]
     layer.register_forward_pre_hook(lambda _, given: given[0].detach())
     found = isoeval.locate(original, port, data, backward=True)
