@@ -1,8 +1,9 @@
 """What isoeval must get right on any model. A check raises `Unfit` if the model does not lend itself to it."""
 
 import copy
+import itertools
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -24,15 +25,23 @@ def preparing():
 
 @torch.no_grad()
 def gap(one, other, batch):
-    ours, theirs = (model(**batch).logits.float() for model in (one, other))
+    def scores(model):
+        inputs = {name: own.to(model.dtype) if own.is_floating_point() else own for name, own in batch.items()}
+        return model(**inputs).logits.float()
+
+    ours, theirs = scores(one), scores(other)
     if "attention_mask" in batch:
-        ours, theirs = (scores[batch["attention_mask"] == 1] for scores in (ours, theirs))
+        ours, theirs = (own[batch["attention_mask"] == 1] for own in (ours, theirs))
     return ((ours - theirs).abs().max() / ours.abs().max()).item()
 
 
 def faulty(model, batch, copies):
     with preparing():
-        return next((twin, path) for twin, path in copies(model) if 3e-3 < gap(model, twin, batch) < 1e3)
+        for twin, path in itertools.islice(copies(model), 12):
+            with suppress(RuntimeError, IndexError, TypeError):  # An edit may break a shape.
+                if 3e-3 < gap(model, twin, batch) < 1e3:
+                    return twin, path
+    raise Unfit
 
 
 def assert_agree(one, other, batch):

@@ -92,15 +92,15 @@ def with_bent_layer(model):
 
 def with_edited_forward(model):
     """Yield copies in which one line of one module's `forward` is edited, each with that module's path."""
-    edits = [(r"residual \+ (\w+)", r"residual - \1"), (r"\) \* self\.up_proj", ") + self.up_proj"), (r" \+ ", " - ")]
+    edits = [(r"(residual\w*) \+ ", r"\1 - "), (r"\) \* self\.up_proj", ") + self.up_proj"), (r" \+ ", " - ")]
     for pattern, new in edits:
         for path, module in list(model.named_modules())[::-1]:
             forward = inspect.unwrap(type(module).forward)
             if forward.__module__.startswith("transformers.models") and any(module.children()) and path:
                 source = textwrap.dedent(inspect.getsource(forward))
-                head, name, body = source.partition("def forward")
+                _, name, body = source.partition("def forward")
                 edited, count = re.subn(pattern, new, re.sub(r'(?s)r?""".*?"""', "", body), count=1)
-                if count and "@" not in head and "super()" not in body:
+                if count and "super()" not in body:
                     scope = dict(forward.__globals__)
                     exec(name + edited, scope)
                     twin = copy.deepcopy(model)

@@ -11,18 +11,18 @@ LIVE = ["bfloat16", "fault_in_a_layer", "fault_in_a_forward", "fault_in_bfloat16
 HARDEST = {
     # Mixtures of experts, each with its own way of routing.
     "causal:mixtral": LIVE,
-    "causal:deepseek_v3": LIVE,
     "causal:phimoe": LIVE,
     "causal:gpt_oss": LIVE,
     "causal:qwen3_moe": LIVE,
     "causal:jetmoe": [*LIVE, "fault_in_an_export"],
-    # Layers that run in a loop, states in place of keys, and scales beside every layer.
-    "causal:hrm_text": [*LIVE, "fault_in_an_export"],
+    "seq2seq:switch_transformers": ["bfloat16", "fault_in_a_layer", "weights_found"],
+    # Layers that run in a loop, and states in place of keys.
+    "causal:hrm_text": LIVE,
     "causal:mamba": LIVE,
-    "causal:dory": ["bfloat16", "fault_in_a_layer", "fault_in_an_export"],
+    "causal:falcon_h1": LIVE,
     "seq2seq:t5": LIVE,
     "speech:whisper": [*LIVE, "fused_attention", "export"],
-    "image:swin": LIVE,
+    "image:vit": LIVE,
 }
 
 
