@@ -116,6 +116,12 @@ def test_a_small_difference_that_does_reach_them_is_one():
     assert (compare(*pair, data=X).passed, named(locate(*pair, X))) == (True, ["layers.probe"])
 
 
+@pytest.mark.parametrize("fields", ["a", ["outputs/a"], {"outputs/b": None}])
+def test_fields_are_named_as_in_compare(fields):
+    one, other = (Wrapped(lambda _, x, k=k: {"a": x + 1, "b": k * x}) for k in (1, 2))
+    assert (locate(one, other, X).passed, locate(one, other, X, fields=fields).passed) == (False, True)
+
+
 def test_two_outputs_of_one_name_are_refused():
     model = Wrapped(lambda _, x: {"a.b": x, "a": {"b": -x}})
     with pytest.raises(isoeval.ModelError, match=r"both called 'a\.b'"):

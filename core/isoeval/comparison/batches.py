@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,16 @@ def compare_results(expected: Any, result: Any, mask: Array | None, criteria: Cr
     lengths = {np.shape(value)[:1] for value in (*ours.values(), *theirs.values())}
     has_rows = len(lengths) == 1 and lengths.isdisjoint({(), (0,)})
     sides = [_side(*own, has_rows) for own in ((ROLES[0], ours, our_extras), (ROLES[1], theirs, their_extras))]
-    measured = {name.removeprefix("outputs/"): limit for name, limit in criteria.measured.items()}
-    return judge(sides[0], sides[1], dataclasses.replace(criteria, check_inputs=False, mask=False, measured=measured))
+    measured, fields = {_bare(name): limit for name, limit in criteria.measured.items()}, criteria.fields
+    if isinstance(fields, Mapping):
+        fields = {_bare(name): other and _bare(other) for name, other in fields.items()}
+    elif fields is not None:
+        fields = list(map(_bare, [fields] if isinstance(fields, str) else fields))
+    return judge(
+        sides[0],
+        sides[1],
+        dataclasses.replace(criteria, fields=fields, check_inputs=False, mask=False, measured=measured),
+    )
 
 
 def compare_in_float32(
@@ -71,6 +79,10 @@ def _values_of(result: Any, mask: Array | None) -> tuple[dict[str, Any], list[st
             values.update({path: _real(np.asarray(host_array(tensor)), mask) for path, tensor in tensors.items()})
             extras += [path for path in tensors if path != name]
     return values, extras
+
+
+def _bare(field: str) -> str:
+    return field.removeprefix("outputs/")
 
 
 def _real(array: Array, mask: Array | None) -> Array:
