@@ -34,7 +34,7 @@ _FAR_IF_LOSSY = 0.3
 _LOOKED_AT = 12
 _CHOICE = re.compile(r"(?i)top_?k|arg|sort")
 # How many times the plain error the error by groups of channels must be, to tell of a range that is too wide for some.
-_SQUEEZED = 4
+_SQUEEZED = 30
 _SQUEEZES = "it holds values of different scales in one range, and the small ones are lost: keep them apart"
 _ORDER = ("the same values are in another order from here on",)
 SWAPPED = ("each side has the other's value at another place: two results are swapped",)
@@ -204,8 +204,8 @@ class _State:
                 loss = self.described(pair)
                 if quantised := next((own for own in steps if own.quantised), None):
                     loss = Fault(first, quantised, pair.error)
-                elif steps:
-                    loss = loss._replace(candidate=steps[-1])
+                elif makers := [n for n in theirs if n in self._sides[1].arrays and self._operation(1, n) in steps]:
+                    loss = loss._replace(candidate=self._operation(1, makers[-1]))  # It is quantised afterwards.
                 found.append(self._with_small_channels(loss._replace(values=self._end(pair, live)), pair))
         return found
 
