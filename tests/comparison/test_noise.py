@@ -17,6 +17,12 @@ X = np.random.default_rng(0).standard_normal((24, 48, 16), "float32")
 pytestmark = pytest.mark.filterwarnings("ignore:The float.. inputs were cast")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    paddle.seed(0)
+
+
 class Mixture(nn.Module):
     """`narrow` is what it does wrong in 16 bits only."""
 

@@ -14,6 +14,11 @@ X = np.random.default_rng(0).standard_normal((16, 5, 4), "float32")
 layers = keras.layers
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def in_keras(policy, gain):
     gelu = layers.Activation(lambda x: gain * keras.activations.gelu(x), dtype=policy)
     return keras.Sequential(

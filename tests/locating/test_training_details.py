@@ -14,6 +14,12 @@ X, Y = np.random.default_rng(0).standard_normal((2, 8, 4), "float32")
 pytestmark = pytest.mark.filterwarnings("ignore:When training")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    paddle.seed(0)
+
+
 def linear(framework):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 4))

@@ -16,6 +16,11 @@ X = np.random.default_rng(0).standard_normal((40, 8), "float32")
 IDS = np.random.default_rng(0).integers(40, size=(3, 7))
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def named(found):
     return [finding.layer for finding in found.findings]
 

@@ -14,6 +14,12 @@ from isoeval import IsoevalWarning, ModelError, copy_weights
 X = np.random.default_rng(0).standard_normal((8, 5, 8), "float32")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    paddle.seed(0)
+
+
 def chain(prefix, depth=5, **changed):
     layers = {f"{prefix}{name}{n}": make() for n in range(depth) for name, make in LAYERS.items()}
     return nn.Sequential(OrderedDict({**layers, **changed}))

@@ -19,7 +19,7 @@ HARDEST = {
     # Layers that run in a loop, and states in place of keys.
     "causal:hrm_text": LIVE,
     "causal:mamba": LIVE,
-    "causal:falcon_h1": LIVE,
+    "causal:falcon_h1": LIVE[1:],  # Its states are so noisy in bfloat16 that the verdict may depend on the kernels.
     "seq2seq:t5": LIVE,
     "speech:whisper": [*LIVE, "fused_attention", "export"],
     "image:vit": LIVE,
