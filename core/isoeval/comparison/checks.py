@@ -56,7 +56,7 @@ def check_models(
 
 def _randomness(live: LiveSides, criteria: Criteria, roles: Collection[str]) -> Iterator[str]:
     """Yield a note on each model that does not repeat itself."""
-    own = Criteria(None, None, True, False, criteria.mask)
+    own = criteria.against_itself()
     with suppress(Exception):  # The verdict must reach the user whatever a model's code does.
         for role, rerun in live.reruns(min(live.few, 2)).items():
             bare = rerun.of(rerun.job.model.callee)

@@ -40,6 +40,16 @@ class Criteria:
     by: By | None = None
     is_checked_in_float32: bool = False
 
+    def against_itself(self, precision: str | None = None, *, is_checked_in_float32: bool = False) -> Criteria:
+        """Return the criteria for two runs of one model: the same mask, and none of the user's other choices."""
+        return Criteria(
+            equal_nan=True,
+            check_inputs=False,
+            mask=self.mask,
+            precision=precision,
+            is_checked_in_float32=is_checked_in_float32,
+        )
+
     @property
     def names_all_fields(self) -> bool:
         return self.fields is not None and not isinstance(self.fields, Mapping)

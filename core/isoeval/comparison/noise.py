@@ -198,7 +198,7 @@ def _simulated_noise(
 def _distance(rerun: Rerun, coarse: LiveCallee, fine: LiveCallee, known: Run | None, criteria: Criteria) -> Noise:
     """Return the error of each floating-point output between two forms of one model."""
     one, other = run_with_rounding(rerun, coarse, fine, known, str(criteria.precision))
-    own = Criteria(None, None, True, False, criteria.mask, precision=criteria.precision, is_checked_in_float32=True)
+    own = criteria.against_itself(criteria.precision, is_checked_in_float32=True)
     result = judge(Side("", one), Side("", other), own)
     errors, most = largest_errors(result), most_noise(coarse, str(criteria.precision))
     return {name: min(e, most) for name, e in errors.items() if result.fields[name].tolerance and math.isfinite(e)}
@@ -217,7 +217,7 @@ def _judge_on_same_routes(live: LiveSides, result: Comparison, criteria: Criteri
         runs = run_together([reruns[REFERENCE].of(leader), *followers])
         ours, theirs, watched = (live.side(role, run) for role, run in zip((*ROLES, CANDIDATE), runs, strict=True))
         # Being watched must not have repaired the candidate, as it would by turning a faulty compiler off.
-        itself = Criteria(None, None, True, False, criteria.mask, precision=precision, is_checked_in_float32=True)
+        itself = criteria.against_itself(precision, is_checked_in_float32=True)
         limits = {own.candidate_name: own.tolerance for own in result.fields.values()}
         if routes.flips and judge(live.sides[CANDIDATE], watched, dataclasses.replace(itself, tolerance=limits)):
             note = (
