@@ -13,6 +13,7 @@ import pytest
 
 import isoeval
 from isoeval import evaluate
+from isoeval.base.text import speed_text
 from isoeval.evaluation.overlap import BATCHES_AHEAD, behind
 from tests.support import cli, run_python
 
@@ -140,11 +141,14 @@ def test_our_own_reader_runs_ahead_of_preprocess(overlap, is_ahead, tmp_path):
     assert (all(is_main for is_main, _ in seen), any(has_thread for _, has_thread in seen)) == (True, is_ahead)
 
 
-def test_the_speed_line_names_the_option_when_loading_takes_long(tmp_path):
-    for name, overlap in (("plain", None), ("ahead", True)):
-        evaluate(lambda x: x, (slow(np.ones((2, 1))) for _ in range(5)), out=tmp_path / name, overlap=overlap)
-    plain, ahead = (cli("show", tmp_path / name).stdout for name in ("plain", "ahead"))
-    assert ("in loading: overlap=True" in plain, "in loading" in ahead, "overlap=True" in ahead) == (True, True, False)
+def test_the_speed_line_names_the_option_when_loading_takes_long():
+    runs = [evaluate(slow, (slow(np.ones((2, 1))) for _ in range(5)), overlap=overlap) for overlap in (None, True)]
+    plain, ahead = (run.provenance["speed"] for run in runs)
+    # A busy machine can only add to the seconds in loading, but may make their share anything.
+    assert plain["loading_share"] * 10 / plain["samples_per_second"] >= 3 * PAUSE
+    assert "90% in loading: overlap=True" in speed_text({**plain, "loading_share": 0.9})
+    assert speed_text({**ahead, "loading_share": 0.9}).endswith("90% in loading")
+    assert "loading" not in speed_text({**plain, "loading_share": 0.1})
 
 
 @pytest.mark.parametrize("workers", [0, 2])
