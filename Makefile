@@ -10,6 +10,10 @@ OLD := .venv-megengine
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python; do \
 	"$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 NEW := .venv-newest
+LLAMA := .venv-llama
+# Building llama.cpp takes minutes, so its wheel is kept for other checkouts.
+WHEELS ?= $(HOME)/.cache/isoeval/wheels
+ENGINE := $(shell grep ^llama_cpp_python requirements/pins.txt)
 CORE_TESTS := $(addprefix tests/,cache/test_stores.py cache/test_memoize.py cache/test_dependencies.py comparison/test_compare.py \
 	comparison/test_verdict.py data evaluation metrics plugins ranks/test_merge.py store tensors)
 
@@ -17,14 +21,17 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
+WITH_LLAMA := PATH="$$PATH:$(CURDIR)/$(LLAMA)/bin"
 
-.PHONY: demo docs test lint test-browser test-faults test-flax-keras test-hosts test-install test-kills test-megengine test-mutants test-newest test-pretrained test-slow test-zoo bench
+.PHONY: demo docs install test lint test-browser test-conversions test-faults test-flax-keras test-hosts test-install test-kills test-llama test-megengine test-mutants test-newest test-pretrained test-slow test-zoo bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
 
 docs: $(VENV)/.test
 	$(BIN)/mkdocs build --strict --quiet
+
+install: $(VENV)/.llama
 
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist worksteal
@@ -37,6 +44,9 @@ lint: $(VENV)/.test
 
 test-browser: $(VENV)/.test
 	$(BIN)/python -m pytest -m browser
+
+test-conversions: $(VENV)/.llama
+	$(WITH_LLAMA) $(BIN)/python -m tests.language.table
 
 test-faults: $(VENV)/.bench
 	$(BIN)/python -m pytest -m faults
@@ -53,6 +63,9 @@ test-install: $(VENV)/.test
 
 test-kills: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m kills
+
+test-llama: $(VENV)/.llama
+	$(WITH_LLAMA) $(BIN)/python -m pytest -m llama
 
 test-megengine: $(VENV)/.test $(OLD)/.test
 	@# Apart, because importing MegEngine flushes subnormal floats to zero, which Hypothesis refuses.
@@ -79,7 +92,7 @@ test-zoo: $(VENV)/.test
 	$(BIN)/python -m tests.zoo.sweep $(MODELS)
 
 bench: $(VENV)/.bench
-	$(BIN)/python benchmarks/run.py
+	$(WITH_LLAMA) $(BIN)/python benchmarks/run.py
 
 $(VENV)/.demo: pyproject.toml requirements/demo.txt requirements/pins.txt
 	$(PYTHON) -m venv $(VENV)
@@ -94,7 +107,21 @@ $(VENV)/.test: $(VENV)/.demo requirements/test.txt examples/tiny_backend/pyproje
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/torchao torchao
 	@touch $@
 
-$(VENV)/.bench: $(VENV)/.test requirements/bench.txt
+$(VENV)/.llama: $(VENV)/.test $(WHEELS)/$(subst ==,-,$(ENGINE)).built $(LLAMA)/.test
+	$(INSTALL) --find-links "$(WHEELS)" $(ENGINE)
+	@touch $@
+
+$(WHEELS)/%.built:
+	CMAKE_ARGS="-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/requirements/llama_cpp.cmake" \
+		$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(WHEELS)" $(ENGINE)
+	@touch $@
+
+$(LLAMA)/.test:
+	@command -v micromamba >/dev/null || { echo "llama-server comes from conda-forge. Install micromamba."; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(LLAMA)" --channel conda-forge 'llama.cpp=9222=cpu*'
+	@touch $@
+
+$(VENV)/.bench: $(VENV)/.llama requirements/bench.txt
 	$(INSTALL) -r requirements/bench.txt
 	@touch $@
 

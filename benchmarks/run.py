@@ -22,6 +22,7 @@ NAMES = (
     "scoring",
     "comparing",
     "locating",
+    "language",
     "scaling",
     "starting",
 )

@@ -10,7 +10,19 @@ from isoeval.plugins.registry import registered_specs
 from isoeval_conformance.rules import all_rules
 
 DOCS = Path(__file__).parent
-BACKENDS = ("numpy", "torch", "paddle", "onnx", "megengine", "jax", "flax", "keras")
+BACKENDS = (
+    "numpy",
+    "torch",
+    "paddle",
+    "onnx",
+    "megengine",
+    "jax",
+    "flax",
+    "keras",
+    "transformers",
+    "llama_cpp",
+    "openai",
+)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

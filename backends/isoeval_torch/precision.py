@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
+from isoeval.plugin_api import Array, Format, StoredWeight, UnsupportedError
 from isoeval_torch.framework import torch
 from isoeval_torch.tf32 import without_tf32
 
@@ -42,6 +45,12 @@ class TorchPrecision:
 
         return _computing_in(torch.float64, module, _Widening(self.tensors_of(module), stand_in, _TO_FLOAT64))
 
+    def packed_weights(self, module: torch.nn.Module) -> list[tuple[Any, StoredWeight]]:
+        packed = {name: own for name, own in module.named_parameters(recurse=False) if hasattr(own, "qdata")}
+        if not packed:
+            raise UnsupportedError(f"The quantised weights of a {type(module).__qualname__} cannot be read.")
+        return [(own, StoredWeight(name, _format_of(own), partial(_dequantised, own))) for name, own in packed.items()]
+
     @contextmanager
     def float32_weights(self, module: torch.nn.Module) -> Iterator[None]:
         copies: dict[int, Tensor] = {}
@@ -57,6 +66,19 @@ class TorchPrecision:
                         is_parameter = isinstance(tensor, torch.nn.Parameter)
                         table[name] = copies.setdefault(id(tensor), torch.nn.Parameter(wide) if is_parameter else wide)
             yield
+
+
+def _format_of(tensor: Any) -> Format:
+    """Return the format of one of torchao's tensors, whose ``qdata`` may hold several values in a byte, or one."""
+    name = str(getattr(tensor, "target_dtype", tensor.qdata.dtype)).removeprefix("torch.")
+    bits = min(8 * tensor.qdata.nbytes // tensor.numel(), int(name[-1]) if name[-2:-1] == "t" else 8)
+    # Eight-bit floats are as coarse as four bits near the largest value.
+    return Format(name, 4 if name.startswith("float") else bits, math.prod(getattr(tensor, "block_size", tensor.shape)))
+
+
+def _dequantised(tensor: Tensor) -> Array:
+    with as_stored():
+        return tensor.dequantize().detach().float().cpu().numpy()
 
 
 @contextmanager

@@ -1,6 +1,15 @@
 """The specification of an isoeval backend, cache, accumulator and writer, in executable form."""
 
-from isoeval_conformance.kit import CachingKit, CollectivesKit, Kit, LoadersKit, MetricsKit, ModulesKit, RunnersKit
+from isoeval_conformance.kit import (
+    CachingKit,
+    CollectivesKit,
+    Kit,
+    LanguageKit,
+    LoadersKit,
+    MetricsKit,
+    ModulesKit,
+    RunnersKit,
+)
 from isoeval_conformance.results import ConformanceError, Report, Result
 from isoeval_conformance.suites import (
     check_accumulator,
@@ -15,6 +24,7 @@ __all__ = [
     "CollectivesKit",
     "ConformanceError",
     "Kit",
+    "LanguageKit",
     "LoadersKit",
     "MetricsKit",
     "ModulesKit",

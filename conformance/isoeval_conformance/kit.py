@@ -227,6 +227,13 @@ class MetricsKit(Protocol):
         """Return metric objects, each with one batch keyed by parameter name, its class axis and its value."""
 
 
+class LanguageKit(Protocol):
+    """Fixtures for the ``language`` capability."""
+
+    def language_model(self, weights: Mapping[str, Array], folder: Path) -> AbstractContextManager[Any]:
+        """Yield a source for the Llama of ``isoeval_conformance.llama`` with these weights, saved in a folder."""
+
+
 class CheckedKit:
     """Wraps a backend's kit. Missing ``Kit`` members come from the tensor backend's kit; others skip or fail a rule."""
 
@@ -241,7 +248,7 @@ class CheckedKit:
         kit = self._lender if not self.has(name) and (name == "mutable" or hasattr(Kit, name)) else self._own
         if hasattr(kit, name):
             return getattr(kit, name)
-        protocols = (Kit, ModulesKit, CachingKit, RunnersKit, LoadersKit, CollectivesKit, MetricsKit)
+        protocols = (Kit, ModulesKit, CachingKit, RunnersKit, LoadersKit, CollectivesKit, MetricsKit, LanguageKit)
         protocol = next((protocol for protocol in protocols if hasattr(protocol, name)), Kit)
         if is_optional(getattr(protocol, name, None)):
             raise NotApplicable(f"its kit has no {name}(); see isoeval_conformance.{protocol.__name__}")

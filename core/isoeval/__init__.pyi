@@ -27,6 +27,8 @@ from .comparison.results import FieldComparison as FieldComparison
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.run import Run as Run
 from .evaluation.run import open_run as open_run
+from .language.compare import compare_lm as compare_lm
+from .language.results import LanguageComparison as LanguageComparison
 from .locating.asserting import assert_same as assert_same
 from .locating.locate import locate as locate
 from .locating.results import LayerComparison as LayerComparison

@@ -24,6 +24,7 @@ _MODULES = (
     "cache",
     "caching",
     "runners",
+    "language",
     "collectives",
 )
 

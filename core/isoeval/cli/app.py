@@ -10,6 +10,7 @@ import isoeval
 from isoeval.base.signals import unwind_on_sigterm
 from isoeval.cli.backends import backends
 from isoeval.cli.compare import compare
+from isoeval.cli.compare_lm import compare_lm
 from isoeval.cli.export import export
 from isoeval.cli.locate import locate
 from isoeval.cli.options import Debug
@@ -47,7 +48,7 @@ def _root(
     context.obj = debug
 
 
-for command in (backends, run, score, compare, locate, record, show, export):
+for command in (backends, run, score, compare, compare_lm, locate, record, show, export):
     app.command()(command)
 
 

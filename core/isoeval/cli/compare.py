@@ -17,6 +17,7 @@ from isoeval.cli.options import (
     Debug,
     Device,
     Fields,
+    Generate,
     Html,
     Ignore,
     Inputs,
@@ -84,6 +85,7 @@ def compare(
     junit: Junit = None,
     json: Json = False,
     overlap: Overlap = None,
+    generate: Generate = None,
     mask: Mask = None,
     no_mask: NoMask = False,
     no_check_float32: NoFloat32 = False,
@@ -92,7 +94,7 @@ def compare(
 ) -> None:
     """Check whether two runs or models agree."""
     with guarded(debug or context.obj):
-        from isoeval.cli.parsing import parse_fields, parse_limits, parse_tolerances
+        from isoeval.cli.parsing import parse_fields, parse_generation, parse_limits, parse_tolerances
         from isoeval.reports.comparison import report
 
         save, save_markdown, save_junit = (
@@ -120,6 +122,7 @@ def compare(
             allow_gaps=allow_gaps,
             progress=not quiet,
             overlap=overlap,
+            generate=parse_generation(generate),
             preprocess=preprocess,
             classes=classes,
             limit=limit,

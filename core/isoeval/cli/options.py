@@ -34,6 +34,9 @@ NoShapes = Annotated[bool, switch("--no-check-shapes", "Do not try a model file 
 Overlap = Annotated[
     bool | None, typer.Option("--overlap/--no-overlap", help="Run your loading code ahead on a thread too; or nothing.")
 ]
+Generate = Annotated[
+    str | None, option("--generate", "OPTIONS", "Generate text, with options such as max_new_tokens=32,chat=true.")
+]
 Debug = Annotated[bool, switch("--debug", "Show the whole traceback of an error.")]
 Quiet = Annotated[bool, switch("--quiet", "Show no progress.")]
 BatchSize = Annotated[int | None, option("--batch-size", "N", "Samples in a batch: a loader's own, else 32.")]

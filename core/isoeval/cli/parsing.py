@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,17 +44,30 @@ def _tolerance(text: str) -> Limit:
         ) from None
 
 
-def parse_options(texts: Sequence[str]) -> dict[str, Any]:
+def parse_options(texts: Sequence[str], flag: str = "--option") -> dict[str, Any]:
     """Parse engine-specific ``KEY=VALUE`` options. A value that is not JSON is kept as a string."""
     options = {}
     for name, equals, text in (text.partition("=") for text in texts):
         if not equals:
-            raise DataError(f"--option takes KEY=VALUE, not {name!r}.")
+            raise DataError(f"{flag} takes KEY=VALUE, not {name!r}.")
         try:
-            options[name] = json.loads(text)
+            options[name] = json.loads(text.lower() if text in ("True", "False") else text)
         except (ValueError, RecursionError):
             options[name] = text
     return options
+
+
+def parse_generation(text: str | None) -> dict[str, Any] | None:
+    """Parse ``KEY=VALUE,KEY=VALUE``, or a JSON object."""
+    if text is None:
+        return None
+    if not text.lstrip().startswith("{"):
+        parts = [part.strip() for part in re.split(r",(?=\s*\w+=)", text) if part.strip()]
+        return parse_options(parts, "--generate")
+    try:
+        return dict(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"--generate is not JSON ({error}). Give options such as max_new_tokens=32.") from None
 
 
 def parse_pairs(texts: Sequence[str]) -> dict[str, str | None]:

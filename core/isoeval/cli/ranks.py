@@ -12,7 +12,7 @@ from pathlib import Path
 
 from isoeval.base.errors import DataError
 from isoeval.cli.shell import FAILED, divert_errors, say
-from isoeval.models.files import is_model_path
+from isoeval.models.files import is_model_file
 from isoeval.plugins.registry import get_backend
 from isoeval.ranks.finding import choose_engine, engines, join_launch, launch_here
 from isoeval.ranks.group import Group, checked_timeout
@@ -58,7 +58,7 @@ def join(engine: str | None, timeout: float) -> Group:
 def threads_for(model: str) -> int | None:
     """Return a rank's share of the cores for a model file, since engines do not read OMP_NUM_THREADS."""
     share = os.environ.get("OMP_NUM_THREADS", "")
-    return int(share) or None if share.isdecimal() and launch_here() and is_model_path(model) else None
+    return int(share) or None if share.isdecimal() and launch_here() and is_model_file(model) else None
 
 
 def hand_to_parent(result: str) -> bool:

@@ -17,6 +17,7 @@ from isoeval.cli.options import (
     Classes,
     Debug,
     Device,
+    Generate,
     Inputs,
     Json,
     Keep,
@@ -39,7 +40,9 @@ from isoeval.reports import summaries
 
 def run(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model file, file.py:name or package.module:name.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="hf:NAME, a model file or folder, a URL, or file.py:name.")
+    ],
     data: Annotated[str, option("--data", "DATA", DATA_HELP)],
     out: Annotated[str, option("--out", "DIR", "A new or empty folder for the run.")],
     metric: Metrics = None,
@@ -74,6 +77,7 @@ def run(
     quiet: Quiet = False,
     json: Json = False,
     overlap: Overlap = None,
+    generate: Generate = None,
     debug: Debug = False,
 ) -> None:
     """Evaluate a model on data, into a run folder. It also runs under torchrun, Paddle's launcher and mpiexec."""
@@ -91,13 +95,20 @@ def run(
                     raise isoeval.DataError("--output and --no-outputs contradict each other. Give one.")
                 loaded: Any = model
                 threads = ranks.threads_for(model) if threads is None else threads
-                if threads is not None or mode != "eager" or optimization is not None or options:
-                    from isoeval.cli.parsing import parse_options
+                if (
+                    threads is not None
+                    or mode != "eager"
+                    or optimization is not None
+                    or options
+                    or generate is not None
+                ):
+                    from isoeval.cli.parsing import parse_generation, parse_options
 
                     more: Any = {
                         "threads": threads,
                         "optimization": optimization,
                         "options": parse_options(options or []),
+                        "generate": parse_generation(generate),
                     }
                     loaded = isoeval.load_model(model, backend=backend, device=device, mode=mode, **more)
             result = isoeval.evaluate(

@@ -27,6 +27,8 @@ from isoeval.evaluation.storing import Destination
 from isoeval.metrics.definitions import is_built_in_name, resolve_metrics
 from isoeval.metrics.floors import checked_limits
 from isoeval.models.live import as_module
+from isoeval.models.loading import load_model
+from isoeval.models.model import loaded_of
 from isoeval.ranks.finding import find_group
 from isoeval.ranks.group import TIMEOUT
 
@@ -49,6 +51,7 @@ _EVALUATION_OPTIONS = (
     "limit",
     "batch_axis",
     "overlap",
+    "generate",
 )
 
 
@@ -92,7 +95,7 @@ def compare(
         check_shapes: Whether to also try the smallest batch and a shorter length, if a model file has dynamic axes.
         **options: For evaluating a model source: ``metrics``, ``batch_size``, ``inputs``, ``labels``, ``keep``,
             ``outputs``, ``postprocess``, ``device``, ``allow_gaps``, ``progress``, ``preprocess``, ``classes``,
-            ``limit``, ``batch_axis`` and ``overlap``. ``limit`` also truncates a stored side.
+            ``limit``, ``batch_axis``, ``overlap`` and ``generate``. ``limit`` also truncates a stored side.
 
     >>> print(compare({"score": [1.0, 2.0, 3.0]}, {"score": [3.0, 2.0, 1.0]}))
     DIFFERENT  reference vs candidate, 3 samples, inputs not checked
@@ -134,8 +137,11 @@ def compare(
     mask_name(mask)
     fields = fields if fields is None or isinstance(fields, (str, Mapping)) else list(fields)
     readings, jobs = readings_of(data, len(models) > 1), {}
+    loading = {name: options.pop(name, None) for name in ("device", "generate")}
+    loaded = {role: load_model(given[role], **loading) for role in models}
+    peers = [loaded_of(model).callee for model in loaded.values()]
     for role in models:
-        job = evaluation_of(given[role], next(readings), find_group(False, TIMEOUT), **options)
+        job = evaluation_of(loaded[role], next(readings), find_group(False, TIMEOUT), peers=peers, **options)
         jobs[role] = dataclasses.replace(
             job, mask=mask if isinstance(mask, str) else None, with_extras=len(models) == 2 and not drops
         )

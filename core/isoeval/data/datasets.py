@@ -12,7 +12,7 @@ import numpy as np
 
 from isoeval.base.errors import DataError
 from isoeval.base.indices import LABEL_KEYS
-from isoeval.data.classes import classes_among, id2label_of
+from isoeval.data.classes import classes_among
 from isoeval.data.collating import stack_samples
 from isoeval.data.options import DataOptions
 from isoeval.data.roles import settle_layout
@@ -70,7 +70,7 @@ def open_hf_stream(data: Any, options: DataOptions) -> Stream:
     source = Stream(map(Batch, data), options.roles, options.batch_size) if are_batches else open_samples(data, options)
     features = {name: (data.features or {}).get(name) for name in map(str, options.roles.labels or LABEL_KEYS)}
     own = {n: tuple(names) for n, f in features.items() if (names := getattr(getattr(f, "feature", f), "names", None))}
-    classes = classes_among(id2label_of(options.model), itertools.chain(*own.values()), any)
+    classes = classes_among(options.declared_classes, itertools.chain(*own.values()), any)
     return dataclasses.replace(source, classes=classes, own_names=own)
 
 

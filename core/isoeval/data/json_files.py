@@ -44,6 +44,14 @@ def open_json(path: str) -> Table:
     return _table(path, zip(rows, itertools.repeat(len(text) // max(len(rows), 1))))
 
 
+def json_rows(path: str) -> Iterable[Any]:
+    """Return the values on the lines of a JSON Lines file, or those in the list that a .json file holds."""
+    if not path.lower().removesuffix(".gz").endswith(".json"):
+        return (_parsed(path, line, number) for number, line in enumerate(lines_of(path), 1) if line.strip())
+    rows = _parsed(path, "".join(lines_of(path, None)), 1)
+    return rows if isinstance(rows, list) else [rows]
+
+
 def _parsed(path: str, text: str, line: int) -> Any:
     try:
         return json.loads(text)

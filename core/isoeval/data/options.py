@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from isoeval.base.errors import DataError
 from isoeval.base.references import is_factory, is_reference, referenced
 from isoeval.base.signatures import signature_of
 from isoeval.base.sizes import whole_number
-from isoeval.data.classes import Classes, settled_classes
+from isoeval.data.classes import Classes, id2label_of, settled_classes
 from isoeval.data.roles import Key, Keys, Parameters, Roles
 from isoeval.models.callees import Callee
 from isoeval.tensors.axes import BatchAxes, BatchAxis
@@ -35,6 +35,7 @@ class DataOptions:
     preprocess: Callable[..., Any] | None
     preprocess_name: str | None
     classes: tuple[str, ...] | None
+    declared_classes: tuple[str, ...]
     allow_gaps: bool
     default_batch_size: int = BATCH_SIZE
 
@@ -53,8 +54,13 @@ class DataOptions:
         classes: Classes | None = None,
         allow_gaps: bool = False,
         needs_labels: bool = False,
+        peers: Sequence[Callee] = (),
     ) -> DataOptions:
+        """Validate the options. A model that brings no ``preprocess`` or classes takes those of one of its peers."""
+        lender = next((callee for callee in (model, *peers) if callee.pretrained), model)
         function = None if preprocess is None else _function(preprocess)
+        if function is None and lender.pretrained is not None and lender.pretrained.preprocessor is not None:
+            function = lender.pretrained.preprocessor(inputs is not None, needs_labels)
         parameters = Parameters.of(model.signature if function is None else _signature(function))
         stated_axes = BatchAxes.of(batch_axis)
         return cls(
@@ -67,6 +73,7 @@ class DataOptions:
             preprocess=function,
             preprocess_name=preprocess if isinstance(preprocess, str) else None,
             classes=settled_classes(classes, model),
+            declared_classes=id2label_of(lender),
             allow_gaps=allow_gaps,
         )
 

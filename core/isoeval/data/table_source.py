@@ -14,7 +14,7 @@ from isoeval.base.errors import DataError, IsoevalWarning
 from isoeval.base.indices import LABEL_KEYS
 from isoeval.base.text import first_few
 from isoeval.data import frames
-from isoeval.data.classes import classes_among, id2label_of, object_of
+from isoeval.data.classes import classes_among, object_of
 from isoeval.data.collating import Uneven, stack_samples
 from isoeval.data.images import ImageFolder
 from isoeval.data.options import DataOptions
@@ -43,7 +43,7 @@ def open_table(table: Table, options: DataOptions) -> Indexed:
                 "(--labels y), another column, or labels=False (--no-labels)."
             )
         own_names = {name: names for name, column in parts.labels.items() if (names := table.classes_of(column))}
-        if classes is None and len(parts.labels) == 1 and (declared := id2label_of(options.model)):
+        if classes is None and len(parts.labels) == 1 and (declared := options.declared_classes):
             (column,) = parts.labels.values()
             named = table.classes_of(column) or getattr(table, "classes", None) or table.read(range(1))[column]
             classes = classes_among(declared, named, any if own_names else all)

@@ -18,7 +18,7 @@ from isoeval.evaluation.resuming import UNCHECKED
 from isoeval.evaluation.run import Run
 from isoeval.evaluation.storing import Destination
 from isoeval.metrics.definitions import Metrics, resolve_metrics
-from isoeval.models.loading import load_model
+from isoeval.models.loading import Generate, load_model
 from isoeval.models.model import loaded_of
 from isoeval.plugins.backend import Backend
 from isoeval.ranks.finding import find_group
@@ -55,6 +55,7 @@ def evaluate(
     limit: int | None = None,
     batch_axis: BatchAxis | None = None,
     overlap: bool | None = None,
+    generate: Generate = None,
 ) -> Run:
     """Run a model over data in inference mode, and return every sample's outputs and the metrics.
 
@@ -89,6 +90,7 @@ def evaluate(
         batch_axis: The batch axis of the inputs and outputs, or a dict from their names to axes.
         overlap: With True, your dataset, iterable and ``preprocess`` may run ahead on another thread. By default only
             isoeval's own readers do, and with False nothing does.
+        generate: True or the options of generation, for a Hub model or a server. The output is then ``text``.
 
     >>> import numpy as np
     >>> data = {"x": np.array([[0.0, 1.0], [2.0, 1.0]]), "labels": np.array([1, 1])}
@@ -119,6 +121,7 @@ def evaluate(
             device=device,
             progress=progress,
             overlap=overlap,
+            generate=generate,
             inputs=inputs,
             labels=labels,
             keep=keep,
@@ -144,13 +147,14 @@ def evaluation_of(
     device: object = None,
     progress: bool | None = None,
     overlap: bool | None = None,
+    generate: Generate = None,
     **data_options: Any,
 ) -> Evaluation:
     """Load the model, and validate ``evaluate``'s arguments except those that say where the rows are stored."""
     chosen = resolve_metrics(metrics)
     if outputs is False and not chosen:
         raise DataError("With outputs=False and no metric, nothing would come of the run. Give metrics= or --metric.")
-    loaded = loaded_of(load_model(model, backend=backend, device=device))
+    loaded = loaded_of(load_model(model, backend=backend, device=device, generate=generate))
     return Evaluation(
         model=loaded,
         data=data,

@@ -79,6 +79,8 @@ def weights_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None
     for key, what in (("weights", "model's weights have"), ("file", "model file has")):
         if old.get(key) != new.get(key):
             return f"the {what} changed, from the fingerprint {old.get(key)} to {new.get(key)}"
+    if old.get("origin") != new.get("origin"):
+        return f"the model has changed from {old.get('origin')} to {new.get('origin')}"
     # A function may load its modules at its first call, so it need not hold the same ones yet.
     before, after = (provenance.get("held_weights") or [] for provenance in (old, new))
     if [names for names, _ in before] == [names for names, _ in after] and before != after:
@@ -91,7 +93,7 @@ def check_ranks_agree(ranks: Group, has_folder: bool, provenance: dict[str, Any]
     if ranks.size == 1:
         return
     metrics = [f"{name}: {text}" for name, text in provenance["metrics"].items()]
-    weights = {key: provenance.get(key) for key in ("weights", "file", "held_weights")}
+    weights = {key: provenance.get(key) for key in ("weights", "file", "held_weights", "origin")}
     shared = ranks.all_gather_json("evaluate(): the options", [metrics, "a folder" if has_folder else None, weights])
     for place, option in enumerate(("metrics", "out")):
         same_on_all([values[place] for values in shared], option, "Give every rank the same.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from isoeval.data.roles import Key, Keys
 from isoeval.data.schema import Step
 from isoeval.data.steps import padding_of
 from isoeval.locating.backward import with_gradients
+from isoeval.locating.converted import locate_in_language_model
 from isoeval.locating.effects import Case, Findings
 from isoeval.locating.extracting import write_reproducer
 from isoeval.locating.operations import Side
@@ -30,6 +32,7 @@ from isoeval.locating.results import Location
 from isoeval.locating.search import Search
 from isoeval.locating.verdict import SEARCHED_SAMPLES, Data, Verdict, judge_batches, judge_running
 from isoeval.models.loading import load_model
+from isoeval.plugins.registry import language_backend
 from isoeval.recording.batches import on_rows_that_fit
 from isoeval.recording.folders import Recording, check_empty, is_recording
 from isoeval.recording.sides import Running
@@ -69,9 +72,10 @@ def locate(
     then run on the reference's input. Neither model is modified.
 
     Args:
-        reference_model: A framework module, an ONNX or ``.pt2`` file, a recording's folder, or a source of one.
+        reference_model: A framework module, an ONNX, ``.pt2`` or GGUF file, a recording's folder, or a source of one.
         candidate_model: The model to check, in any of the same forms and in any framework.
-        data: Anything that ``evaluate`` accepts. Not needed with a recording, which includes its inputs.
+        data: Anything that ``evaluate`` accepts. Not needed with a recording, which includes its inputs. With a
+            GGUF file, a text as for ``compare_lm``.
         pairs: A map from reference paths to candidate paths, for layers that are not paired automatically. ``*``
             matches one path component, and None skips a layer. A map returned by ``copy_weights`` also works.
         samples: The number of samples to run, or their positions. By default all.
@@ -101,6 +105,11 @@ def locate(
     >>> found.first, found.findings[0].causes
     ('1', ('approximation none vs tanh',))
     """
+    if any(map(_is_language_engines, (reference_model, candidate_model))):
+        arguments, defaults = locals(), locate.__kwdefaults__ or {}
+        if unused := [name for name in defaults if name != "device" and arguments[name] not in (defaults[name], {})]:
+            raise DataError(f"A language model's file is searched on a text, with no {unused[0]}=. Leave it out.")
+        return locate_in_language_model(reference_model, candidate_model, data, device)
     stated = None if tolerance is None else parse_tolerance(tolerance)
     if isinstance(stated, Tolerance):
         raise DataError("locate measures a relative error. Give tolerance= as a number or a dtype's name.")
@@ -135,6 +144,7 @@ def locate(
             preprocess=preprocess,
             classes=classes,
             allow_gaps=True,
+            peers=[side.callee for side in running],
         )
         verdict = judge_running(running, Data(data, options, samples), criteria, check_float32, check_shapes)
         search = Search(sides, sides[0], pairs or {}, verdict)
@@ -145,6 +155,12 @@ def locate(
     if folder is not None and not result.passed:
         write_reproducer(folder, search, case, found, str(result))
     return result
+
+
+def _is_language_engines(source: Any) -> bool:
+    """Return whether a source is a language model that no framework runs, such as a GGUF file."""
+    backend = language_backend(os.fsdecode(source)) if isinstance(source, (str, os.PathLike)) else None
+    return backend is not None and not backend.language.gives_modules
 
 
 def _search_worst_rows(search: Search, options: DataOptions) -> tuple[Case, Findings]:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from isoeval.base.errors import IsoevalWarning
 from isoeval.base.host import host_dtype
-from isoeval.plugin_api import Compiled, TensorSpec
+from isoeval.plugin_api import Compiled, Pretrained, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.axes import BatchAxes
 
@@ -24,6 +24,7 @@ class Callee(Protocol):
     backend: Backend
     device: str
     is_data_parallel: bool
+    pretrained: Pretrained | None
     signature: inspect.Signature | None
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]

@@ -33,8 +33,17 @@ def as_bytes(source: object) -> tuple[bytes, ...] | None:
 
 def is_model_path(text: str) -> bool:
     """Return whether a path or name is meant for a model, as opposed to a run or arrays."""
-    if opened_by_plugin("isoeval_open_model", name=text) is not None:
-        return True
+    return _is_a_plugins(text) or is_model_file(text)
+
+
+def _is_a_plugins(text: str) -> bool:
+    return opened_by_plugin("isoeval_open_model", name=text, options={}, generate=None) is not None
+
+
+def is_model_file(text: str) -> bool:
+    """Return whether a path is meant for a model file, which an engine runs."""
+    if _is_a_plugins(text):
+        return False
     if os.path.isdir(text):
         return not os.path.exists(os.path.join(text, "manifest.json")) and bool(_models_among(Path(text).iterdir()))
     path = Path(text)

@@ -17,7 +17,7 @@ from isoeval.base.trees import flatten, kind_of, map_leaves, named_leaves, rebui
 from isoeval.models.callees import Args, Casts, Kwargs
 from isoeval.models.modes import call_in_evaluation_mode, evaluation_mode, modules_held_by, watching_modules
 from isoeval.models.weights import compute_dtypes, fingerprints_of, float_dtypes
-from isoeval.plugin_api import Compiled, TensorSpec
+from isoeval.plugin_api import Compiled, Pretrained, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.convert import convert_leaf
@@ -29,6 +29,7 @@ _WEIGHTS = "the model's weights"
 
 class LiveCallee:
     is_live, is_data_parallel = True, False
+    pretrained: Pretrained | None = None
 
     def __init__(
         self,
@@ -172,6 +173,7 @@ class LiveCallee:
         return {
             "held_weights": sorted([own.names, own.named] for own in held if own),
             **self.numerics(),
+            **({"origin": dict(self.pretrained.origin)} if self.pretrained else {}),
             "weights": weights and weights.named,
             **({"weight_digests": {"values": weights.values, "names": weights.names}} if weights else {}),
         }

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from isoeval.base.errors import DataError, ModelError, UnsupportedError
-from isoeval.base.paths import PathLike, as_path
+from isoeval.base.paths import PathLike, as_path, is_url
+from isoeval.base.redacting import redacted
 from isoeval.base.references import is_factory, is_reference, referenced
 from isoeval.base.signatures import signature_of
 from isoeval.base.sizes import whole_number
@@ -22,11 +23,13 @@ from isoeval.models.live import LiveCallee
 from isoeval.models.loaded import Callback, LoadedModel
 from isoeval.models.model import Model, loaded_of
 from isoeval.models.weights import devices_of
-from isoeval.plugin_api import RunnerOptions
+from isoeval.plugin_api import Pretrained, RunnerOptions
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import module_backend, opened_by_plugin, owner_of
 from isoeval.ranks.finding import own_device_number
 from isoeval.tensors.convert import as_backend
+
+Generate = Mapping[str, Any] | bool | None
 
 MODES = ("eager", "compiled", "auto")
 
@@ -51,6 +54,7 @@ def load_model(
     profile: PathLike | None = None,
     save_optimized: PathLike | None = None,
     dump: PathLike | None = None,
+    generate: Generate = None,
 ) -> Model:
     """Return a model that takes tensors of any framework and runs in inference mode.
 
@@ -58,6 +62,7 @@ def load_model(
         source: A framework's module or one of its methods, a ``paddle.Model``, a function, a ``Model``, or a
             ``"file.py:name"`` or ``"package.module:name"`` of one. A named function or class with no required
             parameter is called to build the model. Or a model file: its path, its folder, or its bytes.
+            Or ``"hf:NAME"``, a folder with a ``config.json``, or a server's URL.
         backend: The framework whose tensors a plain function takes, NumPy by default; or a file's engine.
         device: Where to run. A module that is elsewhere is copied there; the original is not moved.
         threads: The number of threads to compute on, during calls only.
@@ -66,12 +71,14 @@ def load_model(
         outputs: The names of the only outputs to return.
         optimization: The engine's optimisation level for a file, from 0 to 3.
         keep_on_device: Whether a file's outputs stay on the device, in the engine's own type.
-        options: Engine-specific options for a file. With a ``mode`` that compiles, the compiler's options.
+        options: Engine-specific options for a file, or those of ``from_pretrained``. With a ``mode``
+            that compiles, the compiler's options.
         on_start: Called before each call, with the inputs by name.
         on_finish: Called after each call, with the outputs by name.
         profile: A new file for the engine's profile of a model file. It is complete after ``close()``.
         save_optimized: A new file to save the engine's optimised version of a model file to.
         dump: A new or empty folder for a run with each call's inputs and outputs.
+        generate: True or the options of generation, for a Hub model or a server to return ``text``.
 
     >>> import numpy as np, torch
     >>> model = load_model(torch.nn.Linear(3, 2))
@@ -81,11 +88,22 @@ def load_model(
     arguments, defaults = locals(), load_model.__kwdefaults__ or {}
     given = {name: arguments[name] for name in defaults if not _is(arguments[name], defaults[name])}
     name = None
+    if options is not None and not isinstance(options, Mapping):
+        raise DataError(f"options= takes a dict, not {options!r}.")
+    if generate is not None and not isinstance(generate, (bool, Mapping)):
+        raise DataError(f"generate= takes True or a dict of options such as max_new_tokens, not {generate!r}.")
+    generation = None if generate is None or generate is False else {} if generate is True else dict(generate)
+    given.pop("generate", None)
     if isinstance(source, (str, os.PathLike)):
         name = os.fsdecode(source)
-        source = _build(name)
+        source = _build(name, dict(options or {}) if mode == "eager" else {}, generation)
+        if isinstance(source, Pretrained):
+            name, generation = redacted(name) if is_url(name) else name, None
+            given = {key: value for key, value in given.items() if key != "options" or mode != "eager"}
     elif is_factory(source) and not signature_of(source).parameters:
         source = source()
+    if generation is not None:
+        raise ModelError("generate= is for hf:NAME, a folder with a config.json or a server's URL. Give one of those.")
     if isinstance(source, Model):
         _check_backend(source.name, loaded_of(source).callee.backend, given.pop("backend", None))
         if "device" in given and _own_device(source.backend, device) == source.device:
@@ -94,11 +112,13 @@ def load_model(
             return source
         name, (source, earlier) = source.name, loaded_of(source).recipe
         given = {**earlier, **given}
-    source = module_within(source)
+    pretrained = source if isinstance(source, Pretrained) else None
+    source = module_within(source if pretrained is None else pretrained.model)
     if inspect.ismethod(source) or not callable(source):
         source = opened_by_plugin("isoeval_adapt_model", model=source) or source
     model = _load(source, name, {**defaults, **given})
-    model.recipe = source, {option: value for option, value in given.items() if option not in _ONCE}
+    model.callee.pretrained = pretrained
+    model.recipe = pretrained or source, {option: value for option, value in given.items() if option not in _ONCE}
     return Model(model)
 
 
@@ -115,8 +135,8 @@ def _is(value: Any, default: Any) -> bool:
     return type(value) is type(default) and value == default
 
 
-def _build(text: str) -> Any:
-    if (build := opened_by_plugin("isoeval_open_model", name=text)) is not None:
+def _build(text: str, options: dict[str, Any], generate: dict[str, Any] | None) -> Any:
+    if (build := opened_by_plugin("isoeval_open_model", name=text, options=options, generate=generate)) is not None:
         built = build()
     elif text.endswith(".py"):
         raise ModelError(f"{text!r} names a file but no model in it. Give {text}:name.")
@@ -131,15 +151,9 @@ def _build(text: str) -> Any:
 def _load(source: Any, name: str | None, given: dict[str, Any]) -> LoadedModel:
     if given["mode"] not in MODES:
         raise DataError(f"mode must be 'eager', 'compiled' or 'auto', not {given['mode']!r}.")
-    for option, kind in (
-        ("on_start", callable),
-        ("on_finish", callable),
-        ("options", lambda v: isinstance(v, Mapping)),
-    ):
-        if given[option] is not None and not kind(given[option]):
-            raise DataError(
-                f"{option}= takes a {'dict' if option == 'options' else 'function'}, not {given[option]!r}."
-            )
+    for option in ("on_start", "on_finish"):
+        if given[option] is not None and not callable(given[option]):
+            raise DataError(f"{option}= takes a function, not {given[option]!r}.")
     chosen = None if given["backend"] is None else as_backend(given["backend"])
     outputs = given["outputs"]
     if isinstance(outputs, (list, tuple, set)) and not outputs:

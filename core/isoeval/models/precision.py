@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -65,7 +65,19 @@ def observed_precision(callee: LiveCallee, args: Args, kwargs: Kwargs) -> str:
 def in_float32(callees: Sequence[LiveCallee]) -> list[LiveCallee]:
     """Return the modules set to compute in float32, with all weights rounded to the lowest precision among them."""
     stand_ins = _StandIns(callees)
-    return [_InFloat32(callee, stand_ins, None) for callee in callees]
+    return [_InFloat32(callee, partial(stand_ins.of, callee.backend), None) for callee in callees]
+
+
+def with_replaced_weights(
+    callee: LiveCallee, peers: Sequence[LiveCallee], replaced: Callable[[Any], Any]
+) -> LiveCallee:
+    """Return one of ``in_float32(peers)``, which uses ``replaced(tensor)`` for a tensor unless that is None."""
+    stand_ins = _StandIns(peers)
+
+    def stand_in(tensor: Any) -> Any:
+        return stand_ins.of(callee.backend, tensor) if (other := replaced(tensor)) is None else other
+
+    return _InFloat32(callee, stand_in, None)
 
 
 def in_float64(callee: LiveCallee) -> LiveCallee:
@@ -89,7 +101,7 @@ def with_rounding(callees: Sequence[LiveCallee], precision: str) -> LiveCallee:
     This approximates the error of computing in that precision, without needing kernels for it.
     """
     dtype = "float16" if precision == "tf32" else precision  # The two have the same digits.
-    return _InFloat32(callees[0], _StandIns(callees, dtype), dtype)
+    return _InFloat32(callees[0], partial(_StandIns(callees, dtype).of, callees[0].backend), dtype)
 
 
 class _StandIns:
@@ -134,11 +146,11 @@ class _SilentCasts(Casts):
 class _InFloat32(LiveCallee):
     """Runs a shared module in float32, and restores the module after each call."""
 
-    def __init__(self, callee: LiveCallee, stand_ins: _StandIns, rounding: str | None) -> None:
+    def __init__(self, callee: LiveCallee, stand_in: Callable[[Any], Any], rounding: str | None) -> None:
         vars(self).update(vars(callee))
         self.casts, self.function = _SilentCasts(), partial(self._call, callee.function)
         self._layers = list(distinct_layers(self.backend.modules.layers(self.module)).values())
-        self._stand_in, self._rounding = partial(stand_ins.of, self.backend), rounding
+        self._stand_in, self._rounding = stand_in, rounding
 
     @contextmanager
     def session(self) -> Iterator[None]:

@@ -7,7 +7,15 @@ returns a ``BackendSpec``. The spec names one class for each capability that the
 
 import pluggy
 
-from isoeval.base.errors import BackendError, DeviceError, ModelError, RankError, RanksLostError, UnsupportedError
+from isoeval.base.errors import (
+    BackendError,
+    DataError,
+    DeviceError,
+    ModelError,
+    RankError,
+    RanksLostError,
+    UnsupportedError,
+)
 from isoeval.base.host import (
     CARRIERS,
     DTYPES,
@@ -30,6 +38,19 @@ from isoeval.plugin_api.collectives import Channel, Collectives, Launch
 from isoeval.plugin_api.files import Files
 from isoeval.plugin_api.gradients import Gradients
 from isoeval.plugin_api.intercepting import Around, intercept_method
+from isoeval.plugin_api.language import (
+    Format,
+    Generated,
+    LanguageModel,
+    Languages,
+    Messages,
+    OnInput,
+    Pretrained,
+    Server,
+    StoredWeight,
+    Tokenizer,
+    Tokens,
+)
 from isoeval.plugin_api.layers import (
     Layer,
     Weight,
@@ -63,24 +84,32 @@ __all__ = [
     "Channel",
     "Collectives",
     "Compiled",
+    "DataError",
     "DeviceError",
     "Devices",
     "Files",
+    "Format",
+    "Generated",
     "Gradients",
     "HostSamples",
+    "LanguageModel",
+    "Languages",
     "Launch",
     "Launcher",
     "Layer",
     "LoaderParts",
     "Loaders",
+    "Messages",
     "MetricCopy",
     "Metrics",
     "ModelError",
     "Modules",
+    "OnInput",
     "OnOperation",
     "Operation",
     "Operations",
     "Precision",
+    "Pretrained",
     "RankError",
     "RanksLostError",
     "Reductions",
@@ -88,11 +117,15 @@ __all__ = [
     "Runner",
     "RunnerOptions",
     "Runners",
+    "Server",
     "Stepper",
+    "StoredWeight",
     "StreamParts",
     "TensorInfo",
     "TensorSpec",
     "Tensors",
+    "Tokenizer",
+    "Tokens",
     "Trace",
     "Transfers",
     "UnsupportedError",

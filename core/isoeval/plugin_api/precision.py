@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from isoeval.base.errors import UnsupportedError
 from isoeval.plugin_api.defaults import optional
+from isoeval.plugin_api.language import StoredWeight
 
 
 class Precision(Protocol):
@@ -30,6 +31,11 @@ class Precision(Protocol):
     def in_float64(self, module: Any) -> AbstractContextManager[None]:
         """Likewise in float64, which measures float32's rounding. By default it raises ``UnsupportedError``."""
         raise UnsupportedError("This backend cannot run a module in float64.")
+
+    @optional
+    def packed_weights(self, module: Any) -> list[tuple[Any, StoredWeight]]:
+        """Return a quantised layer's packed tensors, each with its description. By default ``UnsupportedError``."""
+        raise UnsupportedError("This backend cannot read quantised weights.")
 
     @optional
     def float32_weights(self, module: Any) -> AbstractContextManager[None]:

@@ -33,6 +33,7 @@ class BackendSpec:
         engine_priority: Where any engine would do, the installed engine with the highest priority is used.
         suffixes: With ``runners``, the file extensions of its model files, such as ``".onnx"``.
         recognises: Returns whether some bytes are the start of one of its model files.
+        opens: With ``language``, returns whether a name or an object is one of its models. It imports nothing.
         tensors_from: The backend whose ``tensors`` and ``devices`` it uses, if it has none of its own. Where the
             framework chooses that at startup, a function that returns the name.
         fallback: Whether it gives way to another plugin that has its name or owns the same modules.
@@ -48,5 +49,6 @@ class BackendSpec:
     engine_priority: int = 0
     suffixes: tuple[str, ...] = ()
     recognises: Callable[[bytes], bool] | None = None
+    opens: Callable[[object], bool] | None = None
     tensors_from: str | Callable[[], str] | None = None
     fallback: bool = False

@@ -141,6 +141,8 @@ def _problem_with_capabilities(spec: BackendSpec) -> str | None:
         if "tensors" in declared:
             return "declares both 'tensors' and tensors_from. Leave one out"
         declared.update(BORROWED)
+    if "language" in declared and not callable(spec.opens):
+        return "declares 'language' without opens=, the function that says which models are its own"
     for capability, needed in _NEEDS.items():
         if capability in declared and needed not in declared:
             fix = (

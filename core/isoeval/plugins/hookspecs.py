@@ -18,8 +18,11 @@ def isoeval_backend() -> BackendSpec | None:
 
 
 @hookspec(firstresult=True)
-def isoeval_open_model(name: str) -> Callable[[], Any] | None:
-    """Return a function that builds the model of this name, as anything that ``load_model`` takes."""
+def isoeval_open_model(name: str, options: dict[str, Any], generate: dict[str, Any] | None) -> Callable[[], Any] | None:
+    """Return a function that builds the model of this name: a ``Pretrained``, or anything that ``load_model`` takes.
+
+    A ``Pretrained`` has taken the ``options`` and the ``generate`` that were given to ``load_model``.
+    """
 
 
 @hookspec(firstresult=True)

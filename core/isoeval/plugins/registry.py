@@ -141,6 +141,12 @@ def module_backend(value: object, capability: str = "modules") -> Backend | None
     return None
 
 
+def language_backend(source: object) -> Backend | None:
+    """Return the backend that opens a name or an object as a language model, if any does."""
+    specs = [spec for spec in registered_specs() if spec.opens is not None and spec.opens(source)]
+    return get_backend(min(specs, key=lambda spec: spec.fallback).name) if specs else None
+
+
 @lru_cache(maxsize=1024)
 def _owner_of_type(kind: type, capability: str | None) -> Backend | None:
     specs = [s for s in registered_specs() if s.tensors_from is None or capability in s.capabilities]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from isoeval.base.text import aligned, counted, metric_text, printable, speed_text
 
 if TYPE_CHECKING:
-    from isoeval import BackendInfo, Comparison, Location, Model, Run
+    from isoeval import BackendInfo, Comparison, LanguageComparison, Location, Model, Run
 
 JSON_VERSION = 1
 
@@ -102,6 +102,11 @@ def location_json(result: Location) -> dict[str, Any]:
     layers = [{"passed": layer.passed, **vars(layer)} for layer in result.layers]
     summary = {"version": JSON_VERSION, "passed": result.passed, "first": result.first}
     return {**summary, "findings": [layer for layer in layers if not layer["passed"]], **vars(result), "layers": layers}
+
+
+def language_json(result: LanguageComparison) -> dict[str, Any]:
+    derived = ("passed", "kl", "top1_agreement", "perplexity_ratio", "causes")
+    return {"version": JSON_VERSION, **{name: getattr(result, name) for name in derived}, **vars(result)}
 
 
 def _flat(value: Any) -> str:

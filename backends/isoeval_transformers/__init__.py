@@ -1,0 +1,1 @@
+"""Models of transformers, by their Hub names and folders."""

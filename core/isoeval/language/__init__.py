@@ -1,0 +1,1 @@
+"""``compare_lm``: whether a converted, quantised or served language model still is its original."""
