@@ -47,9 +47,10 @@ test-browser: $(VENV)/.test
 
 test-conversions: $(VENV)/.llama
 	$(WITH_LLAMA) $(BIN)/python -m tests.language.table
+	$(BIN)/python -m pytest -m faults tests/language
 
 test-faults: $(VENV)/.bench
-	$(BIN)/python -m pytest -m faults
+	$(BIN)/python -m pytest -m faults tests/faults
 
 test-flax-keras: $(VENV)/.test
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist worksteal tests/flax_keras

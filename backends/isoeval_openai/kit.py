@@ -7,12 +7,12 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import httpx
 
 from isoeval.plugin_api import Array
-from isoeval_conformance.kit import find_kit
 
 _STARTING_SECONDS = 60
 
@@ -20,7 +20,8 @@ _STARTING_SECONDS = 60
 class ServerKit:
     @contextmanager
     def language_model(self, weights: Mapping[str, Array], folder: Path) -> Iterator[str]:
-        with find_kit("llama_cpp").load()().language_model(weights, folder) as file, llama_server(file) as url:
+        files = entry_points(group="isoeval.conformance")["llama_cpp"].load()()
+        with files.language_model(weights, folder) as file, llama_server(file) as url:
             yield url
 
 

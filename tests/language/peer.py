@@ -14,7 +14,8 @@ CONTEXT = 256
 
 
 def llama_perplexity(path, *arguments):
-    command = ["llama-perplexity", "-m", path, "--threads", 2, "-c", CONTEXT, "-b", CONTEXT, *arguments]
+    # From 32 tokens at once, conda-forge's build multiplies in float32 through BLAS, and so rounds less than ggml does.
+    command = ["llama-perplexity", "-m", path, "--threads", 2, "-c", CONTEXT, "-b", CONTEXT, "-ub", 16, *arguments]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     return done.stdout + done.stderr
 
@@ -33,9 +34,11 @@ def peers_kl(path, base):
     )
 
 
-def kl_on_the_same_tokens(reference, candidate, base):
+def kl_on_the_same_tokens(reference, candidate, base, adds_bos=False):
     """Return our KL and the peer's. It scores the second half of each chunk, whose tokens its base file lists."""
     length, _, chunks = np.fromfile(base, "int32", 3, offset=8)
     tokens = np.fromfile(base, "int32", length * chunks, offset=20).reshape(chunks, length)
+    if adds_bos:
+        tokens[:, 0] = tokens[0, 0]
     cost = compare_lm(reference, candidate, tokens, check_float32=False).cost
     return np.mean(cost.by_position[length // 2 :]), peers_kl(candidate, base)

@@ -25,6 +25,7 @@ def misses_of(name, folder):
     if name == "smol":
         found = kl_on_the_same_tokens(plain, write(path, conversion, "Q8_0"), save_base(plain))
         print("Q8_0 against f32 on the same tokens: KL {:.4g}, and by llama-perplexity {:.4g}".format(*found))
+        misses += abs(found[0] / found[1] - 1) > 0.05
     base = save_base(plain, [SAMPLE])
     row(name, "verdict", "error in float32", "KL", "top-1", "llama-perplexity's KL")
     for kind in RIGHT:

@@ -10,7 +10,7 @@ import isoeval
 from isoeval import ModelError, UnsupportedError, compare_lm, locate
 from isoeval.language.texts import SAMPLE
 from isoeval_conformance import check_backend
-from tests.language.files import FAMILIES, FAULTS, SMOL, converted, tensor, write
+from tests.language.files import FAMILIES, FAULTS, SMOL, converted, swapped, tensor, write
 from tests.language.peer import kl_on_the_same_tokens, save_base
 from tests.language.ports import load
 from tests.support import cli
@@ -107,9 +107,14 @@ def test_a_nan_in_a_file_is_named(tiny, conversion, tmp_path):
     assert compare_lm(tiny(), path, TEXT).causes[0] == "output_norm.weight: it has NaN or infinite values"
 
 
-def test_a_real_models_kl_is_that_of_llama_perplexity(tmp_path):
-    smol = converted(SMOL)
-    plain, quantised = (write(tmp_path / f"{kind}.gguf", smol, kind) for kind in ("F32", "Q8_0"))
-    assert compare_lm(f"hf:{SMOL}", quantised, TEXT).causes == ()
-    ours, theirs = kl_on_the_same_tokens(plain, quantised, save_base(plain))
-    assert ours == pytest.approx(theirs, rel=0.05)
+def test_a_real_models_file_passes(tmp_path):
+    result = compare_lm(f"hf:{SMOL}", write(tmp_path / "a.gguf", converted(SMOL), "Q4_K_M"), TEXT)
+    assert result.causes == ()
+    assert 0.01 < result.kl < 0.3
+
+
+def test_the_kl_is_that_of_llama_perplexity(conversion, tmp_path):
+    # A fault's KL is the same on any CPU, as that of quantising is not.
+    plain, wrong = write(tmp_path / "a.gguf", conversion()), write(tmp_path / "b.gguf", conversion(), "F32", swapped)
+    ours, theirs = kl_on_the_same_tokens(plain, wrong, save_base(plain), adds_bos=True)
+    assert ours == pytest.approx(theirs, rel=0.01)

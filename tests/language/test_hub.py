@@ -26,7 +26,7 @@ SST = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 def saved(folder, kind, config=None):
     torch.manual_seed(0)
     config = config or transformers.BertConfig(
-        vocab_size=len(WORDS), id2label=NAMES, max_position_embeddings=16, initializer_range=0.5, **SIZES
+        vocab_size=len(WORDS), id2label=NAMES, max_position_embeddings=32, initializer_range=0.5, **SIZES
     )
     model, tokenizer = kind(config).eval(), transformers.BertTokenizer({word: n for n, word in enumerate(WORDS)})
     model.save_pretrained(folder), tokenizer.save_pretrained(folder)
@@ -67,7 +67,7 @@ def test_a_tagger_scores_each_word_once(tmp_path):
     expected = np.concatenate([first[[1, 3, 4]], second[[1]]])
     np.testing.assert_allclose(np.concatenate(run.read("outputs/logits")), expected, atol=1e-5)
     assert run.metrics["accuracy"] == np.mean(expected.argmax(-1) == [0, 2, 0, 1])
-    with pytest.raises(DataError, match="the model takes 16"):
+    with pytest.raises(DataError, match="the model takes 32"):
         evaluate(tmp_path, {"text": ["tide " * 100]})
 
 
@@ -192,8 +192,10 @@ def test_a_hub_name_needs_no_python_file_and_its_revision_is_recorded(tmp_path):
 
 @pytest.mark.pretrained
 def test_the_command_generates_and_scores_text(tmp_path):
-    (tmp_path / "a.csv").write_text("text,target\ntranslate English to German: Thank you.,Danke.\n")
+    (tmp_path / "a.csv").write_text(
+        "text,target\ntranslate English to German: The house is small.,Das Haus ist klein.\n"
+    )
     arguments = ("--data", "a.csv", "--generate", "max_new_tokens=8,num_beams=2", "--metric", "wer", "--out", "run")
     done = cli("run", "hf:google-t5/t5-small", *arguments, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert list(isoeval.open_run(tmp_path / "run").read("outputs/text")) == ["Danke."]
+    assert list(isoeval.open_run(tmp_path / "run").read("outputs/text")) == ["Das Haus ist klein."]

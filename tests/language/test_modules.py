@@ -23,7 +23,7 @@ def places(result):
     return [(finding.step, finding.place) for finding in result.findings]
 
 
-@pytest.fixture(params=["tiny", pytest.param(SMOL, marks=pytest.mark.pretrained)])
+@pytest.fixture(params=["tiny", pytest.param(SMOL, marks=pytest.mark.faults)])
 def source(request, tiny):
     return tiny() if request.param == "tiny" else request.param
 

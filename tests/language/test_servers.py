@@ -56,6 +56,7 @@ def gateway(url, on_post):
         do_GET = do_POST = answer
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.handle_error = lambda *_: None  # A client that has timed out is gone.
         threading.Thread(target=server.serve_forever).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
@@ -95,7 +96,7 @@ def test_a_run_resumes_after_the_server_has_failed_and_never_holds_the_key(url, 
     with gateway(url, lambda body: body["prompt"] in failing and (500, {})) as front:
         with pytest.raises(ModelError, match=r"500: No, Bearer \*\*\*"):
             evaluate(front, PROMPTS, **options)
-        assert len(isoeval.open_run(tmp_path, partial=True)) == 2
+        assert len(isoeval.open_run(tmp_path)) == 2
         failing.clear()
         assert evaluate(front, PROMPTS, **options).read("outputs/text")[0] == " Paris."
     assert not any(KEY.encode() in data for data in contents(tmp_path).values())

@@ -36,6 +36,7 @@ class DataOptions:
     preprocess_name: str | None
     classes: tuple[str, ...] | None
     declared_classes: tuple[str, ...]
+    is_pretrained: bool
     allow_gaps: bool
     default_batch_size: int = BATCH_SIZE
 
@@ -74,6 +75,7 @@ class DataOptions:
             preprocess_name=preprocess if isinstance(preprocess, str) else None,
             classes=settled_classes(classes, model),
             declared_classes=id2label_of(lender),
+            is_pretrained=lender.pretrained is not None,
             allow_gaps=allow_gaps,
         )
 

@@ -15,8 +15,9 @@ from isoeval.base.columns import Column
 from isoeval.base.errors import DataError
 from isoeval.base.host import Array, dtype_name, host_dtype
 from isoeval.base.text import first_few
+from isoeval.base.trees import flatten
 from isoeval.data import digests
-from isoeval.data.classes import ClassNumbers
+from isoeval.data.classes import ClassNumbers, classes_among
 from isoeval.data.collating import Uneven, stack_samples
 from isoeval.data.options import DataOptions
 from isoeval.data.roles import Layout, Parameters, Parts, settle_layout
@@ -197,6 +198,9 @@ def settle_schema(first: Batch | None, source: Indexed | Stream, options: DataOp
     if layout.doubt is not None:
         raise DataError(layout.doubt)
     parts, stated = layout.split(first.data), source.roles.inputs
+    if classes is None and options.is_pretrained:
+        names = classes_among(options.declared_classes, _texts_in(parts.labels), any)
+        classes = None if names is None else ClassNumbers(names, {})
     inputs = tuple(map(str, parts.inputs))
     if stated is not None and not layout.unpacks:
         inputs = tuple(str(column) if column == name else f"{name}={column}" for name, column in stated.items())
@@ -205,6 +209,12 @@ def settle_schema(first: Batch | None, source: Indexed | Stream, options: DataOp
         return schema
     rows = schema.rows_of(parts) if first.positions is None else len(first.positions)
     return dataclasses.replace(schema, label_axes=options.axes.settled({**parts.keep, **parts.labels}, rows))
+
+
+def _texts_in(labels: Any) -> Iterator[str]:
+    for leaf in flatten(labels)[0]:
+        if isinstance(leaf, (str, np.ndarray)) and np.asarray(leaf).dtype.kind in "OTU":
+            yield from np.ravel(leaf)
 
 
 def check_arguments(step: Step, signature: inspect.Signature) -> None:

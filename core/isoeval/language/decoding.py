@@ -16,6 +16,8 @@ from isoeval.language.results import Finding, Greedy, Measured
 from isoeval.plugin_api import LanguageModel, Tokenizer, Tokens
 
 _PROMPT, _STEPS = 24, 16
+# Each of these widens every weight again.
+_FLOAT32_STEPS = 4
 # Two runs each have the noise that was measured, and a few tokens may have more than their share of it.
 _NOISE_FACTOR, _LEAST_KL = 10, 1e-4
 _CHECKS = {
@@ -50,10 +52,8 @@ def check_decoding(
     if function is not None:
         weights = on_candidates_weights(function.weights.agreeing)[1]
         with suppress(UnsupportedError), candidate.in_float32(weights) as exact:  # Some engines only make one pass.
-            results = {
-                "error in float32": _measured(_decoded(exact, prompts, steps), error_of, function.float32.limit),
-                **results,
-            }
+            exact_runs = _decoded(exact, prompts, min(steps, _FLOAT32_STEPS))
+            results = {"error in float32": _measured(exact_runs, error_of, function.float32.limit), **results}
     findings: list[Finding] = []
     parts = []
     for check, cause in _CHECKS.items():

@@ -19,7 +19,7 @@ from isoeval.data.roles import Parameters
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.intercepting import Forward, intercepting
 from isoeval.models.live import LiveCallee
-from isoeval.models.precision import in_float64, with_replaced_weights
+from isoeval.models.precision import in_float32, in_float64, with_replaced_weights
 from isoeval.models.weights import dotted
 from isoeval.plugin_api import Format, Layer, OnInput, Pretrained, StoredWeight, Tokenizer, Tokens, Weight
 from isoeval.tensors.convert import convert_leaf
@@ -194,9 +194,8 @@ class ModuleModel:
 
     def rounding_noise(self, tokens: Tokens) -> float:
         """Return the error of its logits in float32 against those in float64."""
-        with self.in_float32({}) as exact:
-            found = exact.logits(tokens)
-        return scaled_error(self._running(in_float64(self._callee)).logits(tokens)[None], found[None])
+        callees = in_float64(self._callee), *in_float32([self._callee])
+        return scaled_error(*(self._running(callee).logits(tokens)[None] for callee in callees))
 
     def _running(self, callee: LiveCallee) -> ModuleModel:
         twin = copy.copy(self)
