@@ -19,8 +19,8 @@ plugins:
             show_root_full_path: false
 nav:
   - index.md
-  - Evaluate: [evaluating.md, data.md, model-files.md, metrics.md, scoring.md, many-ranks.md, resuming.md, own-loop.md, trainers.md, exporting.md, gpu.md, compiling.md]
-  - Check a port: [copying-weights.md, comparing.md, locating.md, recordings.md, training.md, flax-keras.md, faults.md]
+  - Evaluate: [evaluating.md, data.md, hub-models.md, model-files.md, metrics.md, scoring.md, many-ranks.md, resuming.md, own-loop.md, trainers.md, exporting.md, gpu.md, compiling.md]
+  - Check a port: [copying-weights.md, comparing.md, locating.md, language-models.md, recordings.md, training.md, flax-keras.md, faults.md]
   - Cache: [caching.md]
   - Extend: [backends.md, write-a-backend.md, layers.md, conformance.md, architecture.md, contributing.md]
   - Reference: [command-line.md, api.md, rules.md, fingerprints.md, run-format.md, compatibility.md, benchmarks.md]

@@ -89,7 +89,10 @@ class LanguageModel(Protocol):
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """Its settings, by the names in docs/write-a-backend.md. With any, every weight must pair with the other's."""
+        """Its settings, as transformers' configs name them. If both sides have any, every weight must be paired.
+
+        ``rope_theta`` is a number, and ``rope_scaling`` a text such as ``"none"`` or ``"linear 2"``.
+        """
 
     @property
     def has_cache(self) -> bool:
