@@ -11,6 +11,7 @@ PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versi
 	"$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 NEW := .venv-newest
 LLAMA := .venv-llama
+S3 := .venv-s3
 # Building llama.cpp takes minutes, so its wheel is kept for other checkouts.
 WHEELS ?= $(HOME)/.cache/isoeval/wheels
 ENGINE := $(shell grep ^llama_cpp_python requirements/pins.txt)
@@ -23,7 +24,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 WITH_LLAMA := PATH="$$PATH:$(CURDIR)/$(LLAMA)/bin"
 
-.PHONY: demo docs install test lint test-browser test-conversions test-faults test-flax-keras test-hosts test-install test-kills test-llama test-megengine test-mutants test-newest test-pretrained test-slow test-zoo bench
+.PHONY: demo docs install test lint test-browser test-buckets test-conversions test-faults test-flax-keras test-hosts test-install test-kills test-llama test-megengine test-mutants test-newest test-pretrained test-slow test-zoo bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -44,6 +45,9 @@ lint: $(VENV)/.test
 
 test-browser: $(VENV)/.test
 	$(BIN)/python -m pytest -m browser
+
+test-buckets: $(VENV)/.test $(S3)/.test
+	$(BIN)/python -m pytest -m buckets
 
 test-conversions: $(VENV)/.llama
 	$(WITH_LLAMA) $(BIN)/python -m tests.language.table
@@ -122,7 +126,12 @@ $(LLAMA)/.test:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(LLAMA)" --channel conda-forge 'llama.cpp=9222=cpu*'
 	@touch $@
 
-$(VENV)/.bench: $(VENV)/.llama requirements/bench.txt
+$(S3)/.test:
+	@command -v micromamba >/dev/null || { echo "The S3 server comes from conda-forge. Install micromamba."; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(S3)" --channel conda-forge seaweedfs=4.18
+	@touch $@
+
+$(VENV)/.bench: $(VENV)/.llama $(S3)/.test requirements/bench.txt
 	$(INSTALL) -r requirements/bench.txt
 	@touch $@
 

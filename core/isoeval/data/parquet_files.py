@@ -7,17 +7,20 @@ import io
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import IO, Any
 
 from isoeval.base.errors import DataError
-from isoeval.base.paths import as_path
+from isoeval.base.paths import as_path, is_url
 from isoeval.base.text import quoted
 from isoeval.data.arrow_tables import StreamedTable
 from isoeval.data.images import load_rgb
 from isoeval.data.tables import Table, require
+from isoeval.store.files import Folder, open_folder
+from isoeval.store.manifest import names_in
+from isoeval.store.ranges import BytesFile, RemoteBytes
 
 _BATCH_BYTES = 4 * 1024**2
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
@@ -25,18 +28,48 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 
 def shards_of(name: str) -> list[str]:
     """Return the Parquet files that a path, a folder or a glob means, in the order of their names and numbers."""
+    if is_url(name):
+        return sorted(_shards_behind(name), key=_with_numbers_in_order)
     path = str(as_path(name, "data", DataError))
     if os.path.isfile(path):
         return [path] if path.lower().endswith(".parquet") else []
     pattern = os.path.join(glob.escape(path), "**", "*.parquet") if os.path.isdir(path) else path
     files = [file for file in glob.glob(pattern, recursive=True) if file.endswith(".parquet") and os.path.isfile(file)]
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file))
+    return sorted(files, key=_with_numbers_in_order)
+
+
+def _with_numbers_in_order(file: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file)
+
+
+def _shards_behind(url: str) -> Iterator[str]:
+    if "*" not in url and url.lower().endswith(".parquet") and url.count("/") > 2:
+        if not (names := names_in(open_folder(url, "The data"))):  # Spark gives its folders such names too.
+            yield url
+            return
+        yield from (f"{url}/{name}" for name in names if name.endswith(".parquet"))
+        return
+    pattern = url if "*" in url else f"{url.rstrip('/')}/**/*.parquet"
+    wanted = re.escape(pattern).replace(r"\*\*/", "(.*/)?").replace(r"\*", "[^/]*")
+    folders = [pattern.partition("*")[0].rpartition("/")[0]]
+    for folder in folders:
+        for name in (name for name in names_in(open_folder(folder, "The data")) if not name.startswith(".")):
+            place = f"{folder}/{name}"
+            if name.endswith(".parquet"):
+                yield from filter(re.compile(wanted).fullmatch, [place])
+            elif "**" in pattern or place.count("/") < pattern.count("/"):
+                folders.append(place)
 
 
 def open_parquet(path: str) -> Table:
     """Open Parquet shards, whose rows are read lazily."""
-    files, root = shards_of(path), as_path(path, "data", DataError)
-    inside = [os.path.relpath(file, root) for file in files] if root.is_dir() else []
+    files, root = (
+        shards_of(path),
+        f"{path.rstrip('/')}/" if is_url(path) else os.path.join(as_path(path, "data", DataError), ""),
+    )
+    if not files and is_url(path):
+        raise DataError(f"{path} has no Parquet file, and only those are read from a bucket. Check the URL.")
+    inside = [file.removeprefix(root) for file in files if file.startswith(root)]
     if len(splits := sorted({split for name in inside for split in _SPLIT.findall(name.lower())[-1:]})) > 1:
         raise DataError(
             f"{path} has the splits {quoted(splits)}. Choose with a glob, such as '{path}/**/test*.parquet'."
@@ -49,7 +82,7 @@ def open_parquet(path: str) -> Table:
     for (stem, total), count in Counter(m.groups() for n in inside if (m := re.match(r"(.*)-\d+-of-(\d+)", n))).items():
         if count != int(total):
             raise DataError(f"{path} has {count} of the {int(total)} shards of {stem!r}. Get them all, or give a glob.")
-    return _ParquetTable(path, files or [str(root)])
+    return _ParquetTable(path, files or [root[:-1]])
 
 
 def _load_audio(name: str, content: IO[bytes]) -> dict[str, Any]:
@@ -64,26 +97,47 @@ def _typed(schema: Any) -> set[str]:
     return {f"{field.name}: {field.type}" for field in schema}
 
 
-def _stamp(file: str) -> tuple[int, int, int]:
-    status = os.stat(file)
-    return status.st_ino, status.st_size, status.st_mtime_ns
+class _File:
+    """A shard, local or behind a URL, and what it was like when it was first opened."""
+
+    def __init__(self, place: str, open_parent: Callable[[str], Folder]) -> None:
+        self.place = place
+        parent, _, self._name = place.rpartition("/")
+        self._folder = open_parent(parent) if is_url(place) else None
+        self._stamp = self._stamp_now()
+
+    def source(self) -> str | BytesFile:
+        if self._folder is None:
+            return self.place
+        return BytesFile(RemoteBytes(self._folder.files, self._name, self._stamp[0]))
+
+    def check_unchanged(self) -> None:
+        if self._stamp_now() != self._stamp:
+            raise DataError(f"{self.place} changed while it was being read. Run again once it is written.")
+
+    def _stamp_now(self) -> tuple[int, Hashable]:
+        if self._folder is not None:
+            return self._folder.files.stat(self._name)
+        status = os.stat(self.place)
+        return status.st_size, (status.st_ino, status.st_mtime_ns)
 
 
 class _ParquetTable(StreamedTable):
-    def __init__(self, path: str, files: list[str]) -> None:
+    def __init__(self, path: str, places: list[str]) -> None:
         self._pa, self._parquet = require("pyarrow", "Parquet files"), require("pyarrow.parquet", "Parquet files")
         self.path = path
-        self._groups: list[tuple[str, Any, int]] = []
+        self._groups: list[tuple[_File, Any, int]] = []
+        schemas, open_parent = [], cache(partial(open_folder, what="The data"))
         with self.reading():
-            self._stamps = {file: _stamp(file) for file in files}
-            self._current, schema = files[0], self._parquet.read_schema(files[0])
-            for file in files:
-                if not (own := self._parquet.read_schema(file)).equals(schema):
+            for file in (_File(place, open_parent) for place in places):
+                with self._parquet.ParquetFile(file.source()) as opened:
+                    metadata, own = opened.metadata, opened.schema_arrow
+                schemas.append(own)
+                if not own.equals(schema := schemas[0]):
                     raise DataError(
-                        f"The shards {files[0]} and {file} differ in their columns or types: "
+                        f"The shards {places[0]} and {file.place} differ in their columns or types: "
                         f"{quoted(sorted(_typed(own) ^ _typed(schema)) or own.names)}. Write them alike, or use a glob."
                     )
-                metadata = self._parquet.read_metadata(file)
                 self._groups += [(file, metadata, number) for number in range(metadata.num_row_groups)]
         empty = self._pa.Table.from_batches([], schema)
         super().__init__(empty, path, [metadata.row_group(number).num_rows for _, metadata, number in self._groups])
@@ -106,22 +160,23 @@ class _ParquetTable(StreamedTable):
 
     def rows(self, positions: Sequence[int]) -> Any:
         with self.reading():
-            self._check_unchanged()
             return super().rows(positions)
 
-    def _check_unchanged(self) -> None:
-        if _stamp(self._current) != self._stamps[self._current]:
-            raise DataError(f"{self._current} changed while it was being read. Run again once it is written.")
-
     def _batches(self, group: int, names: Sequence[str]) -> Iterator[Any]:
-        self._current, metadata, number = self._groups[group]
+        file, metadata, number = self._groups[group]
         own = metadata.row_group(number)
         # The stated size is that after dictionary and run-length encoding.
         size = own.total_byte_size + 8 * sum(own.column(column).num_values for column in range(own.num_columns))
-        rows = min(max(_BATCH_BYTES * own.num_rows // (size + 1), 1), 2048)
+        is_remote = is_url(file.place)  # There each read and each check is a request.
+        rows = min(max(_BATCH_BYTES * own.num_rows // (size + 1), 1), 65536 if is_remote else 2048)
         with self.reading():
-            self._check_unchanged()
             # Without a buffer's size, pyarrow loads a row group's whole column at once.
-            options = {"metadata": metadata, "pre_buffer": False, "buffer_size": 1 << 16}
-            with self._parquet.ParquetFile(self._current, **options) as file:
-                yield from file.iter_batches(rows, [number], list(names), use_threads=False)
+            options = {"metadata": metadata, "pre_buffer": False, "buffer_size": 1 << (20 if is_remote else 16)}
+            try:
+                with self._parquet.ParquetFile(file.source(), **options) as opened:
+                    for batch in opened.iter_batches(rows, [number], list(names), use_threads=False):
+                        file.check_unchanged()
+                        yield batch
+            except (OSError, ValueError):
+                file.check_unchanged()
+                raise

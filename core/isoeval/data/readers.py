@@ -12,6 +12,7 @@ from isoeval.data.json_files import open_json, open_jsonl, open_txt
 from isoeval.data.parquet_files import open_parquet, shards_of
 from isoeval.data.tables import Table
 from isoeval.plugin_api import hookimpl
+from isoeval.plugins.registry import opened_by_plugin
 
 TABLES = {
     ".csv": open_csv,
@@ -27,7 +28,7 @@ TABLES = {
 @hookimpl(trylast=True)
 def isoeval_open_data(name: str) -> Table | None:
     if is_url(name):
-        return None
+        return open_parquet(name) if opened_by_plugin("isoeval_open_url", url=name.partition("*")[0]) else None
     if not os.path.isfile(path := as_path(name, "The data", DataError)):
         if not path.is_dir():
             return open_parquet(name) if shards_of(name) else None

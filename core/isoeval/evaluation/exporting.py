@@ -17,10 +17,10 @@ import numpy as np
 from isoeval.base.columns import TEXT_DTYPES, TEXT_LIST, Column, Field, Rows, empty_rows
 from isoeval.base.errors import DataError, IsoevalWarning, RunError
 from isoeval.base.host import as_numbers
-from isoeval.base.paths import PathLike, as_path
+from isoeval.base.paths import PathLike
 from isoeval.base.text import counted, quoted
 from isoeval.evaluation.run import Run, sections_of
-from isoeval.store.files import LocalFiles, writing
+from isoeval.store.files import Folder, open_parent, writing
 from isoeval.store.parquet import arrow, to_arrow
 
 _BATCH_BYTES = 8 * 1024**2
@@ -33,32 +33,36 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 def export_run(run: Run, path: PathLike, fields: Iterable[str] | None = None) -> list[str]:
     """Write all or some fields to a new file, in the format given by its extension, and return the column names."""
-    file = as_path(path, "The file to export to")
-    write = _WRITERS.get(file.suffix.lower())
+    folder, name = open_parent(path, "The file to export to")
+    file, write = folder / name, _WRITERS.get(os.path.splitext(name)[1].lower())
     if write is None:
-        raise RunError(f"The format of {str(file)!r} is unknown. End its name in one of: {', '.join(_WRITERS)}.")
+        raise RunError(f"The format of {file!r} is unknown. End its name in one of: {', '.join(_WRITERS)}.")
     places = map(sections_of(run).locate, run.fields if fields is None else fields)
     names = list(dict.fromkeys(f"{section.name}/{field}" for section, field in places))
     if hidden := [name for name in names if name not in run.fields]:
         raise DataError(f"The field {hidden[0]!r} is private to isoeval. Use one of: {quoted(run.fields)}.")
     with writing(file):
-        _check_new(file, run)
-        with LocalFiles(file.parent, sync=True).put(file.name) as opened:
+        _check_new(folder, name, run)
+        with folder.files.put(name) as opened:
             write(opened, run, names)
-            _check_new(file, run)  # A long export leaves time for the file to appear.
+            _check_new(folder, name, run)  # A long export leaves time for the file to appear.
     if not run.complete:
         message = f"The run is incomplete, so the file has only its {counted(len(run), 'sample')} so far."
         warnings.warn(f"{message} Finish or resume it, and export again.", IsoevalWarning, stacklevel=2)
     return ["index", *names]
 
 
-def _check_new(file: Path, run: Run) -> None:
-    if not file.parent.is_dir():
-        raise RunError(f"The folder {str(file.parent)!r} does not exist. Create it, or give another file.")
-    if isinstance(run.path, Path) and any(map(run.path.samefile, file.parent.resolve().joinpath(file.name).parents)):
-        raise RunError(f"{str(file)!r} is inside the run's folder, among its shards. Give a file outside it.")
-    if os.path.lexists(file):
-        raise RunError(f"{str(file)!r} exists already. Remove it, or give a new file.")
+def _check_new(folder: Folder, name: str, run: Run) -> None:
+    if isinstance(place := folder.path, Path):
+        if not place.is_dir():
+            raise RunError(f"The folder {str(place)!r} does not exist. Create it, or give another file.")
+        is_inside = isinstance(run.path, Path) and any(map(run.path.samefile, (place.resolve() / name).parents))
+    else:
+        is_inside = (folder / name).startswith(f"{str(run.path).rstrip('/')}/")
+    if is_inside:
+        raise RunError(f"{folder / name!r} is inside the run's folder, among its shards. Give a file outside it.")
+    if os.path.lexists(folder / name) if folder.is_local else name in folder.files.names():
+        raise RunError(f"{folder / name!r} exists already. Remove it, or give a new file.")
 
 
 def _batches(run: Run, names: Sequence[str]) -> Iterator[dict[str, Any]]:

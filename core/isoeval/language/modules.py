@@ -195,7 +195,8 @@ class ModuleModel:
     def rounding_noise(self, tokens: Tokens) -> float:
         """Return the error of its logits in float32 against those in float64."""
         callees = in_float64(self._callee), *in_float32([self._callee])
-        return scaled_error(*(self._running(callee).logits(tokens)[None] for callee in callees))
+        exact, found = (self._running(callee).logits(tokens)[None] for callee in callees)
+        return scaled_error(exact, found)
 
     def _running(self, callee: LiveCallee) -> ModuleModel:
         twin = copy.copy(self)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from isoeval.base.paths import PathLike
 from isoeval.base.trees import named_leaves
 from isoeval.store.folder_writers import NpzWriter
 from isoeval.tensors.leaves import shape_of
@@ -15,7 +15,7 @@ from isoeval.tensors.leaves import shape_of
 class Dump:
     """Writes one row per sample. A value with no batch axis is stored whole with every sample."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: PathLike) -> None:
         self._writer = NpzWriter(folder, sync=False, group=False)
         self._has_rows: dict[tuple[str, str], bool] = {}
         self.close = weakref.finalize(self, self._writer.close)

@@ -172,7 +172,7 @@ def _load(source: Any, name: str | None, given: dict[str, Any]) -> LoadedModel:
         name = name or f"<{sum(map(len, file)):,} bytes>"  # type: ignore[arg-type]
         callee = _deployed(file, name, chosen, given)
     model = LoadedModel(name, callee, given["mode"], given["on_start"], given["on_finish"])
-    model.dump = None if given["dump"] is None else Dump(as_path(given["dump"], "dump"))
+    model.dump = None if given["dump"] is None else Dump(given["dump"])
     return model
 
 

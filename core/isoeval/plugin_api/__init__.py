@@ -11,9 +11,11 @@ from isoeval.base.errors import (
     BackendError,
     DataError,
     DeviceError,
+    IsoevalError,
     ModelError,
     RankError,
     RanksLostError,
+    RunError,
     UnsupportedError,
 )
 from isoeval.base.host import (
@@ -92,6 +94,7 @@ __all__ = [
     "Generated",
     "Gradients",
     "HostSamples",
+    "IsoevalError",
     "LanguageModel",
     "Languages",
     "Launch",
@@ -114,6 +117,7 @@ __all__ = [
     "RanksLostError",
     "Reductions",
     "Reproducer",
+    "RunError",
     "Runner",
     "RunnerOptions",
     "Runners",

@@ -27,8 +27,10 @@ from isoeval.plugin_api import Layer, Operation, TensorSpec, Weight
 from isoeval.recording.graphs import GIVEN, Graph, Node
 from isoeval.recording.settings import settings_of
 from isoeval.store.documents import parse, seal, unseal
-from isoeval.store.files import BytesFile, Folder, open_folder, unreadable, writing
+from isoeval.store.files import Folder, open_folder, unreadable, writing
+from isoeval.store.manifest import names_in
 from isoeval.store.npz import READ_ERRORS, NpzArchive, list_members
+from isoeval.store.ranges import Bytes, BytesFile
 from isoeval.tensors.fingerprint import fingerprint
 from isoeval.tensors.leaves import host_array
 
@@ -86,7 +88,7 @@ def is_recording(source: Any) -> bool:
     if not isinstance(source, (str, os.PathLike)):
         return False
     if is_url(source):
-        return not {_DOCUMENT, _VALUES}.isdisjoint(open_folder(source, "A recording").files.names())
+        return not {_DOCUMENT, _VALUES}.isdisjoint(names_in(open_folder(source, "A recording")))
     within = (os.path.isfile(os.path.join(source, name)) for name in (_DOCUMENT, _VALUES))
     return os.path.basename(source) == _DOCUMENT or any(within)
 
@@ -118,7 +120,7 @@ def save(
             }
         with _archive(folder, _WEIGHTS if with_weights else None) as weights:
             document["layers"] = [_layer_entry(layer, weights) for layer in layers]
-        digests = {name: _digest_of(folder.files.read(name)) for name in (_VALUES, _WEIGHTS)[: 1 + with_weights]}
+        digests = {name: _digest_of(folder.view(name)) for name in (_VALUES, _WEIGHTS)[: 1 + with_weights]}
         folder.put(_DOCUMENT, seal({**document, "has_weights": with_weights, "archives": digests}))
 
 
@@ -154,7 +156,7 @@ class Recording:
         with self._reading(_DOCUMENT) as data:
             if len(data) > _MAX_DOCUMENT_BYTES:
                 raise ValueError(f"it is larger than {_MAX_DOCUMENT_BYTES // 1024**2} MiB")
-            document = parse(data)
+            document = parse(data[:])
             if document["version"] != VERSION:
                 raise RunError(
                     f"{str(self.folder)!r} is a recording of version {document['version']!r}, and this isoeval reads "
@@ -247,7 +249,7 @@ class Recording:
     @contextmanager
     def _reading(self, name: str) -> Iterator[Any]:
         try:
-            data = self.folder.files.read(name)
+            data = self.folder.view(name)
             if name != _DOCUMENT and name not in self._verified:
                 if _digest_of(data) != self._document["archives"][name]:
                     raise ValueError("it belongs to another recording")
@@ -298,7 +300,7 @@ def _archive(folder: Folder, name: str | None) -> Iterator[_Archive]:
         archive.finish()
 
 
-def _digest_of(data: memoryview) -> str:
+def _digest_of(data: Bytes) -> str:
     with zipfile.ZipFile(BytesFile(data)) as archive:
         return xxhash.xxh3_64_hexdigest(",".join(str(member.CRC) for member in archive.infolist()).encode())
 

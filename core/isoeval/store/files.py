@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import os
 import sys
 import uuid
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from isoeval.base.errors import RunError, is_system_failure
 from isoeval.base.mapping import map_file
@@ -17,6 +16,7 @@ from isoeval.base.paths import as_path, is_url
 from isoeval.base.redacting import redacted
 from isoeval.plugin_api import Files
 from isoeval.plugins.registry import opened_by_plugin
+from isoeval.store.ranges import Bytes, RemoteBytes
 
 
 class Folder(NamedTuple):
@@ -30,6 +30,14 @@ class Folder(NamedTuple):
 
     def __truediv__(self, name: str) -> str:
         return str(self.path / name) if isinstance(self.path, Path) else f"{self.path.rstrip('/')}/{name}"
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.path, Path)
+
+    def view(self, name: str) -> Bytes:
+        """Return a file's bytes, which are read only as they are used."""
+        return self.files.read(name) if self.is_local else RemoteBytes(self.files, name, self.files.stat(name)[0])
 
     def put(self, name: str, data: bytes) -> None:
         """Replace a file atomically."""
@@ -51,6 +59,14 @@ def open_folder(where: object, what: str, sync: bool = True) -> Folder:
     if os.path.isfile(path):
         raise RunError(f"{str(path)!r} is a file. Give a folder.")
     return Folder(path, LocalFiles(path, sync))
+
+
+def open_parent(where: object, what: str) -> tuple[Folder, str]:
+    """Return the folder of a file's path or URL, and the file's name."""
+    if isinstance(where, str) and is_url(where) and where.count("/") > 2:
+        return open_folder(where.rpartition("/")[0], what), where.rpartition("/")[2]
+    path = as_path(where, what)
+    return Folder(path.parent, LocalFiles(path.parent, sync=True)), path.name
 
 
 class LocalFiles:
@@ -126,31 +142,6 @@ class LocalFiles:
         file.close()
 
 
-class BytesFile(io.RawIOBase):
-    """A file to read from a buffer, which is not copied."""
-
-    def __init__(self, data: memoryview) -> None:
-        self._data = data
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, len(self._data))[whence]) < 0:
-            raise OSError("an offset is before the start of the file")
-        self._position = position
-        return position
-
-    def read(self, size: Any = -1) -> bytes:
-        data = bytes(self._data[self._position :][: None if size is None or size < 0 else size])
-        self._position += len(data)
-        return data
-
-
 @contextmanager
 def writing(path: object) -> Iterator[None]:
     """Convert an ``OSError`` into a ``RunError`` that names the file."""
@@ -158,8 +149,8 @@ def writing(path: object) -> Iterator[None]:
         yield
     except OSError as cause:
         raise RunError(
-            f"Cannot write {str(path)!r}: {cause.strerror or cause}. Check the path, its permissions and the "
-            "free space. What was committed before is safe."
+            f"Cannot write {str(path)!r}: {cause.strerror or cause}. {_for_disks(path, 'path')}"
+            "What was committed before is safe."
         ) from cause
 
 
@@ -173,9 +164,14 @@ def damaged(path: object, problem: object) -> RunError:
 def unreadable(path: object, failure: object) -> RunError:
     """Return the error for a file that could not be read but may be intact."""
     return RunError(
-        f"Cannot read {str(path)!r}: {getattr(failure, 'strerror', None) or failure}. The file may be intact. "
-        "Check the free memory, the permissions and the disk, and try again."
+        f"Cannot read {str(path)!r}: {getattr(failure, 'strerror', None) or failure}. "
+        f"{_for_disks(path, 'free memory')}The file may be intact, so try again."
     )
+
+
+def _for_disks(path: object, first: str) -> str:
+    """Return what to check after a local file has failed. A plugin gives its own advice."""
+    return "" if is_url(str(path)) else f"Check the {first}, the permissions and the disk's free space. "
 
 
 def _sync_folder(folder: Path) -> None:

@@ -73,8 +73,10 @@ def base_provenance() -> dict[str, Any]:
 
 def names_in(folder: Folder) -> list[str]:
     """List the folder's files, without the ignored ones."""
-    with writing(folder):
+    try:
         return sorted(n for n in folder.files.names() if n not in _STRAYS and not n.startswith(f".{NAME}."))
+    except OSError as cause:
+        raise RunError(f"Cannot open {str(folder)!r}: {cause.strerror or cause}. Check the path.") from cause
 
 
 def check_free(folder: Folder) -> None:

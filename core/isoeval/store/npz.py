@@ -22,7 +22,7 @@ from isoeval.base.columns import TEXT_DTYPES, Column, Field, is_dense
 from isoeval.base.errors import is_system_failure
 from isoeval.base.host import CARRIERS, Array, host_dtype
 from isoeval.base.slabs import stretches_of
-from isoeval.store.files import BytesFile
+from isoeval.store.ranges import Bytes, BytesFile
 
 INDEX_KEY = "@index"
 
@@ -129,7 +129,7 @@ class Member(NamedTuple):
     offset: int | None
 
 
-def list_members(data: memoryview) -> dict[str, Member]:
+def list_members(data: Bytes) -> dict[str, Member]:
     """List the arrays of an .npz file from their headers. Raise ValueError if a header does not match the file."""
     members, size = {}, len(data)
     with zipfile.ZipFile(BytesFile(data)) as archive:
@@ -150,7 +150,8 @@ def list_members(data: memoryview) -> dict[str, Member]:
             claimed = header + math.prod(shape) * dtype.itemsize
             if not dtype.hasobject and not (fits and claimed == info.file_size and min(shape, default=0) >= 0):
                 raise ValueError(f"the array {key!r} claims {claimed:,} bytes, which the file does not hold")
-            start = info.header_offset + 30 + sum(struct.unpack_from("<HH", data, info.header_offset + 26)) + header
+            start = info.header_offset + 30
+            start += sum(struct.unpack("<HH", data[start - 4 : start])) + header
             members[key] = Member(info.filename, dtype, shape, fortran, start if stored else None)
     return members
 
@@ -162,16 +163,17 @@ def read_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return np.lib.format.read_array_header_2_0(file)
 
 
-def read_member(data: memoryview, member: Member, as_view: bool = False) -> Array:
+def read_member(data: Bytes, member: Member, as_view: bool = False) -> Array:
     """Return an array: a view of the file's bytes if that is wanted and possible, else a checked copy."""
     if not as_view or member.offset is None:
         with zipfile.ZipFile(BytesFile(data)) as archive, archive.open(member.name) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
-    flat = np.frombuffer(data, member.dtype, math.prod(member.shape), member.offset)
+    count = math.prod(member.shape)
+    flat = np.frombuffer(data[member.offset : member.offset + count * member.dtype.itemsize], member.dtype, count)
     return flat.reshape(member.shape, order="F" if member.fortran else "C")
 
 
-def read_column(data: memoryview, members: dict[str, Member], key: str, field: Field, rows: int) -> Column:
+def read_column(data: Bytes, members: dict[str, Member], key: str, field: Field, rows: int) -> Column:
     """Return a field's rows. Raise ValueError if the arrays do not match the field."""
     values = read_member(data, members[_values_key(key, field)], as_view=True)
     if values.dtype != _stored_dtype(field.dtype):

@@ -15,6 +15,7 @@ import xxhash
 from isoeval.base.columns import TEXT_DTYPES, TEXT_LIST, Column, Field, is_dense
 from isoeval.base.errors import RunError
 from isoeval.base.host import CARRIERS, Array, host_dtype
+from isoeval.store.ranges import Bytes, BytesFile
 
 INDEX_KEY = "index"
 
@@ -57,11 +58,11 @@ def write_parquet(file: Any, indices: Array, columns: Mapping[str, Column], comp
     )
 
 
-def read_column(data: memoryview, key: str, field: Field, rows: int) -> Column:
+def read_column(data: Bytes, key: str, field: Field, rows: int) -> Column:
     """Return a field's rows. Raise ValueError if the column does not match the field."""
     pa = arrow()
     try:
-        reader = pa.parquet.ParquetFile(pa.BufferReader(pa.py_buffer(data)))
+        reader = pa.parquet.ParquetFile(pa.BufferReader(data) if isinstance(data, memoryview) else BytesFile(data))
         array = reader.read([key], use_threads=False).column(key).combine_chunks()
         empty = json.loads((reader.schema_arrow.metadata or {}).get(_EMPTY_SHAPES, "{}")).get(key, [])
         column = _from_arrow(array, field, empty) if len(array) == rows else None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from isoeval.base.errors import DataError, RunError
 from isoeval.store import manifest as manifests
@@ -12,6 +14,8 @@ from isoeval.store.manifest import Manifest
 from isoeval.store.records import read_commits, record_files
 from isoeval.store.sections import Sections
 from isoeval.store.shards import FileShard, Shard, Unpacked
+
+_REQUESTS = 16
 
 
 def read_folder(folder: Folder) -> tuple[Sections, Manifest]:
@@ -42,14 +46,15 @@ def committed_rows(folder: Folder, manifest: Manifest) -> Sections:
     if manifest.shard_format not in ("npz", "parquet"):
         raise RunError(f"{str(folder)!r} has shards of the format {manifest.shard_format!r}. Upgrade isoeval.")
     shards: dict[str, list[Shard]] = {}
-    unpacked = Unpacked()
-    for name in record_files(folder, manifest):
-        for commit in read_commits(folder, name, manifest.commits.get(name)):
-            for entry in commit:
+    open_shard = partial(FileShard, folder, unpacked=Unpacked())
+    with ThreadPoolExecutor(_REQUESTS, "isoeval-reader") as pool:
+        for name in record_files(folder, manifest):
+            entries = [entry for commit in read_commits(folder, name, manifest.commits.get(name)) for entry in commit]
+            for entry, shard in zip(entries, (map if folder.is_local else pool.map)(open_shard, entries), strict=True):
                 known = shards.setdefault(entry.section, [])
                 if known and known[0].fields.keys() != entry.fields.keys():
                     raise damaged(folder / name, f"the shards of {entry.section!r} differ in their fields")
-                known.append(FileShard(folder, entry, unpacked))
+                known.append(shard)
     try:
         rows = Sections(shards)
     except DataError as problem:

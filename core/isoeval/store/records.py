@@ -31,6 +31,7 @@ class ShardEntry:
         size: The size of the file.
         fields: The type of each field within this shard.
         keys: The name that each field is stored under.
+        blocks: For a file of several blocks, their hashes, so that a range can be checked without the rest.
     """
 
     file: str
@@ -42,6 +43,7 @@ class ShardEntry:
     xxh3: str
     fields: dict[str, Field]
     keys: dict[str, str]
+    blocks: str | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]*", self.file):

@@ -16,6 +16,7 @@ from isoeval.base.columns import Field, is_consecutive
 from isoeval.base.errors import DataError
 from isoeval.store import npz, parquet
 from isoeval.store.files import Folder, writing
+from isoeval.store.ranges import BLOCK_BYTES, BlockHashes
 from isoeval.store.records import ShardEntry
 from isoeval.store.sections import is_private
 from isoeval.tensors.batches import extend_schema
@@ -90,6 +91,7 @@ class ShardFiles:
                 xxh3=hashed.hasher.hexdigest(),
                 fields=_fields_of(blocks),
                 keys=keys[section],
+                blocks=hashed.blocks.hexdigest() if hashed.size > BLOCK_BYTES else None,
             )
             for section, blocks in sections.items()
         ]
@@ -117,10 +119,12 @@ class _HashedFile:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.hasher = xxhash.xxh3_128()
+        self.blocks = BlockHashes()
         self.size = 0
 
     def write(self, data: bytes) -> int:
         self.hasher.update(data)
+        self.blocks.update(data)
         self.size += len(data)
         return self._file.write(data)
 

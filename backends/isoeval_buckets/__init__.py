@@ -1,0 +1,1 @@
+"""Runs, recordings and Parquet data in S3, Google Cloud Storage and Azure Blob Storage."""
