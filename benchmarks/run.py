@@ -23,6 +23,8 @@ NAMES = (
     "comparing",
     "locating",
     "language",
+    "sharded",
+    "buckets",
     "scaling",
     "starting",
 )

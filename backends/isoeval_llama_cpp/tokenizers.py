@@ -23,6 +23,15 @@ class LlamaTokenizer:
         self.end_tokens = [self._eos] if self._eos >= 0 else []
 
     @cached_property
+    def pieces(self) -> list[str | None]:
+        return [
+            llama_cpp.llama_vocab_get_text(self._vocab, token).decode(errors="replace")
+            if llama_cpp.llama_vocab_get_attr(self._vocab, token) & llama_cpp.LLAMA_TOKEN_ATTR_NORMAL
+            else None
+            for token in range(self.size)
+        ]
+
+    @cached_property
     def special_tokens(self) -> list[str]:
         return [self.decode([own]) for own in range(self.size) if llama_cpp.llama_vocab_is_control(self._vocab, own)]
 

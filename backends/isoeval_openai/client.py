@@ -71,7 +71,7 @@ class Client:
             try:
                 response = self._http.request("GET" if body is None else "POST", self.url + path, json=sent)
             except httpx.TransportError as error:
-                problem = f"does not answer ({type(error).__name__}). Check that it runs, or raise the option timeout"
+                problem = f"does not answer ({type(error).__name__}). Check that it runs and is not overloaded"
                 if not self._has_answered:  # A wrong address, and not a server that is starting again.
                     break
             else:

@@ -20,6 +20,8 @@ class ServedModel:
         self._client, self._dialect = client, client.model.get("owned_by")
         self.tokenizer = ServedTokenizer(client)
         self.context: int | None = client.model.get("max_model_len")
+        meta = client.model.get("meta") or {}
+        self.is_quantised = meta["size"] < 1.9 * meta["n_params"] if meta.keys() >= {"size", "n_params"} else None
         if self._dialect == "llamacpp":
             self.context = self.tokenizer.properties.get("default_generation_settings", {}).get("n_ctx")
 
@@ -33,7 +35,13 @@ class ServedModel:
 
     def _completed(self, steps: int, top: int, prompt: Tokens) -> list[Generated]:
         body = {"prompt": list(prompt), "max_tokens": steps, "temperature": 0, "logprobs": top}
-        answer = self._client.request("/v1/completions", {**body, "return_tokens_as_token_ids": True})
+        try:
+            answer = self._client.request("/v1/completions", {**body, "return_tokens_as_token_ids": True})
+        except RefusedError as error:
+            # llama-server fails on a text that is not UTF-8, as is one that goes on from within a character.
+            if error.status == 500 and "Failed to parse input" in str(error):
+                return []
+            raise
         with self._client.reading("/v1/completions"):
             if not (found := answer["choices"][0]["logprobs"]) and answer["choices"][0]["finish_reason"] == "stop":
                 return []
@@ -68,6 +76,7 @@ def _id(token: str) -> int:
 
 class ServedTokenizer:
     special_tokens: Sequence[str] = ()
+    pieces: Sequence[str] = ()
 
     def __init__(self, client: Client) -> None:
         self._client, self._is_llama = client, client.model.get("owned_by") == "llamacpp"

@@ -25,6 +25,7 @@ def isoeval_backend() -> BackendSpec:
             "precision": "isoeval_paddle.precision:PaddlePrecision",
             "operations": "isoeval_paddle.operations:PaddleOperations",
             "gradients": "isoeval_paddle.gradients:PaddleGradients",
+            "sharding": "isoeval_paddle.sharding:PaddleSharding",
         },
         launchers=(
             Launcher(

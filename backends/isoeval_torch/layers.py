@@ -10,7 +10,7 @@ from typing import Any
 from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, dropout_settings, with_projections
 from isoeval_torch.framework import torch
 from isoeval_torch.precision import as_stored
-from isoeval_torch.tensors import TorchTensors, is_lazy
+from isoeval_torch.tensors import TorchTensors, is_dtensor, is_lazy
 
 nn = torch.nn
 _tensors = TorchTensors()
@@ -143,13 +143,18 @@ def _training(module: torch.nn.Module) -> dict[str, float]:
 
 
 def _weight(name: str, tensor: torch.Tensor) -> Weight:
+    sharded: Any = tensor if is_dtensor(tensor) else None
+
     def read() -> Array:
         with as_stored():
-            return _tensors.to_host(tensor)
+            return _tensors.to_host(sharded.detach().full_tensor() if sharded is not None else tensor)
 
     def write(array: Array) -> None:
         with as_stored(), torch.inference_mode() if tensor.is_inference() else torch.no_grad():
-            tensor.copy_(_tensors.from_host(array))
+            values = _tensors.from_host(array)
+            if sharded is not None:
+                values = type(sharded).from_local(values.to(sharded.device), sharded.device_mesh)
+            tensor.copy_(values)
 
     shapeless = is_lazy(tensor) or tensor.is_nested
-    return Weight(name, tensor, () if shapeless else tuple(tensor.shape), read, write)
+    return Weight(name, tensor, () if shapeless else tuple(tensor.shape), read, write, is_sharded=sharded is not None)

@@ -25,6 +25,7 @@ def isoeval_backend() -> BackendSpec:
             "precision": "isoeval_torch.precision:TorchPrecision",
             "operations": "isoeval_torch.operations:TorchOperations",
             "gradients": "isoeval_torch.gradients:TorchGradients",
+            "sharding": "isoeval_torch.sharding:TorchSharding",
         },
         launchers=(Launcher("torchrun", rank="RANK", size="WORLD_SIZE", local_rank="LOCAL_RANK"),),
         engine_priority=30,

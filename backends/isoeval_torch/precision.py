@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
@@ -91,8 +92,26 @@ def _computing_in(dtype: torch.dtype, module: torch.nn.Module, widening: _Wideni
         if hasattr(torch.compiler, "set_stance") and any(hasattr(m, "_orig_mod") for m in module.modules()):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_without_autocast())
+        for inner in module.modules():
+            if isinstance(inner, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())):
+                _spare_fsdp(inner, stack)
         stack.enter_context(widening)
         yield
+
+
+def _spare_fsdp(module: Any, undo: ExitStack) -> None:
+    """Let FSDP's hooks gather and free the weights as they are stored."""
+    dtype = module._get_fsdp_state()._mp_policy.param_dtype
+    if dtype in _TO_FLOAT32 and any(weight.dtype != dtype for weight in module.parameters()):
+        raise UnsupportedError(f"FSDP casts the weights to {dtype} by itself. Check a copy without mixed precision.")
+    undo.callback(_paused.set, _paused.get())
+    for register in (module.register_forward_pre_hook, module.register_forward_hook):
+        for is_before in (True, False):
+            undo.enter_context(register(partial(_pause, is_before), prepend=is_before))
+
+
+def _pause(is_paused: bool, *_: Any) -> None:
+    _paused.set(is_paused)
 
 
 @contextmanager

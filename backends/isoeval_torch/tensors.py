@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class TorchTensors:
         return isinstance(value, torch.Tensor)
 
     def describe(self, tensor: torch.Tensor) -> TensorInfo:
+        if type(tensor) is not torch.Tensor and is_dtensor(tensor) and tensor.dtype in _NAMES:
+            return TensorInfo(_NAMES[tensor.dtype], tuple(tensor.shape))
         return TensorInfo(_checked_dtype(tensor), tuple(tensor.shape))
 
     def to_host(self, tensor: torch.Tensor) -> Array:
@@ -89,6 +92,10 @@ def _shared(tensor: torch.Tensor) -> Array:
     # Tensor.numpy() would mark the caller's storage as never to be resized again.
     array = np.from_dlpack(_Exporter(tensor) if type(tensor) is torch.Tensor else tensor)
     return array if array.flags.writeable else tensor.numpy()  # NumPy 1 reads DLPack as read-only.
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

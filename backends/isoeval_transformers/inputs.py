@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,7 +38,8 @@ class Inputs:
         def of_named_columns(*columns: Any, **named: Any) -> Any:
             if self.model.main_input_name in named:
                 return named
-            return self._prepared([*columns, *named.values()], needs_labels)
+            names = sorted(named, key=lambda name: name == "text_pair")
+            return self._prepared([*columns, *map(named.get, names)], needs_labels)
 
         def of_all_columns(columns: Any) -> Any:
             if not isinstance(columns, Mapping):
@@ -97,6 +99,8 @@ class Inputs:
             verbose=False,
         )
         tokens = {name: values.astype(np.int64) for name, values in encoded.items()}
+        if "token_type_ids" not in inspect.signature(self.model.forward).parameters or self.task == "generation":
+            tokens.pop("token_type_ids", None)
         if longest is not None and (length := tokens["input_ids"].shape[1]) > longest:
             raise DataError(f"A text has {length:,} tokens, and the model takes {longest:,}. Split the long texts.")
         if not tokens["attention_mask"].any(1).all():

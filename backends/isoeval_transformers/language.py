@@ -30,14 +30,14 @@ class TransformersLanguages:
     gives_modules = True
 
     def open(self, source: Any, device: str | None) -> Pretrained:
-        if isinstance(source, str):
-            checkpoint = Checkpoint(source, {})
-            # The checkpoint's own bfloat16 would add its rounding to the other side's cost.
-            model = checkpoint.model(dtype="float32")
-            return Pretrained(model=model, **described(model, checkpoint))
-        if not isinstance(source, transformers.PreTrainedModel):
+        checkpoint = Checkpoint(source, {}) if isinstance(source, str) else None
+        # The checkpoint's own bfloat16 would add its rounding to the other side's cost.
+        model = source if checkpoint is None else checkpoint.model(dtype="float32")
+        if not isinstance(model, transformers.PreTrainedModel):
             raise ModelError("A tokenizer is no model. Give it as tokenizer=.")
-        return Pretrained(model=source, **described(source, None))
+        if model.config.is_encoder_decoder or not model.can_generate():
+            raise ModelError(f"A {type(model).__name__} is no causal language model. Give one, or use compare.")
+        return Pretrained(model=model, **described(model, checkpoint))
 
     def open_tokenizer(self, source: Any) -> HubTokenizer:
         tokenizer = Checkpoint(source, {}).tokenizer() if isinstance(source, str) else source
@@ -85,6 +85,11 @@ class HubTokenizer:
         self._tokenizer, self._knows_ends = tokenizer, ends is not None
         self.size = len(tokenizer)
         self.end_tokens = {*(ends or ()), tokenizer.eos_token_id} - {None}
+
+    @cached_property
+    def pieces(self) -> list[str | None]:
+        added, pieces = self._tokenizer.added_tokens_decoder, self._tokenizer.convert_ids_to_tokens(range(self.size))
+        return [None if token in added else piece for token, piece in enumerate(pieces)]
 
     @cached_property
     def special_tokens(self) -> list[str]:

@@ -100,7 +100,8 @@ class Checkpoint:
             if "trust_remote_code" in str(error) and not self._trusts:
                 raise ModelError(
                     f"{self.name!r} brings code of its own, which is not run unasked. If you trust it, give "
-                    "load_model(..., options={'trust_remote_code': True}), or --option trust_remote_code=true."
+                    "load_model(name, options={'trust_remote_code': True}) as the model, or to isoeval run "
+                    "--option trust_remote_code=true."
                 ) from None
             reason = " ".join(str(error).split())[:400]
             raise ModelError(

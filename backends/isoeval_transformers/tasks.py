@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import MethodType
@@ -91,6 +92,11 @@ def _generating(checkpoint: Checkpoint, model: Any, options: dict[str, Any], ori
     stated = dict(options)
     inputs = Inputs(checkpoint, model, "generation", is_chat=bool(options.pop("chat", False)))
     known = transformers.GenerationConfig().to_dict()
+    # Such as Whisper's language.
+    named = inspect.signature(model.generate).parameters
+    own = {name: options.pop(name) for name in list(options) if name in named and name not in known}
+    if not model.config.is_encoder_decoder and (counted := options.keys() & {"max_length", "min_length"}):
+        raise ModelError(f"{min(counted)} counts a batch's padding too. Give max_new_tokens or min_new_tokens.")
     if unknown := [name for name in options if name not in known]:
         raise ModelError(
             f"generate= has no option {unknown[0]!r}. See transformers' GenerationConfig: max_new_tokens, for example."
@@ -105,12 +111,11 @@ def _generating(checkpoint: Checkpoint, model: Any, options: dict[str, Any], ori
         config.update(**{**defaults, **options})
     except (TypeError, ValueError) as error:
         raise ModelError(f"generate= has a wrong option: {error}") from None
+    if config.stop_strings:
+        own["tokenizer"] = tokenizer
 
     def generate_text(self: Any, **given: Any) -> dict[str, list[str]]:
-        given.pop("token_type_ids", None)
-        tokens = self.generate(
-            **given, generation_config=config, **({"tokenizer": tokenizer} if config.stop_strings else {})
-        )
+        tokens = self.generate(**given, **own, generation_config=config)
         start = 0 if self.config.is_encoder_decoder else given["input_ids"].shape[1]
         return {"text": tokenizer.batch_decode(tokens[:, start:], skip_special_tokens=True)}
 

@@ -215,6 +215,18 @@ class CollectivesKit(Protocol):
     def data_parallel(self, model: Any) -> Any:
         """Return a model in the framework's wrapper for data parallelism."""
 
+    @optional
+    def collective_calls(self, group: Any) -> Mapping[str, Callable[[], Any]]:
+        """Return functions that each make a collective in a group. An all-gather's name starts with ``all_gather``."""
+
+    @optional
+    def sharded_models(self, weight: Array) -> Mapping[str, Any]:
+        """Return linear layers with this ``[out, in]`` weight and no bias, each sharded over all ranks.
+
+        ``data`` only shares its weight. ``tensor`` splits the output, and returns it as a sharded tensor; ``local``
+        returns this rank's part as a plain one. ``sum`` splits the input, and returns a sharded sum of the parts.
+        """
+
 
 class MetricsKit(Protocol):
     """Fixtures for the ``metrics`` capability."""

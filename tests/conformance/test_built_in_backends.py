@@ -14,11 +14,19 @@ NO_MODULES = (
     "RANK-009",
     "OPERATION",
     "GRADIENT",
+    "SHARD",
 )
 EXPECTED_GAPS = {
     "numpy": (*NO_MODULES, "LOADER", "METRIC", "RUN", "TRANSFER", "REDUCE"),
     "torch": ("CROSS-004[tiny]",),
-    "paddle": ("CROSS-004[tiny]", "TENSOR-001[float8", "TENSOR-001[complex32", "OPERATION-004"),
+    "paddle": (
+        "CROSS-004[tiny]",
+        "TENSOR-001[float8",
+        "TENSOR-001[complex32",
+        "OPERATION-004",
+        "SHARD-002",
+        "SHARD-003",
+    ),
 }
 
 

@@ -50,6 +50,22 @@ def test_a_file_is_compared_with_another_or_as_the_reference(tiny, conversion, t
     assert compare_lm(plain, wrong, TEXT).causes == ("rope_theta: the candidate has 5000, and the reference 10000",)
 
 
+def test_a_lost_head_and_two_swapped_tokens_that_the_text_lacks_are_named(tiny, conversion, tmp_path):
+    def plant(family, metadata, tensors):
+        del tensors["output.weight"]
+        pieces = metadata["tokenizer.ggml.tokens"] = list(metadata["tokenizer.ggml.tokens"])
+        pieces[5], pieces[6] = pieces[6], pieces[5]
+
+    result = compare_lm(tiny(), write(tmp_path / "a.gguf", conversion(), fault=plant), "The tide.")
+    assert [finding.place for finding in result.findings] == ["vocabulary", "token_embd.weight"]
+    assert "stands for lm_head.weight too" in result.causes[1]
+
+
+def test_a_reference_whose_tables_were_cast_is_refused(tiny, conversion, tmp_path):
+    with pytest.raises(UnsupportedError, match="Load it with dtype="):
+        compare_lm(load(tiny()).bfloat16(), write(tmp_path / "a.gguf", conversion(), "BF16"), TEXT)
+
+
 def test_a_split_file_is_one_model(tiny, conversion, tmp_path):
     command = ["llama-gguf-split", "--split-max-tensors", "20", write(tmp_path / "a.gguf", conversion()), "part"]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)

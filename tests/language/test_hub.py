@@ -50,6 +50,8 @@ def test_a_classifier_takes_texts_pairs_and_the_names_of_its_classes(tmp_path):
     np.testing.assert_allclose(
         evaluate(tmp_path, pairs, inputs=list(pairs)).read("outputs/logits"), expected, atol=1e-5
     )
+    by_name = evaluate(tmp_path, pairs, inputs={"text_pair": "hypothesis", "text": "premise"})
+    np.testing.assert_allclose(by_name.read("outputs/logits"), expected, atol=1e-5)
     with pytest.raises(DataError, match="inputs="):
         evaluate(tmp_path, pairs)
     assert len(evaluate(tmp_path, {"text": ["tide " * 100]})) == 1
@@ -131,6 +133,8 @@ def test_a_run_of_generation_resumes_only_with_the_same_options(tiny, tmp_path):
         evaluate(tiny(), {"text": TEXTS}, out=tmp_path, generate={"max_new_tokens": 4}, resume=True)
     with pytest.raises(ModelError, match="no option 'max_tokns'"):
         evaluate(tiny(), {"text": TEXTS}, generate={"max_tokns": 4})
+    with pytest.raises(ModelError, match="counts a batch's padding"):
+        evaluate(tiny(), {"text": TEXTS}, generate={"max_length": 14})
 
 
 def test_a_sequence_to_sequence_model_generates(tmp_path):
@@ -168,6 +172,19 @@ def test_remote_code_runs_only_when_asked(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     assert len(evaluate(isoeval.load_model(folder, options={"trust_remote_code": True}), {"text": TEXTS})) == 3
     assert mark.exists()
+
+
+def test_a_model_gets_only_the_inputs_that_it_takes(tmp_path):
+    config = transformers.DistilBertConfig(vocab_size=len(WORDS), dim=16, hidden_dim=16, n_heads=2, n_layers=1)
+    saved(tmp_path / "model", transformers.DistilBertForSequenceClassification, config)
+    isoeval.record(tmp_path / "model", {"text": TEXTS}, out=tmp_path / "recording")
+    assert isoeval.locate(tmp_path / "recording", tmp_path / "model").passed
+
+
+def test_a_gate_on_perplexity_takes_runs_of_two_batch_sizes(tiny):
+    options = {"metrics": "perplexity,shift=1", "outputs": False}
+    runs = [evaluate(tiny(), {"text": TEXTS}, batch_size=size, **options) for size in (1, 3)]
+    assert isoeval.compare(*runs, max_drop={"perplexity": 0.1}).passed
 
 
 def test_compare_and_locate_lend_the_tokenizer_to_the_other_side(tmp_path):

@@ -88,6 +88,51 @@ def test_a_setting_and_a_weight_are_named(tiny):
     )
 
 
+def test_a_copy_that_was_saved_in_16_bits_passes(tiny, tmp_path):
+    for dtype in ("bfloat16", "float16"):
+        load(tiny(), dtype).save_pretrained(tmp_path)
+        assert compare_lm(tiny(), tmp_path, TEXT).causes == compare_lm(tmp_path, tiny(), TEXT).causes == ()
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, model, factor=lambda ids: 1):
+        super().__init__()
+        self.inner, self.factor = model, factor
+
+    def forward(self, ids):
+        return self.inner(ids).logits * self.factor(ids)
+
+
+def test_a_fault_late_in_the_window_or_in_the_text_fails(tiny):
+    original, ids = load(tiny()), np.random.default_rng(0).integers(10, 400, (3, 512))
+    late = Wrapper(original, lambda ids: 1 + 0.01 * (torch.arange(ids.shape[1]) > 500)[:, None])
+    assert places(compare_lm(original, late, ids)) == [("function", "float32 check")]
+    ids[2, 5] = 7
+    rare = Wrapper(original, lambda ids: 1 + 0.1 * (ids == 7).any())
+    assert places(compare_lm(original, rare, ids)) == [("cost", "KL")]
+
+
+def test_the_weights_within_a_wrapper_are_compared(tiny):
+    other = load(tiny())
+    other.model.embed_tokens.weight.data[400] = 0
+    assert places(compare_lm(load(tiny()), Wrapper(other), [5, 6, 7])) == [
+        ("function", "inner.model.embed_tokens.weight")
+    ]
+
+
+def test_other_architectures_are_themselves_and_no_other():
+    def built(kind, **options):
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+        config = transformers.AutoConfig.for_model(kind, **sizes, initializer_range=0.2, **options)
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+    heads, ids = {"num_attention_heads": 2, "num_key_value_heads": 2}, list(range(3, 43))
+    assert compare_lm(built("mamba"), built("mamba"), ids).causes == ()
+    result = compare_lm(built("mixtral", **heads), built("mixtral", hidden_act="gelu", **heads), ids)
+    assert places(result) == [("function", "float32 check")]
+
+
 def test_max_kl_gates_the_cost(tiny):
     original, copy = load(tiny()), load(tiny(), "bfloat16")
     kl = compare_lm(original, copy, TEXT).kl
@@ -122,7 +167,7 @@ def test_two_ports_take_a_tokenizer_or_ids(tiny):
 
 
 def test_what_cannot_be_compared_is_refused(tiny):
-    with pytest.raises(ModelError, match="returns no logits"):
+    with pytest.raises(ModelError, match="no causal language model"):
         compare_lm(tiny(), load(tiny()).model, TEXT)
     with pytest.raises(DataError, match="takes 1,024 tokens"):
         compare_lm(tiny(), tiny(), context=2048)

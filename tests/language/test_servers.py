@@ -65,7 +65,7 @@ def gateway(url, on_post):
 
 
 def test_a_right_server_passes_and_says_what_was_not_seen(url):
-    result = compare_lm(f"hf:{SMOL}", f"{url}/v1", TEXT)
+    result = compare_lm(f"hf:{SMOL}", f"{url}/v1", [TEXT, "我们去看看那个高山😀" * 9])
     assert result.causes == ()
     assert result.kl < 1e-3
     assert result.top1_agreement > 0.9
@@ -76,11 +76,11 @@ def test_a_right_server_passes_and_says_what_was_not_seen(url):
 
 @pytest.mark.parametrize(
     ("fault", "place"),
-    [("wrong chat template", "chat template"), ("wrong BOS flag", "BOS or EOS flag"), ("RoPE scaled by 2", "KL")],
+    [("wrong chat template", "chat template"), ("wrong BOS flag", "BOS or EOS flag"), ("RoPE base halved", "KL")],
 )
 def test_a_faulty_server_fails(smol, fault, place, tmp_path):
     with llama_server(write(tmp_path / "a.gguf", smol, "F16", fault)) as url:
-        assert compare_lm(f"hf:{SMOL}", url, TEXT[:200]).findings[0].place == place
+        assert compare_lm(f"hf:{SMOL}", url, TEXT).findings[0].place == place
 
 
 def test_a_server_generates_what_its_model_does(url):

@@ -12,9 +12,9 @@ from tests.support import ROOT
 ENGINES = ["torch", "paddle", "numpy"]
 
 
-def run_scenario(engine, count, name, folder, timeout=150):
+def run_scenario(engine, count, name, folder, timeout=150, module="tests.ranks.scenarios"):
     """Run a function of scenarios.py on each rank. Return the exit codes and all that was printed."""
-    command = [sys.executable, "-m", "tests.ranks.scenarios", engine, name, str(folder)]
+    command = [sys.executable, "-m", module, engine, name, str(folder)]
     common = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     plan = isoeval.get_backend(engine).collectives.commands(command, count, folder) if count > 1 else [(command, {})]
     with open(folder / "log", "w+") as log:

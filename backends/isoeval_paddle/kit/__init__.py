@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from isoeval_paddle.framework import paddle
@@ -21,3 +21,11 @@ class PaddleKit(TensorsKit, LayersKit, CachingKit, LoadersKit, RunnersKit, Metri
 
     def data_parallel(self, model: Any) -> Any:
         return paddle.DataParallel(model)
+
+    def collective_calls(self, group: Any) -> dict[str, Callable[[], Any]]:
+        dist = paddle.distributed
+        return {
+            "all_reduce": lambda: dist.all_reduce(paddle.ones([1]), group=group),
+            "all_gather": lambda: dist.all_gather([], paddle.ones([1]), group),
+            "broadcast": lambda: dist.broadcast(paddle.ones([1]), 0, group),
+        }

@@ -26,6 +26,7 @@ _MODULES = (
     "runners",
     "language",
     "collectives",
+    "sharding",
 )
 
 

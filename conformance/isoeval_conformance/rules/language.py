@@ -48,6 +48,8 @@ def tokens_are_the_engines(subject: Subject) -> None:
         subject.given("the end token, and a letter")
         expect_equal((list(tokenizer.end_tokens), tokenizer.stops_at(llama.END)), ([llama.END], True))
         expect_equal(bool(tokenizer.stops_at(ord("a"))), False)
+        subject.given("the vocabulary, if it is known")
+        expect_equal(list(tokenizer.pieces), [*llama.TOKENS[:-2], None, None][: len(tokenizer.pieces)])
         expect_equal((tokenizer.size or len(llama.TOKENS), model.context), (len(llama.TOKENS), llama.CONTEXT))
 
 

@@ -78,6 +78,9 @@ def run(
     json: Json = False,
     overlap: Overlap = None,
     generate: Generate = None,
+    model_group: Annotated[
+        str | None, option("--model-group", "FILE.py:NAME", "The process group that a model communicates in.")
+    ] = None,
     debug: Debug = False,
 ) -> None:
     """Evaluate a model on data, into a run folder. It also runs under torchrun, Paddle's launcher and mpiexec."""
@@ -120,6 +123,7 @@ def run(
                 backend=backend,
                 device=device,
                 group=group,
+                model_group=model_group,
                 format=format,
                 resume="unchecked" if unchecked else resume,
                 allow_gaps=allow_gaps,

@@ -52,6 +52,7 @@ _EVALUATION_OPTIONS = (
     "batch_axis",
     "overlap",
     "generate",
+    "model_group",
 )
 
 
@@ -95,7 +96,8 @@ def compare(
         check_shapes: Whether to also try the smallest batch and a shorter length, if a model file has dynamic axes.
         **options: For evaluating a model source: ``metrics``, ``batch_size``, ``inputs``, ``labels``, ``keep``,
             ``outputs``, ``postprocess``, ``device``, ``allow_gaps``, ``progress``, ``preprocess``, ``classes``,
-            ``limit``, ``batch_axis``, ``overlap`` and ``generate``. ``limit`` also truncates a stored side.
+            ``limit``, ``batch_axis``, ``overlap``, ``generate`` and the candidate's ``model_group``. ``limit`` also
+            truncates a stored side.
 
     >>> print(compare({"score": [1.0, 2.0, 3.0]}, {"score": [3.0, 2.0, 1.0]}))
     DIFFERENT  reference vs candidate, 3 samples, inputs not checked
@@ -140,8 +142,10 @@ def compare(
     loading = {name: options.pop(name, None) for name in ("device", "generate")}
     loaded = {role: load_model(given[role], **loading) for role in models}
     peers = [loaded_of(model).callee for model in loaded.values()]
+    alone, model_group = find_group(False, TIMEOUT), options.pop("model_group", None)
     for role in models:
-        job = evaluation_of(loaded[role], next(readings), find_group(False, TIMEOUT), peers=peers, **options)
+        options["model_group"] = model_group if role == models[-1] else None
+        job = evaluation_of(loaded[role], next(readings), alone, peers=peers, is_compared=True, **options)
         jobs[role] = dataclasses.replace(
             job, mask=mask if isinstance(mask, str) else None, with_extras=len(models) == 2 and not drops
         )
@@ -165,4 +169,6 @@ def compare(
     else:
         result = (judge_stored if check_float32 else judge)(sides["reference"], sides["candidate"], criteria)
     speed = {role: sides[role].run.provenance["speed"] for role in given if "speed" in sides[role].run.provenance}
-    return dataclasses.replace(result, speed=speed)
+    locksteps = {role: own for role, job in jobs.items() if (own := job.model.callee.lockstep)}
+    differing = [f"the {role}'s {text}" for role, own in locksteps.items() for text in own.differing.values()]
+    return dataclasses.replace(result, speed=speed, problems=(*result.problems, *differing))

@@ -39,9 +39,13 @@ def compare_fields(
         fields[one] = found = _compare(real or readers, index, limits[one], criteria)
         if real:
             masked.append(one)
-        elif masks and one not in data and not found.passed:
+        elif masks and not found.passed and (one not in data or found.problems):
             stated = _with_masks(readers, [dataclasses.replace(mask, is_stated=True) for mask in masks], index)
-            if stated and _compare(stated, index, limits[one], criteria).passed:
+            if not (stated and (unpadded := _compare(stated, index, limits[one], criteria)).passed):
+                continue
+            if one in data:  # Labels that are as long as their batch's longest.
+                fields[one] = unpadded
+            else:
                 name = masks[0].name
                 hint = f"it differs only where {name!r} is 0: if that is padding here, pass mask={name!r} or --mask"
                 fields[one] = dataclasses.replace(found, hints=(hint,))

@@ -20,6 +20,7 @@ from isoeval.evaluation.storing import Destination
 from isoeval.metrics.definitions import Metrics, resolve_metrics
 from isoeval.models.loading import Generate, load_model
 from isoeval.models.model import loaded_of
+from isoeval.models.spreading import in_lockstep
 from isoeval.plugins.backend import Backend
 from isoeval.ranks.finding import find_group
 from isoeval.ranks.group import TIMEOUT, Group
@@ -56,6 +57,7 @@ def evaluate(
     batch_axis: BatchAxis | None = None,
     overlap: bool | None = None,
     generate: Generate = None,
+    model_group: Any = None,
 ) -> Run:
     """Run a model over data in inference mode, and return every sample's outputs and the metrics.
 
@@ -91,6 +93,8 @@ def evaluate(
         overlap: With True, your dataset, iterable and ``preprocess`` may run ahead on another thread. By default only
             isoeval's own readers do, and with False nothing does.
         generate: True or the options of generation, for a Hub model or a server. The output is then ``text``.
+        model_group: For a model that communicates by its own code, the process group of the ranks that work on one
+            batch together. FSDP2 and DTensor need none.
 
     >>> import numpy as np
     >>> data = {"x": np.array([[0.0, 1.0], [2.0, 1.0]]), "labels": np.array([1, 1])}
@@ -122,6 +126,7 @@ def evaluate(
             progress=progress,
             overlap=overlap,
             generate=generate,
+            model_group=model_group,
             inputs=inputs,
             labels=labels,
             keep=keep,
@@ -148,6 +153,8 @@ def evaluation_of(
     progress: bool | None = None,
     overlap: bool | None = None,
     generate: Generate = None,
+    model_group: Any = None,
+    is_compared: bool = False,
     **data_options: Any,
 ) -> Evaluation:
     """Load the model, and validate ``evaluate``'s arguments except those that say where the rows are stored."""
@@ -155,6 +162,7 @@ def evaluation_of(
     if outputs is False and not chosen:
         raise DataError("With outputs=False and no metric, nothing would come of the run. Give metrics= or --metric.")
     loaded = loaded_of(load_model(model, backend=backend, device=device, generate=generate))
+    loaded = in_lockstep(loaded, ranks, model_group, is_compared)
     return Evaluation(
         model=loaded,
         data=data,

@@ -27,6 +27,7 @@ from isoeval.metrics.states import Scorers
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.loaded import LoadedModel
 from isoeval.models.modes import call_in_evaluation_mode
+from isoeval.models.spreading import CollectiveGuard
 from isoeval.store.sections import OWN_SECTION, SHARES
 from isoeval.tensors.batches import to_column
 from isoeval.tensors.leaves import copy_tensors, shape_of
@@ -87,6 +88,7 @@ class Forward:
         self.samples_left: int | None = None
         self.needs_outputs, self.notes_top_score = True, False
         self.meter = SpeedMeter(model.callee.backend, model.callee.device)
+        self.guard = CollectiveGuard()
         self.is_on_device = is_accelerator(model.callee.backend, model.callee.device)
         self._model, self._schema, self._postprocess, self._scorers = model, schema, postprocess, scorers
         self._outputs, self._is_settled = OutputSchema(choice, schema.options.axes, with_extras), False
@@ -122,7 +124,7 @@ class Forward:
         step, schema, (args, kwargs) = batch.step, self._schema, batch.arguments()
         calls_left = None if self.samples_left is None else self.samples_left // len(step.indices)
         try:
-            with self.meter:
+            with self.meter, self.guard:
                 result = model.callee.run_batch(
                     partial(model.run, calls_left=calls_left), args, kwargs, schema.options.axes
                 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,9 @@ from isoeval.data.options import DataOptions
 from isoeval.evaluation.forward import Postprocess
 from isoeval.metrics.definitions import Metric
 from isoeval.models.loaded import LoadedModel
+from isoeval.models.lockstep import Lockstep
 from isoeval.ranks.group import Group
+from isoeval.ranks.heartbeat import Heartbeat
 
 
 @dataclass(frozen=True)
@@ -39,3 +41,13 @@ class Evaluation:
     with_extras: bool = False
     checks_float32: bool = True
     probes_padding: bool = True
+
+    @property
+    def replicas(self) -> Sequence[Sequence[int]]:
+        """The ranks of each copy of the model. The samples are divided among the copies."""
+        lockstep = self.model.callee.lockstep
+        return lockstep.replicas if lockstep and self.ranks.size > 1 else [[rank] for rank in range(self.ranks.size)]
+
+    def heartbeat(self) -> Heartbeat | Lockstep:
+        """Return what keeps the ranks in touch while the model runs."""
+        return self.model.callee.lockstep or Heartbeat(self.ranks)

@@ -33,6 +33,7 @@ from isoeval.evaluation.run import Run
 from isoeval.evaluation.sharding import shard_batches, take_first
 from isoeval.evaluation.storing import Destination, Writers
 from isoeval.metrics.scoring import classes_of
+from isoeval.models.lockstep import Lockstep
 from isoeval.models.modes import watching_modules
 from isoeval.ranks.heartbeat import Heartbeat
 from isoeval.ranks.link import mark_announced
@@ -48,7 +49,7 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
         with model.callee.session(), rank0_statistics(model.callee, ranks), ExitStack() as stack:
             stack.enter_context(watching_modules())  # For preprocess and postprocess, also around a model file.
             source = open_source(data, job.options)
-            shard = shard_batches(source, job.options, ranks)
+            shard = shard_batches(source, job.options, ranks, job.replicas)
             provenance = provenance_of(model, job.data, source, shard, job.metrics, ranks.size)
             provenance["schema"].update(stores_outputs=job.stores_outputs, mask=job.mask or DEFAULT_MASK)
             check_ranks_agree(ranks, to.folder is not None, provenance)
@@ -57,27 +58,31 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
             metrics = MetricAccumulator(job.metrics, classes_of(provenance), ranks, job.stores_outputs, once_each)
             forward = Forward(model, shard.schema, job.outputs, job.postprocess, metrics.scorers, job.with_extras)
             forward.needs_outputs, forward.notes_top_score = metrics.needs_outputs, not job.stores_outputs
+            stack.enter_context(forward.guard.watching(ranks, model.callee.lockstep))
             resumed = find_resumption(to.folder, ranks, to.resume, forward) if to.folder and to.resume else None
             batches, skipped = shard.batches, 0
             token_labels: set[str] = set()
             steps_of = partial(steps_from, job, shard.schema, isinstance(source, Stream), resumed, token_labels)
             if resumed is not None:
                 resumed.check_origin(provenance, model.callee.backend, to.shard_format, job.metrics)
-                batches, skipped = resumed.remaining_batches(shard, source, steps_of), len(resumed.kept)
+                batches = resumed.remaining_batches(shard, source, steps_of, job.heartbeat())
+                skipped = len(resumed.kept)
                 metrics.count_stored(resumed.rows, resumed.kept)
 
             total = None if shard.total is None else shard.total - skipped
-            forward.samples_left = None if total is None else total // ranks.size
+            forward.samples_left = None if total is None else total // len(job.replicas)
             probes = Probes(job, shard.schema)
             computed = _computed(
                 job, source, batches, lambda own: probes.sampling(steps_of(own)), forward, resumed, stack
             )
-            writers, heartbeat = Writers(to, ranks, provenance, resumed), Heartbeat(ranks)
+            writers, heartbeat = Writers(to, ranks, provenance, resumed), job.heartbeat()
             store = partial(_store, job.stores_outputs, forward, resumed, metrics, writers, heartbeat)
+            # The other ranks of a replica have the same rows.
+            stores = any(ranks.rank == own[0] for own in job.replicas)
             progress = progress_of(total, job.progress if ranks.rank == 0 else False, provenance["columns"])
             with writers.keeping_rows(heartbeat):
                 with progress as show, heartbeat.running(show):
-                    consume_gathered(computed, store, may_join=to.writer is None)
+                    consume_gathered(computed, store if stores else lambda rows: None, may_join=to.writer is None)
                 if resumed is not None:
                     resumed.check_all_seen()
                 if ranks.size > 1 and provenance["weights"] is None:  # The model may have made them in its first call.
@@ -147,7 +152,7 @@ def _store(
     resumed: Resumption | None,
     metrics: Accumulator,
     writers: Writers,
-    heartbeat: Heartbeat,
+    heartbeat: Heartbeat | Lockstep,
     rows: Rows,
 ) -> None:
     """Give some rows to the metrics and the writers. What may refuse them comes before what stores them."""

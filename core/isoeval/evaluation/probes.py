@@ -45,7 +45,9 @@ class Probes:
 
     def __init__(self, job: Evaluation, schema: Schema) -> None:
         self._job, self._schema = job, schema
-        is_wanted = job.stores_outputs and job.ranks.rank == 0
+        # A sharded model cannot be probed by one rank.
+        is_whole = (lockstep := job.model.callee.lockstep) is None or lockstep.is_compared
+        is_wanted = job.stores_outputs and job.ranks.rank == 0 and is_whole
         self._wants_padded = is_wanted and job.probes_padding
         self._left = _CHECKED_SAMPLES if is_wanted and job.checks_float32 and as_module(job.model.callee) else 0
         self._padded: Step | None = None

@@ -102,7 +102,8 @@ def check_ranks_agree(ranks: Group, has_folder: bool, provenance: dict[str, Any]
             ModelError(
                 f"The model's weights differ between rank 0 and rank {others[0]}, so the result would belong to "
                 "neither. Load the same weights and buffers on every rank, or seed their initialisation. During "
-                "data-parallel training, give the wrapper and not the module within it."
+                "data-parallel training, give the wrapper and not the module within it. If the ranks hold one model "
+                "together, give their process group as model_group=."
             )
         )
 

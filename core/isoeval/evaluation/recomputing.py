@@ -19,7 +19,7 @@ from isoeval.store.sections import OWN_SECTION
 
 _ONE_IN, _LEAST_SAMPLES, _MOST_SAMPLES, _LEAST_BATCHES = 20, 32, 1024, 4
 # What may change a result's rounding.
-_SETTINGS = ("batch_size", "device", "mode", "optimization", "numeric_state", "versions", "processor")
+_SETTINGS = ("batch_size", "device", "mode", "optimization", "numeric_state", "versions", "processor", "model_ranks")
 # With all of those the same, only the order of a sum can differ.
 _ALIKE = 1e-5
 

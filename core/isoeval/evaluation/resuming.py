@@ -27,6 +27,7 @@ from isoeval.metrics.fields import short_name
 from isoeval.metrics.scoring import classes_of
 from isoeval.metrics.shares import share_field
 from isoeval.models.loading import takes_tensors_of
+from isoeval.models.lockstep import Lockstep
 from isoeval.plugins.backend import Backend
 from isoeval.ranks.group import Group
 from isoeval.ranks.heartbeat import Heartbeat
@@ -112,7 +113,11 @@ class Resumption:
         self.rows.verify(self._group.rank, self._group.size)
 
     def remaining_batches(
-        self, shard: RankShard, source: Indexed | Stream, steps_of: Callable[[Iterator[Batch]], Iterator[Step]]
+        self,
+        shard: RankShard,
+        source: Indexed | Stream,
+        steps_of: Callable[[Iterator[Batch]], Iterator[Step]],
+        heartbeat: Heartbeat | Lockstep,
     ) -> Iterator[Batch]:
         """Return the batches that may have missing samples. For indexable data, the finished ones are checked first."""
         if isinstance(source, Stream) or shard.plan is None or not len(self.kept):
@@ -125,7 +130,6 @@ class Resumption:
         left = [span for span, has_begun in zip(shard.plan, begun, strict=True) if not has_begun]
         # In its own batch a sample gets the bits of an unbroken run. Another batch size has given that up.
         whole = source.batch_size == self.manifest.provenance.get("batch_size")
-        heartbeat = Heartbeat(self._group)
         with heartbeat.running(lambda total: None):
             for span, batch in zip(spans, source.load(spans), strict=True):
                 for step in steps_of(iter([batch])):
@@ -238,7 +242,11 @@ class Resumption:
         name, row = found
         what = name if name.startswith("outputs/") else "a result"
         also = f", or its results depend on {quoted(self._setup.changes)}" if self._setup.changes else ""
-        raise self._refusal(f"sample {index[row]} now gives other values for {what}. The model has changed{also}")
+        problem = f"sample {index[row]} now gives other values for {what}. The model has changed{also}"
+        if now[name].dtype == "str":
+            fix = f"If only rounding has tipped a generated token, pass resume={UNCHECKED!r} or --resume-{UNCHECKED}."
+            raise self._refusal(problem, fix)
+        raise self._refusal(problem)
 
     def _check_shares(self, metrics: Mapping[str, Metric]) -> None:
         """Check that a run without outputs stored the built-in metrics' contributions. Other metrics force a rerun."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,12 +46,18 @@ class RankShard:
     has_positions: bool = True
 
 
-def shard_batches(source: Indexed | Stream, options: DataOptions, group: Group) -> RankShard:
-    """Return this rank's batches, and the schema inferred from the data's first batch. Every rank must call it."""
+def shard_batches(
+    source: Indexed | Stream, options: DataOptions, group: Group, replicas: Sequence[Sequence[int]]
+) -> RankShard:
+    """Return this rank's batches, and the schema inferred from the data's first batch. Every rank must call it.
+
+    ``replicas`` has the ranks of each copy of the model, which get the same batches.
+    """
+    share = slice(next(n for n, ranks in enumerate(replicas) if group.rank in ranks), None, len(replicas))
     kinds = group.all_gather_json("evaluate(): the data", "an iterable" if isinstance(source, Stream) else "a dataset")
     same_on_all(kinds, "The data", "Give every rank the same kind.")
     if isinstance(source, Stream):
-        return _shard_stream(source, options, group)
+        return _shard_stream(source, options, group, share)
     plan = source.plan(options.limit)
     head, batches = peek(batch for batch in source.load(plan) if not is_empty(batch))
     schema = settle_schema(next(iter(head), None), source, options)
@@ -62,16 +68,15 @@ def shard_batches(source: Indexed | Stream, options: DataOptions, group: Group) 
     if not _same_data(source, schema, group):
         _refuse_limit(options)
         _check_none_left_out(source, options)
-        return RankShard(
-            schema, source.load(plan), sum(group.all_gather_json("evaluate(): the shards", _count(plan))), plan
-        )
+        counts = group.all_gather_json("evaluate(): the shards", _count(plan))
+        return RankShard(schema, source.load(plan), sum(counts[ranks[0]] for ranks in replicas), plan)
     source = _with_all_picks(source, group)
     with alike_on_all_ranks():
         _check_none_left_out(source, options)
     sizes = group.all_gather_json("evaluate(): the batches", source.keeps_batches or source.batch_size)
     same_on_all(sizes, "batch_size", "Give every rank the same.")
     plan = source.plan(options.limit)
-    own = _share_of(plan, group)
+    own = _share_of(plan, share)
     return RankShard(schema, source.load(own), _count(plan), own)
 
 
@@ -99,11 +104,11 @@ def _count(plan: Plan) -> int:
     return sum(map(len, plan))
 
 
-def _share_of(plan: Plan, group: Group) -> Plan:
+def _share_of(plan: Plan, share: slice) -> Plan:
     # A rank's first batch settles what the outputs are called, and a short one could settle that otherwise.
-    if 1 < len(plan) <= group.size and len(plan[-1]) < len(plan[0]):
-        return [plan[0], plan[-1]] if group.rank == 0 else plan[:-1][group.rank : group.rank + 1]
-    return plan[group.rank :: group.size]
+    if 1 < len(plan) <= share.step and len(plan[-1]) < len(plan[0]):
+        return [plan[0], plan[-1]] if share.start == 0 else plan[:-1][share]
+    return plan[share]
 
 
 def _with_all_picks(source: Indexed, group: Group) -> Indexed:
@@ -119,7 +124,7 @@ def _with_all_picks(source: Indexed, group: Group) -> Indexed:
     return dataclasses.replace(source, picked=picked, batch_size=batch_size)
 
 
-def _shard_stream(source: Stream, options: DataOptions, group: Group) -> RankShard:
+def _shard_stream(source: Stream, options: DataOptions, group: Group, share: slice) -> RankShard:
     head, batches = peek(batch for batch in source.batches if not is_empty(batch))
     schema = settle_schema(next(iter(head), None), source, options)
     has_positions = all(batch.positions is not None for batch in head)
@@ -128,7 +133,7 @@ def _shard_stream(source: Stream, options: DataOptions, group: Group) -> RankSha
     first = _digests(list(schema.split(head))) if has_positions else None
     firsts = group.all_gather_json("evaluate(): the first batch", [first, schema.has_index or not head])
     if first is not None and all(other == first for other, _ in firsts):  # Each rank has the whole stream.
-        return RankShard(schema, itertools.islice(batches, group.rank, None, group.size))
+        return RankShard(schema, itertools.islice(batches, share.start, None, share.step))
     if not all(has_index for _, has_index in firsts):
         raise mark_announced(DataError(NEEDS_INDEX))
     _refuse_limit(options)

@@ -11,6 +11,7 @@ from isoeval.base.host import Array
 from isoeval.base.protocols import Writer
 from isoeval.data.schema import Columns
 from isoeval.evaluation.resuming import Resumption
+from isoeval.models.lockstep import Lockstep
 from isoeval.ranks.group import Group
 from isoeval.ranks.heartbeat import Heartbeat
 from isoeval.store.attempt import Attempt
@@ -50,7 +51,7 @@ class Writers:
             self._to.writer.write(index=indices.copy(), **copies)
 
     @contextmanager
-    def keeping_rows(self, heartbeat: Heartbeat) -> Iterator[None]:
+    def keeping_rows(self, heartbeat: Heartbeat | Lockstep) -> Iterator[None]:
         """If the block fails, commit the rows so far, unless they are of another model. Leave no empty run behind."""
         attempt = self._attempt
         try:

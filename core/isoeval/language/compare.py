@@ -8,7 +8,7 @@ import numbers
 from typing import Any
 
 from isoeval.base.errors import DataError, ModelError, UnsupportedError
-from isoeval.language.cost import on_generated_tokens, teacher_forced
+from isoeval.language.cost import divergence, on_generated_tokens, teacher_forced
 from isoeval.language.decoding import check_decoding
 from isoeval.language.function import Function, check_function
 from isoeval.language.results import Cost, Finding, LanguageComparison
@@ -16,9 +16,10 @@ from isoeval.language.sides import Sides, opened
 from isoeval.language.tokens import check_tokens
 from isoeval.plugin_api import Server
 
-# The default limits on the KL: where the function cannot be checked, and where no weight is quantised.
-UNCHECKED_KL, UNQUANTISED_KL = 0.01, 0.05
-FLOAT32_TOKENS = 256
+# The default limits on the KL where the function cannot be checked, and for a server that is known not to quantise.
+UNCHECKED_KL, UNQUANTISED_SERVER_KL = 0.01, 0.001
+# With no quantised weight: so many times the KL of the window that passed in float32, within these bounds.
+_KL_FACTOR, _LEAST_KL, _MOST_KL = 100, 1e-4, 0.05
 
 
 def compare_lm(
@@ -42,8 +43,8 @@ def compare_lm(
         candidate: The model to check, in any of the same forms. At most one side is a server.
         text: A string, a text file, JSON Lines, or a list of strings, chats or lists of token ids. By default a short
             text of isoeval's own.
-        max_kl: The largest mean KL that passes. By default any for quantised weights that pass the float32 check, 0.05
-            for other weights, and 0.01 where that check is not made.
+        max_kl: The largest mean KL that passes. By default any for quantised weights that pass the float32 check, what
+            rounding explains for other weights, and at most 0.01 where that check is not made.
         context: The most tokens that the models see at once. By default 512, or fewer if a model takes fewer.
         tokenizer: For modules that bring none: a Hub name, a folder, or a tokenizer of transformers.
         device: The device to run both models on.
@@ -72,8 +73,7 @@ def compare_lm(
 def compare_tokens(sides: Sides) -> LanguageComparison:
     """Return the result of step 1 alone."""
     reference, candidate = (model.tokenizer for model in sides.models)
-    if sides.tokenizer is not candidate:
-        reference = sides.tokenizer
+    reference = reference or (None if sides.tokenizer is candidate else sides.tokenizer)
     findings: list[Finding] = []
     checked = "both get the same ids, since they have no two tokenizers"
     if reference is not None and candidate is not None:
@@ -93,7 +93,7 @@ def _with_local_steps(
     result: LanguageComparison, sides: Sides, max_kl: float | None, check_float32: bool
 ) -> LanguageComparison:
     reference, candidate = sides.models
-    windows = sides.first_windows(FLOAT32_TOKENS)
+    windows = sides.first_windows(sides.length)
     function = _function(sides, windows) if check_float32 else None
     cost = teacher_forced(reference, candidate, sides.windows(), sides.length)
     assert cost is not None
@@ -106,7 +106,11 @@ def _with_local_steps(
             checked={**result.checked, "function": str(function)},
             float32_error=function.float32.error,
         )
-        result = _with_cost(result, cost, max_kl, None if function.weights.is_quantised else UNQUANTISED_KL)
+        limit = None
+        if not function.weights.is_quantised:
+            known = float(divergence(reference.logits(windows[0]), candidate.logits(windows[0])).kl.mean())
+            limit = float(f"{min(max(_KL_FACTOR * known, _LEAST_KL), _MOST_KL):.1g}")
+        result = _with_cost(result, cost, max_kl, limit)
     noise = cost.kl if function is None else function.noise
     decoding = check_decoding(reference, candidate, windows[0], sides.length, function, noise, sides.tokenizer)
     return dataclasses.replace(
@@ -138,7 +142,12 @@ def _with_server(
         f"the server gave its {cost.top_k} likeliest tokens, on its own greedy text. So the KL is a lower bound, "
         "and is blind to how the other tokens share the rest"
     )
-    return _with_cost(dataclasses.replace(result, notes=(note,)), cost, max_kl, UNCHECKED_KL)
+    return _with_cost(
+        dataclasses.replace(result, notes=(note,)),
+        cost,
+        max_kl,
+        UNQUANTISED_SERVER_KL if server.is_quantised is False else UNCHECKED_KL,
+    )
 
 
 def _with_cost(

@@ -48,7 +48,7 @@ def check_decoding(
     prompts = [prompt, prompt[-max(len(prompt) // 3, 1) :]]
     runs = _decoded(candidate, prompts, steps)
     limit = max(_NOISE_FACTOR * noise, _LEAST_KL)
-    results = {"KL": _measured(runs, lambda *pair: float(divergence(*pair).kl.mean()), limit)}
+    results = {"KL": _measured(runs, _mean_kl, limit)}
     if function is not None:
         weights = on_candidates_weights(function.weights.agreeing)[1]
         with suppress(UnsupportedError), candidate.in_float32(weights) as exact:  # Some engines only make one pass.
@@ -64,9 +64,23 @@ def check_decoding(
             continue
         figure = f"{name} {found.error:.1e} {'<=' if found.passed else '>'} {found.limit:.1e}"
         parts.append(f"{check}: {figure}")
-        if not found.passed and not findings:  # A batch decodes with the cache too.
+        if found.passed or findings:  # A batch decodes with the cache too.
+            continue
+        if check == "padded batch" and _is_as_far_off(reference, prompts, steps, results["KL"][check]):
+            parts[-1] += ", as in the reference"
+        else:
             findings.append(Finding("decoding", check, cause.format(figure)))
     return Decoding(findings, "; ".join(parts), _greedy(reference, prompt, runs["cache"][0][1], tokenizer))
+
+
+def _mean_kl(expected: Array, found: Array) -> float:
+    return float(divergence(expected, found).kl.mean())
+
+
+def _is_as_far_off(reference: LanguageModel, prompts: Sequence[Tokens], steps: int, found: Measured) -> bool:
+    """Return whether padding moves the reference as far, as it does a recurrent model that cannot skip it."""
+    own = _measured(_decoded(reference, prompts, steps), _mean_kl, found.limit).get("padded batch")
+    return own is not None and not own.passed and own.error / 2 < found.error < 2 * own.error
 
 
 def _decoded(model: LanguageModel, prompts: Sequence[Tokens], steps: int) -> dict[str, list[tuple[Array, Array]]]:

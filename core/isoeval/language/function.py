@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from isoeval.base.closeness import default_tolerance, limit_for
 from isoeval.base.differences import scaled_error
-from isoeval.base.errors import UnsupportedError
+from isoeval.base.errors import ModelError, UnsupportedError
 from isoeval.base.host import Array
 from isoeval.base.text import counted
 from isoeval.language.cost import divergence, on_shared_tokens
@@ -36,12 +38,14 @@ class Weights:
         agreeing: The pairs that differ by no more than their formats' rounding.
         differing: The other pairs.
         findings: What is wrong with those, and the weights that one side lacks.
+        certain: Those of the findings that no other layout explains.
         is_quantised: Whether either side has a quantised weight.
     """
 
     agreeing: list[Pair]
     differing: list[Pair]
     findings: list[Finding]
+    certain: list[Finding]
     is_quantised: bool
 
 
@@ -58,10 +62,11 @@ class Function:
         formats = Counter(own.format.name for _, own in self.weights.agreeing).most_common()
         kinds = f" ({', '.join(f'{count} {name}' for name, count in formats)})" if formats else ""
         sign = "<=" if self.float32.passed else ">"
-        return (
-            f"{counted(len(self.weights.agreeing), 'tensor')} within rounding{kinds}; "
-            f"in float32, error {self.float32.error:.1e} {sign} {self.float32.limit:.1e}"
+        weights = f"{counted(len(self.weights.agreeing), 'tensor')} within rounding{kinds}"
+        weights = (
+            weights if formats or self.weights.differing else "the weights have other names, and were not compared"
         )
+        return f"{weights}; in float32, error {self.float32.error:.1e} {sign} {self.float32.limit:.1e}"
 
 
 def check_function(reference: LanguageModel, candidate: LanguageModel, windows: Sequence[Tokens]) -> Function:
@@ -74,11 +79,12 @@ def check_function(reference: LanguageModel, candidate: LanguageModel, windows: 
         found = [exact.logits(tokens) for tokens in windows]
     float32 = Measured(max(map(error_of, expected, found)), default_tolerance("float32"))
     settings = _other_settings(reference.settings, candidate.settings)
-    # A port may lay its weights out in its own way, so there they only explain a difference.
-    findings = [*settings, *weights.findings] if (reference.settings and candidate.settings) else []
+    findings = [*settings, *weights.certain]
     if not float32.passed and not findings:
         float32 = float32._replace(limit=limit_for(_rounding_noise(reference, windows), "float32"))
     if not float32.passed and not findings:
+        if len(modules := [own for own in (reference, candidate) if isinstance(own, ModuleModel)]) == 1:
+            modules[0].check_tables()
         cause = f"on the same weights, the logits have the error {float32.error:.1e} > {float32.limit:.1e}"
         findings = [*weights.findings, Finding("function", "float32 check", f"{cause}. locate names the layer")]
     noise = float(divergence(found[0], candidate.logits(windows[0])).kl.mean())
@@ -111,7 +117,7 @@ def compare_weights(reference: LanguageModel, candidate: LanguageModel) -> Weigh
     vocabulary = reference.tokenizer.size if is_whole and reference.tokenizer else None
     agreeing: list[Pair] = []
     differing: list[Pair] = []
-    findings = []
+    findings, certain = [], []
     for name in (name for name in ours if name in theirs):
         pair = ours[name], theirs[name]
         arrays = pair[0].read(), pair[1].read()
@@ -122,7 +128,13 @@ def compare_weights(reference: LanguageModel, candidate: LanguageModel) -> Weigh
             agreeing.append(pair)
             continue
         cause = diagnosis(*pair, ours if len(differing) < _DIAGNOSED else {})
-        findings.append(Finding("function", pair[1].name, cause))
+        if any(other.name == pair[1].name for _, other in agreeing):
+            cause = f"it stands for {name} too, which has values of its own in the reference: a tensor is lost"
+        if all(other.name != pair[1].name for _, other in differing):
+            findings.append(Finding("function", pair[1].name, cause))
+            # A port may lay a weight out in its own way, which moves most of its values.
+            if arrays[0].shape == arrays[1].shape and np.isclose(*arrays, rtol=0.01).mean() > 0.9:
+                certain.append(findings[-1])
         differing.append(pair)
     for role, own, other in (("candidate", ours, theirs), ("reference", theirs, ours)) if is_whole else ():
         findings += [Finding("function", own[name].name, f"the {role} lacks it") for name in own if name not in other]
@@ -132,7 +144,7 @@ def compare_weights(reference: LanguageModel, candidate: LanguageModel) -> Weigh
     ]
     if unpaired and not is_whole:
         raise UnsupportedError(f"The quantised weight {unpaired[0]} has none of its name on the other side.")
-    return Weights(agreeing, differing, findings, any(is_quantised))
+    return Weights(agreeing, differing, findings, findings if is_whole else certain, any(is_quantised))
 
 
 def _differ_in_padding(one: Array, other: Array, vocabulary: int | None) -> bool:
@@ -168,6 +180,6 @@ def _shown(value: Any) -> str:
 def _rounding_noise(model: LanguageModel, windows: Iterable[Tokens]) -> float:
     """Return how far float32 is from float64 in a module, or zero where that cannot be run."""
     if isinstance(model, ModuleModel):
-        with suppress(UnsupportedError):
+        with suppress(UnsupportedError, ModelError):  # Not every kernel has float64.
             return max(map(model.rounding_noise, windows))
     return 0.0

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from isoeval.base.closeness import is_low
 from isoeval.base.differences import scaled_error
 from isoeval.base.errors import IsoevalError, ModelError, UnsupportedError, is_system_failure
 from isoeval.base.host import Array, is_float
@@ -157,7 +158,22 @@ class ModuleModel:
         return found
 
     def weights(self, names: Collection[str]) -> dict[str, StoredWeight]:
-        return {name: stored for name, (_, _, stored) in self._weights.items()}
+        own = {name: stored for name, (_, _, stored) in self._weights.items()}
+        # A wrapper puts one prefix before every name.
+        first = next(iter(names), "")
+        prefixes = (name.removesuffix(first) for name in own if first and name.endswith(f".{first}"))
+        prefix = next((prefix for prefix in prefixes if all(prefix + name in own for name in names)), "")
+        return {name.removeprefix(prefix): stored for name, stored in own.items()}
+
+    def check_tables(self) -> None:
+        """Raise if it holds a table in 16 bits that is no weight, since another engine cannot be given that."""
+        backend, weights = self._callee.backend, {id(tensor) for _, tensor, _ in self._weights.values()}
+        for tensor in backend.precision.tensors_of(self._callee.module):
+            if id(tensor) not in weights and is_low(dtype := backend.tensors.describe(tensor).dtype):
+                raise UnsupportedError(
+                    f"{self._name} has rounded a table, such as RoPE's, to {dtype}, as casting a whole module does. "
+                    "Load it with dtype= instead."
+                )
 
     @contextmanager
     def in_float32(self, weights: Readers, on_input: OnInput | None = None) -> Iterator[ModuleModel]:

@@ -23,6 +23,8 @@ def within_rounding(original: Array, converted: Array, formats: Iterable[Format]
     """Return whether the formats' rounding explains the difference in every row, and it has no bias."""
     if original.shape != converted.shape:
         return False
+    if _is_rounded(original, converted) or _is_rounded(converted, original):
+        return True
     formats = set(formats)
     quantised = [own for own in formats if own.bits]
     original, converted = (array.reshape(-1, array.shape[-1] if array.ndim else 1) for array in (original, converted))
@@ -71,6 +73,16 @@ def diagnosis(original: StoredWeight, converted: StoredWeight, others: Mapping[s
     error = math.sqrt(_dot(found - expected, found - expected) / max(_dot(expected, expected), 1e-30))
     worst = f", most in row {_rms(found - expected).argmax()}" if found.ndim == 2 else ""
     return f"it is {error:.1e} from the original{worst}, which the rounding of {converted.format.name} does not explain"
+
+
+def _is_rounded(fine: Array, coarse: Array) -> bool:
+    """Return whether a weight is exactly another in 16 bits, as one is that was saved so and loaded in float32."""
+    pairs = (fine.flat[:64], coarse.flat[:64]), (fine, coarse)
+    with np.errstate(over="ignore"):
+        return any(
+            all(np.array_equal(a.astype(host_dtype(dtype)).astype(a.dtype), b) for a, b in pairs)
+            for dtype in ("bfloat16", "float16")
+        )
 
 
 def _guesses(expected: Array, found: Array, converted: StoredWeight) -> Iterator[tuple[str, tuple[Array, Array]]]:

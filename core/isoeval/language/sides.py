@@ -31,7 +31,7 @@ class Sides:
     """Two language models and a text.
 
     Attributes:
-        tokenizer: What makes the tokens that both get: the user's, else the reference's, else the candidate's.
+        tokenizer: What makes the tokens that both get: the reference's, else the user's, else the candidate's.
         length: The most tokens in a window.
     """
 
@@ -78,7 +78,7 @@ def opened(sources: tuple[Any, Any], text: Any, tokenizer: Any, context: int | N
                 f"context is {length:,}, and one of the models takes {longest:,} tokens. Give at most that."
             )
         titles = [_title(_named(source), role) for role, source in zip(ROLES, sources, strict=True)]
-        yield Sides(titles, models, text, given or models[0].tokenizer or models[1].tokenizer, min(length, longest))
+        yield Sides(titles, models, text, models[0].tokenizer or given or models[1].tokenizer, min(length, longest))
 
 
 def _named(source: Any) -> Any:

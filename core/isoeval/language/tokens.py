@@ -49,6 +49,10 @@ def check_tokens(reference: Tokenizer, candidate: Tokenizer, text: Iterable[Docu
     special = list(dict.fromkeys([*reference.special_tokens, *candidate.special_tokens]))[:_SPECIAL_TOKENS]
     for token in special:
         note("special token", [side.encode(token) for side in sides])
+    pairs = enumerate(zip(reference.pieces, candidate.pieces, strict=False))
+    if others := [(token, *pair) for token, pair in pairs if pair[0] != pair[1] and None not in pair]:
+        first = "the candidate has {2!r} at {0}, where the reference has {1!r}".format(*others[0])
+        found["vocabulary"] = f"{first}; {counted(len(others), 'token')} in all"
     if cause := next(_other_ends(reference, candidate), None):
         found["end token"] = cause
     checked = f"{counted(count, 'token')} of text, {counted(chats, 'chat')}, {counted(len(special), 'special token')}"

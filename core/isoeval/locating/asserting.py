@@ -14,7 +14,7 @@ from isoeval.evaluation.rerunning import quietly
 from isoeval.locating.locate import locate
 
 _DATA_OPTIONS = ("inputs", "labels", "keep", "preprocess", "classes", "limit", "batch_axis")
-_SHARED_OPTIONS = (*_DATA_OPTIONS, "device", "mask", "check_float32", "check_shapes")
+_SHARED_OPTIONS = (*_DATA_OPTIONS, "device", "mask", "check_float32", "check_shapes", "model_group")
 
 
 def assert_same(reference: Any, candidate: Any, **arguments: Any) -> Comparison:

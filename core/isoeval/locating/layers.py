@@ -40,7 +40,7 @@ class LayerSearch:
 
     def __init__(self, callees: Sequence[LiveCallee], names: Names, case: Case) -> None:
         self._callees, self._case = callees, case
-        self._trees = [LayerTree(callee.backend.modules.layers(callee.module)) for callee in callees]
+        self._trees = list(map(self._tree_of, callees))
         self._ours, self._theirs = Recorder(None, case.free_bytes), Recorder(())
         self._expected = self._run(0, self._ours)
         self.outputs = self._outputs_with(self._theirs)
@@ -83,8 +83,12 @@ class LayerSearch:
             if not own.passed and (own.error or 0) > own.tolerance and not stated[own.layer]
             if not (own.layer in script.leaves and self._trees[0].layers[own.layer].settings)
         }
-        if not unexplained or self.outputs is None:
-            return found
+        return found if not unexplained or self.outputs is None else self._explained(found, unexplained)
+
+    def _tree_of(self, side: LiveCallee) -> LayerTree:
+        return LayerTree(side.backend.modules.layers(side.module))
+
+    def _explained(self, found: Findings, unexplained: Mapping[str, str]) -> Findings:
         return faults_within(found, unexplained, self._callees, self._calls, self._case)
 
     def _run(self, side: int, around: Around) -> Any:

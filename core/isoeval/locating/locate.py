@@ -65,6 +65,7 @@ def locate(
     fields: FieldChoice | None = None,
     check_shapes: bool = True,
     extract: PathLike | None = None,
+    model_group: Any = None,
 ) -> Location:
     """Find the layers and operations at which two models diverge.
 
@@ -96,6 +97,7 @@ def locate(
         fields: As for ``compare``.
         check_shapes: As for ``compare``.
         extract: A new or empty folder, for a reproducer of the first finding that runs without isoeval.
+        model_group: The candidate's, as for ``evaluate``. With a sharded candidate, every rank makes this call.
 
     >>> import numpy as np, paddle, torch, isoeval
     >>> original = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU())
@@ -118,9 +120,16 @@ def locate(
     if folder is not None:
         check_empty(folder)
     sides: list[Side] = [
-        Recording(source) if is_recording(source) else Running(load_model(source, device=device), role)
-        for role, source in zip(ROLES, (reference_model, candidate_model), strict=True)
+        Recording(source) if is_recording(source) else Running(load_model(source, device=device), role, own_group)
+        for role, source, own_group in zip(ROLES, (reference_model, candidate_model), (None, model_group), strict=True)
     ]
+    are_sharded = [side.module is not None and side.module.lockstep is not None for side in sides]
+    is_file = isinstance(sides[0], Running) and sides[0].module is None
+    if are_sharded[0] or (are_sharded[1] and (is_file or backward or extract)):
+        raise ModelError(
+            "A sharded model is searched as the candidate, against an unsharded module or a recording, with no "
+            "backward= or extract=. For other pairs, use compare."
+        )
     if any(side.module is None for side in sides) and pairs:
         raise DataError("A model file or a recording is paired by its values. Leave pairs= out.")
     if any(side.module is None for side in sides) and backward:

@@ -20,6 +20,7 @@ from isoeval.locating.effects import Case, Findings
 from isoeval.locating.layers import LayerSearch
 from isoeval.locating.operations import Side, search_graphs
 from isoeval.locating.overflow import overflowing_layer
+from isoeval.locating.sharded import search_sharded
 from isoeval.locating.verdict import Verdict
 from isoeval.models.live import LiveCallee
 from isoeval.models.precision import in_float32
@@ -72,6 +73,8 @@ class Search(NamedTuple):
 
     def _look(self, case: Case) -> Findings:
         result, precision = self.verdict.comparison, case.criteria.precision or "float32"
+        if self.sides[1].module is not None and (lockstep := self.sides[1].module.lockstep) is not None:
+            return search_sharded(self.sides, self.names, case, result, lockstep)
         if len(self.modules) < 2:
             least = layer_tolerance(precision) if is_low(precision) else 0.0
             return search_graphs(self.sides, self.source, case.allowing(least))

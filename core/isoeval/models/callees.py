@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from isoeval.base.errors import IsoevalWarning
 from isoeval.base.host import host_dtype
+from isoeval.models.lockstep import Lockstep
 from isoeval.plugin_api import Compiled, Pretrained, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.axes import BatchAxes
@@ -25,6 +26,7 @@ class Callee(Protocol):
     device: str
     is_data_parallel: bool
     pretrained: Pretrained | None
+    lockstep: Lockstep | None
     signature: inspect.Signature | None
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]

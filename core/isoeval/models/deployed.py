@@ -22,6 +22,7 @@ from isoeval.models.callees import Args, Casts, Kwargs
 from isoeval.models.files import Source, fingerprint_of
 from isoeval.models.fixed_batch import in_fixed_batches
 from isoeval.models.live import choose, lone_or_all
+from isoeval.models.lockstep import Lockstep
 from isoeval.plugin_api import Compiled, OnOperation, Pretrained, Reproducer, RunnerOptions, Stepper, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import get_backend
@@ -36,6 +37,7 @@ _INDEX_DTYPES = {"int32", "int64"}
 class FileCallee:
     module, is_live, is_data_parallel = None, False, False
     pretrained: Pretrained | None = None
+    lockstep: Lockstep | None = None
 
     def __init__(
         self,

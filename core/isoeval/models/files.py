@@ -67,8 +67,8 @@ def find_file(text: str) -> Path:
         raise ModelError(f"{text!r} could mean any of {quoted(file.name for file in found)}. Give one of them.")
     shown = redacted(text) if is_url(text) else text
     raise ModelError(
-        f"The model {shown!r} {'holds no model file' if path.exists() else 'does not exist'}. Give a model file, or "
-        "file.py:name or package.module:name, where the name is a model or a function that builds one."
+        f"The model {shown!r} {'holds no model file' if path.exists() else 'does not exist'}. Give hf:NAME, "
+        "a model file, or file.py:name or package.module:name, where the name is a model or a function that builds one."
     )
 
 

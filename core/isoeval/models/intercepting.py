@@ -42,6 +42,7 @@ def run_around(
 def intercepting(callee: LiveCallee, layers: Iterable[Layer], around: Around | None) -> Iterator[None]:
     """Wrap each layer's call in ``around``, if given. Module caches are bypassed within the block."""
     modules, thread = callee.backend.modules, threading.get_ident()
+    is_sharded = callee.lockstep is not None and "sharding" in callee.backend.capabilities
 
     def on_this_thread(path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         assert around is not None
@@ -53,7 +54,9 @@ def intercepting(callee: LiveCallee, layers: Iterable[Layer], around: Around | N
         for layer in layers:
             # Not the model's own call, which may be of any of its methods.
             if around is not None and layer.module is not None and layer.path:
-                stack.callback(modules.intercept(layer.module, partial(on_this_thread, layer.path)))
+                hook = partial(on_this_thread, layer.path)
+                undo = callee.backend.sharding.intercept(layer.module, hook) if is_sharded else None
+                stack.callback(undo or modules.intercept(layer.module, hook))
         yield
 
 

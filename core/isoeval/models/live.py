@@ -15,12 +15,14 @@ from isoeval.base.signatures import signature_of
 from isoeval.base.text import quoted, summary_of
 from isoeval.base.trees import flatten, kind_of, map_leaves, named_leaves, rebuild
 from isoeval.models.callees import Args, Casts, Kwargs
+from isoeval.models.lockstep import Lockstep
 from isoeval.models.modes import call_in_evaluation_mode, evaluation_mode, modules_held_by, watching_modules
 from isoeval.models.weights import compute_dtypes, fingerprints_of, float_dtypes
 from isoeval.plugin_api import Compiled, Pretrained, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.convert import convert_leaf
+from isoeval.tensors.fingerprint import fingerprint
 from isoeval.tensors.leaves import tensor_backend
 from isoeval.tensors.on_device import is_accelerator
 
@@ -30,6 +32,7 @@ _WEIGHTS = "the model's weights"
 class LiveCallee:
     is_live, is_data_parallel = True, False
     pretrained: Pretrained | None = None
+    lockstep: Lockstep | None = None
 
     def __init__(
         self,
@@ -170,8 +173,16 @@ class LiveCallee:
     def provenance(self) -> dict[str, Any]:
         weights = None if self.module is None else fingerprints_of(self.backend, self.module)
         held = [fingerprints_of(*found) for found in (self.modules() if self.module is None else ())]
+        parts = sorted([own.names, own.named] for own in held if own)
+        if (lockstep := self.lockstep) is not None and lockstep.is_stated:
+            # Nothing says how the ranks' weights make a whole, so they count only against the same split.
+            own = [*parts, *([[weights.names, weights.named]] if weights else [])]
+            shared = lockstep.group.all_gather_json("evaluate(): the weights", own)
+            columns = zip(*(pair for rank in lockstep.replica for pair in shared[rank]), strict=True)
+            weights, parts = None, [[fingerprint(list(column)) for column in columns]] if own else []
         return {
-            "held_weights": sorted([own.names, own.named] for own in held if own),
+            "held_weights": parts,
+            "model_ranks": 1 if lockstep is None else len(lockstep.replica),
             **self.numerics(),
             **({"origin": dict(self.pretrained.origin)} if self.pretrained else {}),
             "weights": weights and weights.named,
@@ -203,7 +214,7 @@ class LiveCallee:
         """Return a copy whose module has independent modes and shares the weights."""
         twin = copy.copy(self)
         twin.casts = Casts()
-        if self.module is not None:
+        if self.module is not None and self.lockstep is None:  # The ranks' calls of a sharded one go by turns anyway.
             try:
                 twin.module = self.backend.modules.replicate(self.module)
             except Exception as cause:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -70,6 +71,12 @@ class LoadedModel:
         callee = self.callee
         own = {"model": self.name, "backend": callee.backend.name, "device": callee.device, "mode": self.mode}
         return {**own, **callee.provenance()}
+
+    def with_callee(self, callee: Callee) -> LoadedModel:
+        """Return a model with the same callbacks and dump, which runs another form of the callee."""
+        twin = copy.copy(self)
+        twin._callee = callee
+        return twin
 
     def clone(self) -> LoadedModel:
         twin = LoadedModel(self.name, self.callee.clone(), self.mode, self._on_start, self._on_finish)

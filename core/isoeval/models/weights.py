@@ -83,7 +83,7 @@ def fingerprints_of(backend: Backend, module: Any) -> Fingerprints | None:
 def _values_of(backend: Backend, weights: list[Weight]) -> Iterator[Array]:
     """Yield the weights' values, prefetching those on a device on a few threads."""
     devices = {backend.device_of(weight.tensor) for weight in weights} - {"cpu"}
-    if not any(is_accelerator(backend, device) for device in devices):
+    if not any(is_accelerator(backend, device) for device in devices) or any(own.is_sharded for own in weights):
         yield from (weight.read() for weight in weights)
         return
     for device in devices:

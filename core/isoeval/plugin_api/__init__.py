@@ -69,6 +69,7 @@ from isoeval.plugin_api.operations import OnOperation, Operation, Operations, St
 from isoeval.plugin_api.precision import Precision
 from isoeval.plugin_api.reproducers import Reproducer
 from isoeval.plugin_api.runners import Runner, RunnerOptions, Runners, TensorSpec, checked_options
+from isoeval.plugin_api.sharding import ModelRanks, OnCollective, Part, Sharding
 from isoeval.plugin_api.spec import BackendSpec, Launcher
 from isoeval.plugin_api.tensors import Devices, TensorInfo, Tensors
 from isoeval.plugin_api.traces import Trace
@@ -106,11 +107,14 @@ __all__ = [
     "MetricCopy",
     "Metrics",
     "ModelError",
+    "ModelRanks",
     "Modules",
+    "OnCollective",
     "OnInput",
     "OnOperation",
     "Operation",
     "Operations",
+    "Part",
     "Precision",
     "Pretrained",
     "RankError",
@@ -122,6 +126,7 @@ __all__ = [
     "RunnerOptions",
     "Runners",
     "Server",
+    "Sharding",
     "Stepper",
     "StoredWeight",
     "StreamParts",

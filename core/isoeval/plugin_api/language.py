@@ -27,6 +27,10 @@ class Tokenizer(Protocol):
         """The number of tokens, if it is known."""
 
     @property
+    def pieces(self) -> Sequence[str | None]:
+        """Each token as its vocabulary spells it, as far as that is known. None for added and special ones."""
+
+    @property
     def special_tokens(self) -> Sequence[str]:
         """The texts of the special tokens, as far as they are known."""
 
@@ -144,6 +148,10 @@ class Server(Protocol):
     @property
     def context(self) -> int | None:
         """The most tokens that it takes, if that is known."""
+
+    @property
+    def is_quantised(self) -> bool | None:
+        """Whether its weights have fewer than 16 bits, if that is known."""
 
     def generate(self, prompts: Sequence[Tokens], steps: int, top: int) -> list[list[Generated]]:
         """Return at most ``steps`` greedy tokens for each prompt, each with the ``top`` likeliest."""

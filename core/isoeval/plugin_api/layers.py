@@ -27,6 +27,7 @@ class Weight:
         variable: The object that holds the tensor, if ``write`` replaces the tensor. Else None.
         arrange: Converts an array in the tensor's layout, such as its gradient, to the canonical layout.
             By default the two layouts are the same.
+        is_sharded: Whether each rank holds a part. ``read`` then gives the whole, and every rank must call it.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Weight:
     transposed: bool = False
     variable: Any = None
     arrange: Callable[[Array], Array] = np.asarray
+    is_sharded: bool = False
 
     @property
     def holder(self) -> Any:

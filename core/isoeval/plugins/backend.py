@@ -50,6 +50,7 @@ class Backend:
     precision = _Capability(api.Precision)
     operations = _Capability(api.Operations)
     gradients = _Capability(api.Gradients)
+    sharding = _Capability(api.Sharding)
     language = _Capability(api.Languages)
 
     def __init__(self, spec: api.BackendSpec, lender: Callable[[], Backend] | None = None) -> None:

@@ -24,6 +24,7 @@ _NEEDS = {
     "caching": "modules",
     "precision": "modules",
     "gradients": "modules",
+    "sharding": "collectives",
     "metrics": "tensors",
     "transfers": "devices",
     "reductions": "transfers",

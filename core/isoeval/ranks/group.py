@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,6 +36,12 @@ class Group:
         self.timeout = timeout
         self.rank = 0 if link is None else link.channel.rank
         self.size = 1 if link is None else link.channel.size
+
+    def among(self, ranks: Collection[int]) -> Group:
+        """Return the group of some of these ranks, this one included. The others take no part in it."""
+        if self._link is None or len(ranks) == self.size:
+            return self
+        return Group(self._link.among(sorted(ranks)) if len(ranks) > 1 else None, self.timeout)
 
     def all_gather_bytes(self, step: str, message: Array, dst: int | None = None) -> list[Array]:
         """All-gather bytes. On ranks other than ``dst``, the others' messages only show whether they are empty."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import queue
 import struct
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
@@ -45,6 +46,13 @@ class Link:
         self._exchanges = 0
         threading.Thread(target=_work, args=(self._jobs,), name="isoeval-ranks", daemon=True).start()
         atexit.register(self._say_farewell)
+
+    def among(self, ranks: Sequence[int]) -> Link:
+        """Return a link between some of the ranks, this one included, on the same thread."""
+        twin = copy.copy(self)
+        twin.channel = _Subset(self.channel, ranks)
+        twin._peers = [place for place in range(len(ranks)) if place != twin.channel.rank]
+        return twin
 
     def all_gather(self, step: str, message: Array, dst: int | None, timeout: float) -> list[Array]:
         """All-gather messages. On ranks other than ``dst``, the others' only show whether they are empty."""
@@ -125,6 +133,16 @@ class Link:
             self.broken = _describe(cause, step, timeout)
             raise mark_announced(RankError(self.broken)) from cause
         self._exchanges += 1
+
+
+class _Subset:
+    def __init__(self, channel: Channel, ranks: Sequence[int]) -> None:
+        self._channel, self._ranks, self.abandon = channel, ranks, channel.abandon
+        self.rank, self.size = ranks.index(channel.rank), len(ranks)
+
+    def exchange(self, sends: Mapping[int, Array], receives: Mapping[int, Array], timeout: float) -> None:
+        sends, receives = ({self._ranks[place]: own for place, own in side.items()} for side in (sends, receives))
+        self._channel.exchange(sends, receives, timeout)
 
 
 def mark_announced(error: Any) -> Any:

@@ -80,6 +80,8 @@ def record(
     folder, size = open_folder(out, "out", sync=False), whole_number(samples, "samples")
     folders.check_empty(folder)
     side = Running(load_model(model, device=device), "model")
+    if side.callee.lockstep is not None:
+        raise ModelError("A sharded model cannot be recorded. Record the unsharded one, and locate against that.")
     if weights and not side.layers:
         raise ModelError("Only a module's weights can be recorded. For a model file, leave weights out.")
     about = {

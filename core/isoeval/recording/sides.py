@@ -15,7 +15,9 @@ from isoeval.models.intercepting import weights_kept
 from isoeval.models.live import LiveCallee, as_module
 from isoeval.models.model import Model, loaded_of
 from isoeval.models.precision import FULL, stated_precision
+from isoeval.models.spreading import in_lockstep
 from isoeval.plugin_api import Layer
+from isoeval.ranks.group import Group
 from isoeval.recording.graphs import Graph, Key
 from isoeval.recording.tracing import shows_operations, trace_file, trace_module
 from isoeval.tensors.axes import BatchAxes
@@ -24,8 +26,8 @@ from isoeval.tensors.axes import BatchAxes
 class Running:
     """A model that can be run and traced. ``role`` is its name in error messages."""
 
-    def __init__(self, model: Model, role: str) -> None:
-        self.model = loaded_of(model)
+    def __init__(self, model: Model, role: str, model_group: Any = None) -> None:
+        self.model = in_lockstep(loaded_of(model), Group(), model_group, is_compared=True)
         callee = self.model.callee
         if isinstance(callee, FileCallee):
             try:

@@ -12,6 +12,8 @@ from isoeval.plugin_api import Files
 
 BLOCK_BYTES = 256 * 1024
 _DIGITS = 8
+# For more, xxhash gives up the interpreter's lock, and getting it back takes longer than the hash.
+_HASHED_AT_ONCE = 64 * 1024
 _MOST_AHEAD = 4 * 1024**2
 
 
@@ -59,7 +61,8 @@ class BlockHashes:
     def update(self, data: Any) -> None:
         rest = memoryview(data).cast("B")
         while rest:
-            part, rest = rest[: BLOCK_BYTES - self._filled], rest[BLOCK_BYTES - self._filled :]
+            size = min(BLOCK_BYTES - self._filled, _HASHED_AT_ONCE)
+            part, rest = rest[:size], rest[size:]
             self._hasher.update(part)
             self._filled += len(part)
             if self._filled == BLOCK_BYTES:
