@@ -19,7 +19,7 @@ plugins:
             show_root_full_path: false
 nav:
   - index.md
-  - Evaluate: [evaluating.md, data.md, hub-models.md, model-files.md, metrics.md, scoring.md, many-ranks.md, resuming.md, own-loop.md, trainers.md, exporting.md, gpu.md, compiling.md]
+  - Evaluate: [evaluating.md, data.md, hub-models.md, model-files.md, metrics.md, scoring.md, many-ranks.md, sharded.md, buckets.md, resuming.md, own-loop.md, trainers.md, exporting.md, gpu.md, compiling.md]
   - Check a port: [copying-weights.md, comparing.md, locating.md, language-models.md, recordings.md, training.md, flax-keras.md, faults.md]
   - Cache: [caching.md]
   - Extend: [backends.md, write-a-backend.md, layers.md, conformance.md, architecture.md, contributing.md]
