@@ -11,7 +11,7 @@ from obstore.store import AzureStore, GCSStore, S3Store
 
 from isoeval.plugin_api import BackendError, RunError
 
-_URL = re.compile(r"(\w+)://([\w.-]+)(?:/([^?#]*))?")
+_URL = re.compile(r"(\w+)://([\w.-]+)((?:/(?!\.\.?(?:/|$))[^?#/]+)*)/?")
 # A server that starts again has about two minutes.
 _RETRIES: Any = {
     "max_retries": 30,
@@ -24,12 +24,18 @@ def store_for(url: str, is_patient: bool) -> Any:
     """Return the client for the files under a URL. Unless it is patient, it soon gives up on a silent server."""
     if (parts := _URL.fullmatch(url)) is None:
         raise RunError(
-            f"Give a bucket's URL as {url.partition(':')[0]}://BUCKET/FOLDER, with no key, '?' or '#'. Credentials "
-            "come from the environment."
+            f"Give a bucket's URL as {url.partition(':')[0]}://BUCKET/FOLDER, with no key, '?', '#', '/./' or '//'. "
+            "Credentials come from the environment."
         )
     kind = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}[parts[1].lower()]
     retries = _RETRIES if is_patient else {**_RETRIES, "max_retries": 4}
-    prefix = "/".join(filter(None, (parts[3] or "").split("/"))) or None
+    for name, value in os.environ.items():  # The client would panic.
+        if re.fullmatch(r"(AWS|AZURE)_\w*(KEY|KEY_ID|TOKEN|REGION|ENDPOINT|ENDPOINT_URL|ENDPOINT_URL_S3)", name):
+            if not (value.isascii() and value.isprintable()) or " " in value:
+                raise RunError(f"{name} has a space, a line break or another stray character. Set it again.")
+            if "ENDPOINT" in name and value and not value.startswith(("http://", "https://")):
+                raise RunError(f"{name} is no URL. Start it with https:// or http://.")
+    prefix = parts[3][1:] or None
     return kind(parts[2], prefix=prefix, retry_config=retries, **(_for_s3() if kind is S3Store else {}))
 
 

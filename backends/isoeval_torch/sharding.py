@@ -20,7 +20,7 @@ _FUNCTIONAL = "torch.distributed._functional_collectives"
 
 class TorchSharding:
     def __init__(self) -> None:
-        # For a plain tensor, how to make the DTensor that it is a part of.
+        # For a plain tensor, its version, and how to make the DTensor that it is a part of until it is changed.
         self._wholes = torch.utils.weak.WeakIdKeyDictionary()
 
     @contextmanager
@@ -51,14 +51,15 @@ class TorchSharding:
             return None
         same_batch = set(_ranks_within_fsdp(module))
         in_step = same_batch.union(*map(_ranks_of, module.parameters()))
-        return ModelRanks(same_batch | {torch.distributed.get_rank()}, in_step) if in_step else None
+        gathering = [inner for inner in module.modules() if _is_fsdp(inner) and inner is not module]
+        return ModelRanks(same_batch | {torch.distributed.get_rank()}, in_step, gathering) if in_step else None
 
     @contextmanager
     def tracking(self) -> Iterator[None]:
         def remember(tensor: Any) -> None:
             # The parts of a sum that a model returns are a fault of the model.
             if not any(own.is_partial() for own in tensor.placements):
-                self._wholes[tensor._local_tensor] = _wrapper(tensor)
+                self._wholes[tensor._local_tensor] = _version_of(tensor._local_tensor), _wrapper(tensor)
 
         with ExitStack() as stack:
             if (module := sys.modules.get("torch.distributed.tensor")) is not None:
@@ -67,7 +68,8 @@ class TorchSharding:
 
     def joined(self, tensor: Any) -> Any:
         with as_stored():
-            tensor = self._wholes[tensor](tensor) if tensor in self._wholes else tensor
+            if tensor in self._wholes and self._wholes[tensor][0] == _version_of(tensor):
+                tensor = self._wholes[tensor][1](tensor)
             return _awaited(tensor.full_tensor() if is_dtensor(tensor) else tensor)
 
     def part_of(self, tensor: Any) -> Part:
@@ -76,7 +78,7 @@ class TorchSharding:
 
         def wrap(other: Any) -> Any:
             if tensor in self._wholes and other.shape == tensor.shape:
-                self._wholes[other] = self._wholes[tensor]
+                self._wholes[other] = _version_of(other), self._wholes[tensor][1]
             return other
 
         return Part(_awaited(tensor), False, wrap)
@@ -85,15 +87,22 @@ class TorchSharding:
         return intercept_method(module, "_call_impl", around, is_compiling=torch.compiler.is_dynamo_compiling)
 
 
+def _is_fsdp(module: Any) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
+def _version_of(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def _ranks_of(tensor: Any) -> list[int]:
     return tensor.device_mesh.mesh.flatten().tolist() if is_dtensor(tensor) else []
 
 
 def _ranks_within_fsdp(module: Any) -> Iterator[int]:
     """Yield the ranks of the weights that are still sharded once FSDP has gathered them."""
-    is_fsdp = isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
     with ExitStack() as stack:
-        if is_fsdp:
+        if _is_fsdp(module):
             module.unshard()
             stack.callback(module.reshard)
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):

@@ -7,6 +7,7 @@ import signal
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -140,6 +141,31 @@ def test_of_jobs_that_claim_one_name_one_writes_it(url):
         counts = list(pool.map(job, range(4)))
     assert sorted(counts) == [0, 0, 0, 9]
     assert set(open_run(url).read("output").ravel()) == {counts.index(9)}
+
+
+def test_of_two_attempts_at_once_the_later_completes_the_run(url):
+    def first(x):
+        if x[0] == 2:  # As from another machine, whose process cannot be seen.
+            BucketFiles(url).delete(".running")
+            evaluate(lambda x: x, np.arange(4.0), out=url, batch_size=1, resume=True)
+        return -x
+
+    with pytest.raises(RunError, match="taken over"):
+        evaluate(first, np.arange(4.0), out=url, batch_size=1)
+    assert open_run(url).read("output").tolist() == [0, 1, 2, 3]
+
+
+def test_what_is_no_folder_in_a_bucket_is_refused(url, monkeypatch):
+    evaluate(abs, np.ones(3), out=url)
+    for out, message in [(f"{url}/manifest.json", "is a file"), (Path(url), "lost a slash"), (f"{url}//a", "no key")]:
+        with pytest.raises(RunError, match=message):
+            evaluate(abs, np.ones(3), out=out)
+    assert open_run(url).complete
+    for name, value in [("AWS_ENDPOINT_URL", "127.0.0.1:1"), ("AWS_ACCESS_KEY_ID", f"{KEY}\r")]:
+        with monkeypatch.context() as changed:
+            changed.setenv(name, value)
+            with pytest.raises(RunError, match=name):
+                open_run(url)
 
 
 def test_a_recording_is_a_side_of_locate(url):

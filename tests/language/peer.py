@@ -14,8 +14,7 @@ CONTEXT = 256
 
 
 def llama_perplexity(path, *arguments):
-    # From 32 tokens at once, conda-forge's build multiplies in float32 through BLAS, and so rounds less than ggml does.
-    command = ["llama-perplexity", "-m", path, "--threads", 2, "-c", CONTEXT, "-b", CONTEXT, "-ub", 16, *arguments]
+    command = ["llama-perplexity", "-m", path, "--threads", 2, "-c", CONTEXT, "-b", CONTEXT, *arguments]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     return done.stdout + done.stderr
 
@@ -28,10 +27,9 @@ def save_base(path, texts=(SAMPLE, ROOT / "LICENSE")):
     return base
 
 
-def peers_kl(path, base):
-    return float(
-        re.search(r"Mean +KLD: +(\S+)", llama_perplexity(path, "--kl-divergence-base", base, "--kl-divergence"))[1]
-    )
+def peers_kl(path, base, *options):
+    printed = llama_perplexity(path, "--kl-divergence-base", base, "--kl-divergence", *options)
+    return float(re.search(r"Mean +KLD: +(\S+)", printed)[1])
 
 
 def kl_on_the_same_tokens(reference, candidate, base, adds_bos=False):
@@ -41,4 +39,5 @@ def kl_on_the_same_tokens(reference, candidate, base, adds_bos=False):
     if adds_bos:
         tokens[:, 0] = tokens[0, 0]
     cost = compare_lm(reference, candidate, tokens, check_float32=False).cost
-    return np.mean(cost.by_position[length // 2 :]), peers_kl(candidate, base)
+    # From 32 tokens at once, conda-forge's build multiplies in float32 through BLAS, and so rounds less than ggml does.
+    return np.mean(cost.by_position[length // 2 :]), peers_kl(candidate, base, "-ub", 16)

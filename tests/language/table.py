@@ -12,6 +12,7 @@ from tests.language.peer import kl_on_the_same_tokens, peers_kl, save_base
 from tests.language.ports import load
 
 RIGHT, FAULTY = ("F32", "F16", "Q8_0", "Q4_0", "Q4_K_M"), ("F32", "Q8_0", "Q4_0")
+SHORT = SAMPLE.read_text("utf-8")[:200]
 
 
 def row(*cells):
@@ -37,7 +38,7 @@ def misses_of(name, folder):
     for fault, (_, expected) in FAULTS.items():
         named, peers = 0, []
         for kind in FAULTY:
-            causes = compare_lm(original, write(path, conversion, kind, fault)).causes
+            causes = compare_lm(original, write(path, conversion, kind, fault), SHORT, context=64).causes
             cause = next((cause for cause in causes if re.match(expected, cause)), None)
             named += cause is not None
             peers.append(f"{peers_kl(path, base):.2g}")

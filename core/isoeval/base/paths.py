@@ -22,5 +22,7 @@ def as_path(path: object, what: str, error: type[IsoevalError] = RunError) -> Pa
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path) or "\0" in os.fsdecode(path):
         raise error(f"{what} must be a path, not {path!r}.")
     if is_url(text := os.fsdecode(path)):
-        raise error(f"{what} is the URL {redacted(text)!r}, and no plugin opens it. Give a local path.")
+        raise error(f"{what} is the URL {redacted(text)!r}, and no plugin opens it for this use. Give a local path.")
+    if (scheme := re.match(r"[A-Za-z][\w+.-]+:(?=/)", text)) and not os.path.isdir(scheme[0]):
+        raise error(f"{what} looks like a URL that has lost a slash, as in a Path. Give a string: {scheme[0]}//...")
     return Path(os.path.expanduser(text)).absolute()

@@ -29,6 +29,7 @@ from isoeval.cli.options import (
     Markdown,
     Mask,
     Metrics,
+    ModelGroup,
     NoFloat32,
     NoLabels,
     NoMask,
@@ -90,6 +91,7 @@ def compare(
     no_mask: NoMask = False,
     no_check_float32: NoFloat32 = False,
     no_check_shapes: NoShapes = False,
+    model_group: ModelGroup = None,
     debug: Debug = False,
 ) -> None:
     """Check whether two runs or models agree."""
@@ -122,6 +124,7 @@ def compare(
             allow_gaps=allow_gaps,
             progress=not quiet,
             overlap=overlap,
+            model_group=model_group,
             generate=parse_generation(generate),
             preprocess=preprocess,
             classes=classes,

@@ -20,6 +20,7 @@ from isoeval.cli.options import (
     Labels,
     Limit,
     Mask,
+    ModelGroup,
     NoFloat32,
     NoLabels,
     NoMask,
@@ -67,6 +68,7 @@ def locate(
     no_mask: NoMask = False,
     no_check_float32: NoFloat32 = False,
     no_check_shapes: NoShapes = False,
+    model_group: ModelGroup = None,
     debug: Debug = False,
 ) -> None:
     """Find the layers and operations at which two models diverge."""
@@ -87,6 +89,7 @@ def locate(
             fields=parse_fields(field or [], ignore or []),
             check_shapes=not no_check_shapes,
             extract=extract,
+            model_group=model_group,
             batch_size=batch_size,
             device=device,
             preprocess=preprocess,

@@ -37,6 +37,7 @@ Overlap = Annotated[
 Generate = Annotated[
     str | None, option("--generate", "OPTIONS", "Generate text, with options such as max_new_tokens=32,chat=true.")
 ]
+ModelGroup = Annotated[str | None, option("--model-group", "FILE.py:NAME", "The group that a model communicates in.")]
 Debug = Annotated[bool, switch("--debug", "Show the whole traceback of an error.")]
 Quiet = Annotated[bool, switch("--quiet", "Show no progress.")]
 BatchSize = Annotated[int | None, option("--batch-size", "N", "Samples in a batch: a loader's own, else 32.")]

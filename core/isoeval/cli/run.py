@@ -24,6 +24,7 @@ from isoeval.cli.options import (
     Labels,
     Limit,
     Metrics,
+    ModelGroup,
     NoLabels,
     Outputs,
     Overlap,
@@ -78,9 +79,7 @@ def run(
     json: Json = False,
     overlap: Overlap = None,
     generate: Generate = None,
-    model_group: Annotated[
-        str | None, option("--model-group", "FILE.py:NAME", "The process group that a model communicates in.")
-    ] = None,
+    model_group: ModelGroup = None,
     debug: Debug = False,
 ) -> None:
     """Evaluate a model on data, into a run folder. It also runs under torchrun, Paddle's launcher and mpiexec."""

@@ -134,7 +134,10 @@ class Forward:
             if schema.layout.roles.stacks and hasattr(cause, "add_note"):
                 cause.add_note(f"isoeval took these columns: {schema.describe(None)}. See inputs=, labels= and keep=.")
             raise
-        return result if self._postprocess is None else call_in_evaluation_mode(self._postprocess, result, step.data)
+        if self._postprocess is None:
+            return result
+        with self.guard:
+            return call_in_evaluation_mode(self._postprocess, result, step.data)
 
     def _settle(self, step: Step, result: Any) -> Any:
         rows, postprocessed, other = len(step.indices), self._postprocess is not None, None

@@ -76,6 +76,8 @@ def completed(provenance: Mapping[str, Any], earlier: Manifest, model: LoadedMod
 
 def weights_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
     """Say how the weights or model files of two provenances differ, or return None."""
+    if any(own.get("model_ranks", 1) > 1 and own.get("weights") is None for own in (old, new)):
+        old, new = ({**own, "weights": None} for own in (old, new))  # A model_group's parts make no known whole.
     for key, what in (("weights", "model's weights have"), ("file", "model file has")):
         if old.get(key) != new.get(key):
             return f"the {what} changed, from the fingerprint {old.get(key)} to {new.get(key)}"
@@ -84,7 +86,7 @@ def weights_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None
     # A function may load its modules at its first call, so it need not hold the same ones yet.
     before, after = (provenance.get("held_weights") or [] for provenance in (old, new))
     if [names for names, _ in before] == [names for names, _ in after] and before != after:
-        return "the weights of a module that the function holds have changed"
+        return "the weights of a module that the function holds, or of a rank's part of the model, have changed"
     return None
 
 

@@ -19,8 +19,10 @@ from isoeval.language.texts import Text, windows_of
 from isoeval.models.live import LiveCallee
 from isoeval.models.loading import load_model
 from isoeval.models.model import loaded_of
+from isoeval.models.spreading import in_lockstep
 from isoeval.plugin_api import LanguageModel, Pretrained, Server, Tokenizer
 from isoeval.plugins.registry import language_backend
+from isoeval.ranks.group import Group
 
 CONTEXT = 512
 _MOST_WINDOWS = 8
@@ -102,6 +104,8 @@ def open_side(source: Any, role: str, device: object) -> LanguageModel | Server:
         raise ModelError(f"{model.name!r} is a model file that has no tokenizer and no cache. Use compare for it.")
     if callee.pretrained is None and language_backend(callee.source) is not None:  # As file.py:name may build.
         return open_side(callee.source, role, device)
+    if in_lockstep(loaded_of(model), Group()).callee.lockstep is not None:
+        raise ModelError(f"The {role} is sharded, which compare_lm does not take. Use compare, or serve it.")
     return ModuleModel(callee, f"The {role}")
 
 

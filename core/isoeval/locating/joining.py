@@ -32,6 +32,7 @@ FAULTS = {
     PACKED: "the ranks have the reference's values, split in another way than later layers take them",
     PADDED: "its output has padding after the reference's values, as of a vocabulary, which is never cut off",
 }
+_BIAS = "it is off by one vector at every position, as when its bias is added on every rank"
 _MOST_PACKED = 64
 
 
@@ -49,6 +50,7 @@ class Joiner:
     Attributes:
         forms: For each of the candidate's layers, the forms that its outputs were seen in.
         wrong_ranks: For each layer, the ranks with a wrong part of the first wrong tensor that it made.
+        hints: For some of those layers, what the parts suggest.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Joiner:
     ) -> None:
         """``calls`` are the reference's, by the candidate's paths. The forms in ``faulty`` are left unjoined."""
         self.forms: dict[str, set[str]] = defaultdict(set)
+        self.hints: dict[str, str] = {}
         self.wrong_ranks: dict[str, list[int]] = {}
         self._around, self._lockstep, self._calls, self._rule, self._faulty = around, lockstep, calls, rule, faulty
         self._counts: Counter[str] = Counter()
@@ -132,16 +135,30 @@ class Joiner:
                 fitting = [joined.split(expected, n) if math.isfinite(error) else expected for n in range(len(own))]
                 errors = (relative_error(*pair, mask) for pair in zip(fitting, own, strict=True))
                 wrong += [rank for rank, found in zip(ranks, errors, strict=True) if found > limit]
+                if blamed not in self.wrong_ranks and (hint := _bias_hint(own, joined.whole, expected, mask, limit)):
+                    self.hints[blamed] = hint
             wholes.append((error, joined))
             if group.rank in ranks:
                 split, number = joined.split, ranks.index(group.rank)
         if wrong:  # A later collective spreads the error to the other ranks.
-            self.wrong_ranks.setdefault(blamed, sorted(wrong))
+            self.wrong_ranks.setdefault(blamed, [self._lockstep.names[rank] for rank in sorted(wrong)])
 
         def own_part(whole: Any) -> Any:
             return part.wrap(in_place_of(part.tensor, split(np.asarray(host_array(whole)), number)))
 
         return in_place_of(part.tensor, max(wholes, key=lambda pair: pair[0])[1].whole), own_part
+
+
+def _bias_hint(parts: Sequence[Array], whole: Array, expected: Array, mask: Array | None, limit: float) -> str | None:
+    """Describe a tensor, or the sum of its parts, that is off by the same vector at every position."""
+    if expected.size == expected.shape[-1] or any(part.shape != expected.shape for part in parts):
+        return None
+    right = as_numbers(expected)
+    for values, hint in ((as_numbers(whole), _BIAS), (sum(map(as_numbers, parts)), FAULTS[SUM])):
+        offset = np.median((values - right).reshape(-1, right.shape[-1]), 0)
+        if relative_error(right + offset, np.asarray(values), mask) <= limit:
+            return hint
+    return None
 
 
 def _best_join(parts: Sequence[Array], is_addend: bool, expected: Array, mask: Array | None) -> _Joined:

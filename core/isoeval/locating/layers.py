@@ -27,6 +27,7 @@ from isoeval.recording.watching import Call, Recorder, arguments_for
 from isoeval.reports.location import UNOBSERVED
 from isoeval.weights.names import Names, outer_paths
 
+UNEXPLAINED = "it computes something else"
 _OWN_CODE = "the fault is in its own code: the layers within it agree"
 _UNSEEN = "the fault is within it, and none of its layers was seen to run"
 
@@ -193,7 +194,7 @@ class LayerSearch:
         elif swapped:
             clues.append(f"it runs {swapped[0][1]!r} where the reference runs {swapped[0][0]!r}")
         causes = [*clues, *outcome.causes]
-        return (causes or ["it computes something else"]) if is_leaf else [_OWN_CODE, *causes]
+        return (causes or [UNEXPLAINED]) if is_leaf else [_OWN_CODE, *causes]
 
     def _merge_misplaced_modules(self, causes: dict[str, list[str]], outcomes: dict[str, Outcome]) -> None:
         """Make one finding of a whole module that has another's weights."""

@@ -32,6 +32,7 @@ from isoeval.locating.results import Location
 from isoeval.locating.search import Search
 from isoeval.locating.verdict import SEARCHED_SAMPLES, Data, Verdict, judge_batches, judge_running
 from isoeval.models.loading import load_model
+from isoeval.models.spreading import noting_collectives
 from isoeval.plugins.registry import language_backend
 from isoeval.recording.batches import on_rows_that_fit
 from isoeval.recording.folders import Recording, check_empty, is_recording
@@ -155,7 +156,10 @@ def locate(
             allow_gaps=True,
             peers=[side.callee for side in running],
         )
-        verdict = judge_running(running, Data(data, options, samples), criteria, check_float32, check_shapes)
+        with noting_collectives() as collectives:
+            verdict = judge_running(running, Data(data, options, samples), criteria, check_float32, check_shapes)
+        if collectives and not any(are_sharded):
+            raise ModelError("A model communicates with other ranks. Give their process group as model_group=.")
         search = Search(sides, sides[0], pairs or {}, verdict)
         case, found = _search_worst_rows(search, options)
     if backward:

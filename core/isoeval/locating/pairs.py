@@ -83,7 +83,7 @@ class Pairs(dict[str, str]):
             if (target := self._targets.get(path)) is not None and path and self.is_stated(path):
                 if target not in other.layers:
                     raise DataError(f"pairs= names {target!r}, which the candidate lacks. It has: {_listed(other)}.")
-                self._add(path, str(target))
+                self.add(path, str(target))
         if unused := self._names.unused():
             raise DataError(f"pairs= names {unused[0]!r}, which the reference lacks. It has: {_listed(one)}.")
         self._by_path(lambda a, b: one.key(a) == other.key(b) and not self._is_shifted(a, b))
@@ -108,7 +108,8 @@ class Pairs(dict[str, str]):
         """Remove a pair."""
         self._taken.remove(self.pop(path))
 
-    def _add(self, path: str, partner: str) -> None:
+    def add(self, path: str, partner: str) -> None:
+        """Make a pair."""
         self[path] = partner
         self._taken.add(partner)
 
@@ -122,7 +123,7 @@ class Pairs(dict[str, str]):
             for target in (self._targets.get(path), beside, alias, aliases.get(path), aliases.get(alias or "")):
                 free = target in other.layers and target not in self._taken and target not in self._left_out[1]
                 if free and fit(path, str(target)):
-                    self._add(path, str(target))
+                    self.add(path, str(target))
                     break
 
     def _is_shifted(self, path: str, partner: str) -> bool:
@@ -143,7 +144,7 @@ class Pairs(dict[str, str]):
                     groups[tree.layers[path].kind, tree.digest(path)][side].append(path)
         for (_, digest), (paths, partners) in groups.items():
             if digest is not None and len(paths) == len(partners) == 1:
-                self._add(paths[0], partners[0])
+                self.add(paths[0], partners[0])
         self._by_path(lambda a, b: self._sides[0].key(a) == self._sides[1].key(b) and not self._is_shifted(a, b))
 
     def _merged(self, has_adapter: bool) -> None:
@@ -165,7 +166,7 @@ class Pairs(dict[str, str]):
                 if has_adapter and all(tree.key(own) in known for own in within if tree.layers[own].weights):
                     continue
                 if not self._is_shifted(*(pair := (partner, path) if side else (path, partner))):
-                    self._add(*pair)
+                    self.add(*pair)
                     self._left_out[side].update(within)
                     leaves.remove(partner)
 
@@ -206,7 +207,7 @@ class Pairs(dict[str, str]):
                 if anchored or len(paths) == len(partners):
                     for path, partner in zip(paths, partners, strict=False):
                         if has_weights or any(map(operator.eq, neighbours[0][path], neighbours[1][partner])):
-                            self._add(path, partner)
+                            self.add(path, partner)
             self._by_path(lambda a, b: self._sides[0].key(a) == self._sides[1].key(b) and not self._is_shifted(a, b))
 
     def _is_own_layer(self, tree: LayerTree, path: str) -> bool:
@@ -230,7 +231,7 @@ class Pairs(dict[str, str]):
                 groups[frozenset(within[path])][side].append(path)
         for members, (paths, partners) in groups.items():
             for path, partner in zip(paths, partners, strict=False) if members else ():
-                self._add(path, partner)
+                self.add(path, partner)
 
 
 def _tails(path: str) -> list[str]:

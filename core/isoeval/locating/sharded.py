@@ -13,7 +13,7 @@ from isoeval.locating.calls import calls_in
 from isoeval.locating.effects import Case, Findings
 from isoeval.locating.inspection import Inspector, settings_that_differ
 from isoeval.locating.joining import FAULTS, Joiner
-from isoeval.locating.layers import LayerSearch
+from isoeval.locating.layers import UNEXPLAINED, LayerSearch
 from isoeval.locating.operations import Side
 from isoeval.locating.pairs import LayerTree
 from isoeval.locating.replay import Outcome, Script
@@ -25,7 +25,7 @@ from isoeval.models.weights import fingerprints_of
 from isoeval.recording.errors import layer_tolerance
 from isoeval.recording.folders import Recording
 from isoeval.recording.watching import Call
-from isoeval.weights.names import Names
+from isoeval.weights.names import Names, outer_paths
 
 
 def search_sharded(
@@ -40,7 +40,7 @@ def search_sharded(
     elif precision is not None and is_low(precision):
         case = case.allowing(layer_tolerance(precision))
     search = _ShardedSearch(callees, names, case, lockstep)
-    found, faulty = search.findings_with(()), set[str]()
+    found, faulty = search.without_compensated(), set[str]()
     # A layer's output may be a partial sum, packed or padded on purpose. It is a fault if mending it mends later code.
     for form in FAULTS if not found.passed else ():
         if layers := {path for path, forms in search.joiner.forms.items() if form in forms}:
@@ -106,11 +106,32 @@ class _ShardedSearch(LayerSearch):
         found = self.findings()
         return dataclasses.replace(found, layers=list(map(self._with_ranks, found.layers)))
 
+    def without_compensated(self) -> Findings:
+        """Return the findings, having unpaired the layers that differ in a way that the module around them undoes.
+
+        Such a layer may leave its bias to that module, or hold its ranks' parts in another order.
+        """
+        found = self.findings_with(())
+        failing = {own.layer for own in found.layers if own.layer and not own.passed}
+        innermost = {path: self._pairs[path] for path in failing.difference(*map(outer_paths, failing))}
+        if not innermost:
+            return found
+        for path in innermost:
+            self._pairs.part(path)
+        outcomes = self._replay()[1]
+        for path, partner in innermost.items():
+            outer = outcomes.get(next((own for own in outer_paths(path) if own in outcomes), ""))
+            if outer is None or outer.failed or outer.error is None or not path.rpartition(".")[0]:
+                self._pairs.add(path, partner)
+        return self.findings_with(())
+
     def _with_ranks(self, layer: LayerComparison) -> LayerComparison:
         if layer.passed:
             return layer
         ranks, forms = self.joiner.wrong_ranks.get(layer.candidate_layer), self.joiner.forms[layer.candidate_layer]
         causes = [FAULTS[form] for form in sorted(forms & self._faulty)] or list(layer.causes)
+        if (hint := self.joiner.hints.get(layer.candidate_layer)) and not forms & self._faulty:
+            causes = [hint, *(cause for cause in causes if cause != UNEXPLAINED)]
         if ranks:
             causes.append(f"it is wrong on rank{'s' if ranks[1:] else ''} {first_few(ranks, len(ranks), 8)}")
         return dataclasses.replace(layer, causes=tuple(causes))

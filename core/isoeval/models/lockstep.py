@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from isoeval.base.host import Array, dtype_name
 from isoeval.base.trees import flatten, map_leaves, named_leaves
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import imported_backends
+from isoeval.ranks.finding import initialised_channel
 from isoeval.ranks.group import Group
 from isoeval.ranks.link import mark_announced
 from isoeval.tensors.codec import decode_tree, encode_tree, pack, unpack
@@ -32,6 +34,7 @@ class Lockstep:
         group: The ranks that keep in step.
         replicas: The ranks of each copy of the model, which work on one batch together.
         replica: Those of this rank's copy.
+        names: What each rank is called in the default group, for messages.
         is_stated: Whether the user has said so, and the weights are each rank's own.
         is_compared: Whether every rank runs the same batches, and gets the first rank's outputs.
         differing: With ``is_compared``, a description of each output that the ranks do not agree on.
@@ -45,6 +48,7 @@ class Lockstep:
         replicas: Sequence[Sequence[int]],
         is_stated: bool,
         is_compared: bool,
+        gathering: Sequence[Any],
     ) -> None:
         self.group, self.replicas, self.is_stated, self.is_compared = group, replicas, is_stated, is_compared
         self.replica = next(ranks for ranks in replicas if group.rank in ranks)
@@ -54,6 +58,9 @@ class Lockstep:
         self._together = [range(group.size)] if is_compared else replicas
         self._show: Callable[[int], None] = lambda total: None
         self._filler: Any = None
+        self._gathering = gathering if len(self._together) > 1 else ()
+        world = initialised_channel()
+        self.names: list[int] = group.all_gather_json("the model's ranks", group.rank if world is None else world.rank)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._filler = args, kwargs
@@ -83,8 +90,8 @@ class Lockstep:
             if odd := [rank for rank in others if states[rank][0] != states[first][0]]:
                 raise mark_announced(
                     DataError(
-                        f"Ranks {first} and {odd[0]} hold one model, and have different batches for it. Give every "
-                        "rank the same data, and turn random transforms off."
+                        f"Ranks {self.names[first]} and {self.names[odd[0]]} hold one model, and have different "
+                        "batches for it. Give every rank the same data, and turn random transforms off."
                     )
                 )
         calling = [rank for rank, state in enumerate(states) if state[0] is not None]
@@ -95,11 +102,16 @@ class Lockstep:
         return bool(calling)
 
     def _run(self, is_filler: bool) -> Any:
-        backends = imported_backends("sharding")
+        backends = sharding_backends()
         with ExitStack() as stack:
             for backend in backends:
                 stack.enter_context(backend.sharding.tracking())
+            for number, layer in enumerate(self._gathering):
+                own, around = self._place[0], partial(self._in_turn, number)
+                stack.callback(own.sharding.intercept(layer, around) or own.modules.intercept(layer, around))
             result = self._function(*self._filler[0], **self._filler[1])
+        if self._gathering:
+            self._agree_on_turn(None)
         result = map_leaves(
             lambda leaf: b.sharding.joined(leaf) if (b := tensor_backend(leaf)) in backends else leaf, result
         )
@@ -108,6 +120,20 @@ class Lockstep:
         if len(self.replicas) < self.group.size:
             self._check_whole({} if is_filler else _tensors_of(result))
         return result
+
+    def _in_turn(self, number: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._agree_on_turn(number)
+        return forward(*args, **kwargs)
+
+    def _agree_on_turn(self, layer: int | None) -> None:
+        """Raise before ranks gather the weights of different layers, which would mix them or wait for ever."""
+        if len(set(self.group.all_gather_json("the model's next layer", layer))) > 1:
+            raise mark_announced(
+                ModelError(
+                    "Which sharded layers the model calls depends on its batch, as with experts or generation. Give "
+                    "the group of all ranks as model_group=, so that they get the same batch."
+                )
+            )
 
     def _check_whole(self, outputs: dict[str, Any]) -> None:
         """Raise unless the ranks of each replica have the same outputs, by a few of their values."""
@@ -149,12 +175,18 @@ class Lockstep:
         differing: dict[str, str] = {}
         for first, rank in ((ranks[0], rank) for ranks in self._together for rank in ranks[1:]):
             for name in {**found[first], **found[rank]}:
-                if not are_alike(found[first].get(name), found[rank].get(name)):
-                    differing.setdefault(name, f"output {name!r} differs between ranks {first} and {rank}")
+                if not _are_alike(found[first].get(name), found[rank].get(name)):
+                    pair = f"{self.names[first]} and {self.names[rank]}"
+                    differing.setdefault(name, f"output {name!r} differs between ranks {pair}")
         return differing
 
 
-def are_alike(one: Array | None, other: Array | None) -> bool:
+def sharding_backends() -> list[Backend]:
+    """Return the backends with ``sharding`` whose default group the program has initialised."""
+    return [backend for backend in imported_backends("sharding") if backend.collectives.current() is not None]
+
+
+def _are_alike(one: Array | None, other: Array | None) -> bool:
     """Return whether two ranks have the same values, up to rounding."""
     if one is None or other is None or one.shape != other.shape:
         return False

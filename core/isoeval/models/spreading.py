@@ -5,16 +5,16 @@ from __future__ import annotations
 import threading
 import uuid
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from isoeval.base.errors import DataError, ModelError, RankError
-from isoeval.base.references import is_factory, referenced
+from isoeval.base.references import is_factory, is_reference, referenced
 from isoeval.base.text import first_few
 from isoeval.models.live import LiveCallee
 from isoeval.models.loaded import LoadedModel
-from isoeval.models.lockstep import Lockstep
+from isoeval.models.lockstep import Lockstep, sharding_backends
 from isoeval.plugin_api import ModelRanks
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import imported_backends
@@ -50,30 +50,50 @@ def in_lockstep(model: LoadedModel, ranks: Group, model_group: Any = None, is_co
         raise RankError("The model is spread over ranks that are not in group=. Give a group with all of them.")
     own = {group.rank, *map(tokens.index, mates), *map(places.index, found.same_batch if found else ())}
     replicas = _merged(group.all_gather_json("the model's replicas", sorted(own)))
-    lockstep = Lockstep(callee.function, (callee.backend, callee.device), group, replicas, bool(stated), is_compared)
+    place, gathering = (callee.backend, callee.device), found.gathering if found else ()
+    lockstep = Lockstep(callee.function, place, group, replicas, bool(stated), is_compared, gathering)
     twin = callee.with_function(lockstep)
     twin.lockstep = lockstep
     return model.with_callee(twin)
 
 
 def _group_of(model_group: Any, timeout: float) -> Group:
-    if isinstance(model_group, str):
+    if isinstance(model_group, str) and is_reference(model_group):
         with referenced(model_group, DataError) as found:
             model_group = found() if is_factory(found) else found
-    if model_group is None or isinstance(model_group, (bool, int)):
-        raise DataError(f"model_group= takes the process group of the ranks that share a batch, not {model_group!r}.")
-    return find_group(model_group, timeout)
+    if model_group is not None and model_group is not False:
+        with suppress(RankError):
+            return find_group(model_group, timeout)
+    raise DataError(
+        f"model_group= takes the process group of the ranks that share a batch, not {model_group!r}. "
+        "For a mesh, give mesh.get_group(name)."
+    )
+
+
+@contextmanager
+def noting_collectives() -> Iterator[list[Collection[int]]]:
+    """Yield a list that gets the ranks of each collective that this thread makes with another rank."""
+    seen, thread = list[Collection[int]](), threading.get_ident()
+
+    def note(ranks: Collection[int], gathers: bool) -> None:
+        if len(ranks) > 1 and threading.get_ident() == thread:
+            seen.append(ranks)
+
+    with ExitStack() as stack:
+        for backend in sharding_backends():
+            stack.enter_context(backend.sharding.watch(note))
+        yield seen
 
 
 def _ranks_of(callee: LiveCallee) -> tuple[Backend | None, ModelRanks | None]:
-    backends = [own for own in imported_backends("sharding") if own.collectives.current() is not None]
+    backends = sharding_backends()
     modules = [(backend, module) for backend, module in (callee.modules() if backends else ()) if backend in backends]
     found = [(backend, ranks) for backend, module in modules if (ranks := backend.sharding.ranks_of(module))]
     if not found:
         return None, None
     in_step = {rank for _, own in found for rank in own.in_step}
     # A function, or a method such as generate, may call its modules more often for one batch than for another.
-    return found[0][0], ModelRanks(found[0][1].same_batch if callee.source is callee.module else in_step, in_step)
+    return found[0][0], found[0][1] if callee.source is callee.module else ModelRanks(in_step, in_step)
 
 
 def _merged(sets: Sequence[Sequence[int]]) -> list[list[int]]:

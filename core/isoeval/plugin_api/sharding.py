@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -19,10 +19,12 @@ class ModelRanks(NamedTuple):
     Attributes:
         same_batch: Those that work on one batch together, as in tensor parallelism.
         in_step: Those that must call it at the same time: ``same_batch``, and those that only share its weights.
+        gathering: The layers within it whose call gathers their weights, so that all must call them in one order.
     """
 
     same_batch: Collection[int]
     in_step: Collection[int]
+    gathering: Sequence[Any] = ()
 
 
 class Part(NamedTuple):

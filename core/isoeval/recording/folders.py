@@ -27,7 +27,7 @@ from isoeval.plugin_api import Layer, Operation, TensorSpec, Weight
 from isoeval.recording.graphs import GIVEN, Graph, Node
 from isoeval.recording.settings import settings_of
 from isoeval.store.documents import parse, seal, unseal
-from isoeval.store.files import Folder, open_folder, unreadable, writing
+from isoeval.store.files import Folder, check_no_file, open_folder, unreadable, writing
 from isoeval.store.manifest import names_in
 from isoeval.store.npz import READ_ERRORS, NpzArchive, list_members
 from isoeval.store.ranges import Bytes, BytesFile
@@ -126,6 +126,7 @@ def save(
 
 def check_empty(folder: Folder, but: Collection[str] = ()) -> None:
     """Raise unless a folder is new or empty."""
+    check_no_file(folder)
     with writing(folder):
         if set(folder.files.names()).difference(but):
             raise RunError(f"{str(folder)!r} exists already. Give a new or empty folder.")

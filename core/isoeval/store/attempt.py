@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from isoeval.base.blocks import Block
@@ -75,7 +76,7 @@ class Attempt:
         """Mark the run complete. ``results`` are the manifest's metrics and provenance."""
         fields = {name: vars(field) for name, field in rows.fields.items()}
         final = dataclasses.replace(self.manifest, complete=True, rows=len(rows.index), fields=fields, **results)
-        self.group.run_on_rank0("completing the run", lambda: self._folder.put(manifests.NAME, manifests.encode(final)))
+        self.group.run_on_rank0("completing the run", partial(self._put_final, final))
         if self._number and not self.group.rank:
             self._remove_leftovers()
 
@@ -109,13 +110,22 @@ class Attempt:
             with suppress(OSError):  # What stays behind is no part of the run.
                 self._folder.files.delete(name)
 
+    def _put_final(self, manifest: Manifest) -> None:
+        is_overtaken = self._latest_number() > self._number
+        if is_overtaken or (manifests.read(self._folder).complete and not self.manifest.complete):
+            raise RunError(f"Another job has taken over the run in {str(self._folder)!r}. Leave it to that, or resume.")
+        self._folder.put(manifests.NAME, manifests.encode(manifest))
+
+    def _latest_number(self) -> int:
+        numbers = (re.search(r"-a(\d{1,9})-r\d+\.", name) for name in manifests.names_in(self._folder))
+        return max((int(match[1]) for match in numbers if match), default=0)
+
     def _claim(self) -> tuple[int, Any]:
         manifests.claim(self._folder, self.manifest)
         return 0, self.manifest.provenance["id"]
 
     def _claim_next(self) -> tuple[int, Any]:
-        numbers = (re.search(r"-a(\d{1,9})-r\d+\.", name) for name in manifests.names_in(self._folder))
-        number = 1 + max((int(match[1]) for match in numbers if match), default=0)
+        number = 1 + self._latest_number()
         with writing(self._folder / record_name(number, 0)):
             if not self._folder.files.put_if_absent(record_name(number, 0), b""):
                 raise RunError(f"Another job is resuming the run in {str(self._folder)!r}. Leave it to that.")
@@ -134,8 +144,8 @@ class Attempt:
         # A network file system may take a moment to show what another host has written.
         deadline = time.monotonic() + min(self.group.timeout / 2, _VISIBLE_SECONDS)
         while time.monotonic() < deadline:
+            manifests.names_in(self._folder)
             with suppress(RunError, OSError):
-                self._folder.files.names()
                 if (manifest := manifests.read(self._folder)).provenance.get("id") == run_id:
                     return manifest
             time.sleep(0.1)

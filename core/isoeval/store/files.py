@@ -69,6 +69,15 @@ def open_parent(where: object, what: str) -> tuple[Folder, str]:
     return Folder(path.parent, LocalFiles(path.parent, sync=True)), path.name
 
 
+def check_no_file(folder: Folder) -> None:
+    """Raise if a folder's URL is that of a file. A bucket would let one name stand for both."""
+    if not folder.is_local and (url := str(folder).rstrip("/")).count("/") > 2:
+        parent, name = open_parent(url, "A folder")
+        with suppress(OSError):
+            if parent.files.stat(name)[0]:
+                raise RunError(f"{url!r} is a file. Give a folder.")
+
+
 class LocalFiles:
     """The ``Files`` of a local folder. Reads are memory-mapped."""
 

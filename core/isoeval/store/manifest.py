@@ -16,7 +16,7 @@ from isoeval.base.redacting import redacted
 from isoeval.base.text import first_few
 from isoeval.base.version import __version__
 from isoeval.store import documents
-from isoeval.store.files import Folder, damaged, writing
+from isoeval.store.files import Folder, check_no_file, damaged, writing
 
 NAME = "manifest.json"
 FORMAT = "isoeval-run"
@@ -90,6 +90,7 @@ def check_free(folder: Folder) -> None:
 def claim(folder: Folder, manifest: Manifest) -> None:
     """Create the manifest in an absent or empty folder. If several jobs race, exactly one succeeds."""
     check_free(folder)
+    check_no_file(folder)
     with writing(folder / NAME):
         if not folder.files.put_if_absent(NAME, encode(manifest)):
             raise RunError(f"Another job has just taken the folder {str(folder)!r}. Give each its own.")

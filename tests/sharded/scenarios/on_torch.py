@@ -85,6 +85,9 @@ def resuming():
     expected = evaluate(WHOLE, data, group=False, **options)
     assert run.metrics == expected.metrics
     assert compare(expected, run)
+    options["model_group"] = dist.group.WORLD
+    assert evaluate(by_own_code(WHOLE, dist.group.WORLD), data, out=FOLDER / "run", resume=True, **options).complete
+    del options["model_group"]
     other = llama()
     other.lm_head.weight.data[-1] += 1
     with pytest.raises(isoeval.RunError, match="weights have changed"):
@@ -110,9 +113,34 @@ def refusing():
         evaluate(model, DATA, batch_size=2, postprocess=lambda result, _: result.logits + 1 // (RANK - 1), timeout=60)
     with pytest.raises(ModelError, match="searched as the candidate"):
         locate(model, WHOLE, DATA)
+    with pytest.raises(ModelError, match="model_group="):
+        locate(WHOLE, by_own_code(WHOLE, dist.group.WORLD), DATA)
+    with pytest.raises((ModelError, RankError), match="communicates among"):
+        evaluate(abs, x, backend="torch", postprocess=lambda y, _: (dist.all_reduce(y), y)[1], timeout=60)
+    routing()
     # Each rank by itself, with more batches than the one before.
     alone = evaluate(fsdp(llama(), line), DATA, batch_size=2, limit=1 + 4 * RANK, group=False)
     np.testing.assert_allclose(alone.read("logits"), WHOLE(**DATA).logits.detach()[: 1 + 4 * RANK], atol=2e-5)
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.experts = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+
+    def forward(self, x):
+        return self.experts[int(x[0, 0])](x)
+
+
+def routing():
+    x, models = torch.tensor([[0.0, 1], [1, 2], [1, 3]]), [Routed(), Routed()]
+    for expert in (expert for model in models for expert in model.experts):
+        torch.distributed.fsdp.fully_shard(expert, mesh=dist.init_device_mesh("cpu", (SIZE,)))
+    with pytest.raises(ModelError, match="depends on its batch"):
+        evaluate(models[0], x, batch_size=1, batch_axis=0)
+    rows = evaluate(models[1], x, batch_size=1, batch_axis=0, model_group=dist.group.WORLD).read("output")
+    np.testing.assert_allclose(rows, torch.cat([Routed()(row[None]) for row in x]).detach(), atol=1e-6)
 
 
 def faults():
@@ -122,7 +150,7 @@ def faults():
     bias, rows = WHOLE.model.layers[1].mlp.down_proj.bias.data, f"{block}.mlp.down_proj"
     model = tensor_parallel(WHOLE, line)
     model.get_submodule(rows).bias = nn.Parameter(DTensor.from_local(bias, line, [Partial()]))
-    yield model, {}, rows, every
+    yield model, {}, rows, "its bias is added on every rank"
     model = tensor_parallel(WHOLE, line, **{rows: RowwiseParallel(output_layouts=Partial())})
     yield model, {}, rows, "an all-reduce is missing"
     model = by_own_code(WHOLE, world)
@@ -133,6 +161,9 @@ def faults():
         weight = model.get_submodule(f"{block}.self_attn.q_proj").weight.data
         (weight if options else weight.to_local()).copy_(heads)
         yield model, options, f"{block}.self_attn.q_proj", every
+    model = by_own_code(WHOLE, world)
+    model.get_submodule(rows).reduces = False
+    yield model, stated, rows, "an all-reduce is missing"
     model = by_own_code(WHOLE, world)
     model.lm_head.size = None
     yield model, stated, "lm_head", "padding"
@@ -171,7 +202,9 @@ def later_reduced():
 
     model = by_own_code(WHOLE, dist.group.WORLD)
     for block in model.model.layers:
-        block.self_attn.o_proj.reduces = False
+        block.self_attn.o_proj.reduces = block.mlp.down_proj.reduces = False
+        bias, block.mlp.down_proj.bias = block.mlp.down_proj.bias.data, None
+        block.mlp.register_forward_hook(lambda block, args, output, bias=bias: reduced(block, args, output) + bias)
         block.self_attn.register_forward_hook(lambda block, args, output: (reduced(block, args, output[0]), None))
     assert locate(WHOLE, model, DATA, model_group=dist.group.WORLD)
     model.model.norm.weight.data *= 2
