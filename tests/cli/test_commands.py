@@ -82,7 +82,7 @@ def test_json_is_valid_where_there_is_nan(folder):
         ("m.py:net --data d.npz --batch-size 0", "at least 1"),
         ("m.py:net --data d.npz --out .", "not empty"),
         ("m.py:net --data d.npz --out d.npz", "is a file"),
-        ("m.py:net --data d.npz --out d.npz/run", "Cannot write"),
+        ("m.py:net --data d.npz --out d.npz/run", "Not a directory"),
     ],
 )
 def test_bad_input_is_one_message_and_changes_nothing(folder, arguments, message):

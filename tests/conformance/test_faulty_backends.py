@@ -99,6 +99,9 @@ FAULTS = {
     "torch:reductions:DropsNaN": ["REDUCE-004"],
     "torch:runners:OutputsKeepGradients": ["RUN-011"],
     "torch:runners:IgnoresThreads": ["RUN-012"],
+    "torch:sharding:TakesGathersForSums": ["SHARD-001"],
+    "torch:sharding:TakesFsdpForTensorParallelism": ["SHARD-002"],
+    "torch:sharding:ForgetsPlainParts": ["SHARD-003"],
     "torch:tensors:DropsTheNegativeBit": ["TENSOR-005"],
     "torch:tensors:SharesReadOnlyMemory": ["TENSOR-007", "TENSOR-008"],
     "torch:tensors:MisreadsBigEndian": ["TENSOR-007"],
@@ -124,11 +127,18 @@ FAULTS = {
     "paddle:tensors:Uint16AsBfloat16": ["TENSOR-001[uint16]", "CROSS-002[numpy]"],
     "paddle:tensors:MisreadsOffsetViews": ["TENSOR-004"],
     "paddle:tensors:MakesTheCallersContiguous": ["TENSOR-011"],
+    "llama_cpp:language:LosesTheBos": ["LANGUAGE-001"],
+    "llama_cpp:language:ShiftsTheLogits": ["LANGUAGE-002"],
+    "llama_cpp:language:SortsThePrompts": ["LANGUAGE-003"],
+    "llama_cpp:language:KeepsItsOwnNames": ["LANGUAGE-004"],
+    "llama_cpp:language:IgnoresOtherWeights": ["LANGUAGE-005"],
+    "openai:language:AnswersBackwards": ["LANGUAGE-006"],
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [pytest.param(own, marks=pytest.mark.llama if ":language:" in own else pytest.mark.slow) for own in FAULTS]
+)
 def test_a_fault_is_caught_by_its_rule(fault, plant):
     # PLUGIN-003 is the control: the faulty backend loads, so the others fail for the fault's own sake.
     rules, nproc = [*FAULTS[fault], "PLUGIN-003"], 3 if fault.startswith("numpy") else 2

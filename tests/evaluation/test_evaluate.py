@@ -173,7 +173,7 @@ def test_a_stock_causal_language_model_evaluates_and_takes_named_inputs_by_keywo
             evaluate(model, {"e": vectors}, inputs={"embeds": "e"})
 
 
-@pytest.mark.parametrize("url", ["memory://bucket/run", "s3://bucket/run", "https://example.org/run"])
+@pytest.mark.parametrize("url", ["memory://bucket/run", "https://example.org/run"])
 def test_a_url_never_becomes_a_local_folder(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for write in (lambda: evaluate(lambda x: x, X, out=url), lambda: isoeval.NpzWriter(url)):

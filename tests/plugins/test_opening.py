@@ -87,8 +87,8 @@ def test_a_recording_behind_a_url_is_a_side_of_locate(plugins):
 def test_a_hook_that_fails_is_named_and_a_url_without_a_plugin_is_refused_without_its_password(plugins):
     done = run_python("import isoeval; isoeval.evaluate(abs, 'faulty')", path=plugins, check=False)
     assert "The plugin plugin_opener (from plugin_opener) failed in isoeval_open_data with KeyError" in done.stderr
-    with pytest.raises(isoeval.RunError, match="the URL 's3://bucket/run', and no plugin opens it"):
-        isoeval.evaluate(abs, np.ones(2), out="s3://me:secret@bucket/run")
+    with pytest.raises(isoeval.RunError, match="the URL 'other://bucket/run', and no plugin opens it"):
+        isoeval.evaluate(abs, np.ones(2), out="other://me:secret@bucket/run")
 
 
 @pytest.mark.frameworks

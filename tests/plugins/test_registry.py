@@ -86,7 +86,7 @@ def test_a_capability_with_a_method_missing_is_refused(tmp_path):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(isoeval.BackendError, match=r"'pytorch'.*'numpy', 'onnx', 'paddle'"):
+    with pytest.raises(isoeval.BackendError, match=r"'pytorch'.*'numpy', 'onnx', .*'paddle'"):
         isoeval.get_backend("pytorch")
 
 

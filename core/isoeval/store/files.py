@@ -173,8 +173,8 @@ def damaged(path: object, problem: object) -> RunError:
 def unreadable(path: object, failure: object) -> RunError:
     """Return the error for a file that could not be read but may be intact."""
     return RunError(
-        f"Cannot read {str(path)!r}: {getattr(failure, 'strerror', None) or failure}. "
-        f"{_for_disks(path, 'free memory')}The file may be intact, so try again."
+        f"Cannot read {str(path)!r}: {getattr(failure, 'strerror', None) or failure}. The file may be intact. "
+        f"{_for_disks(path, 'free memory')}Try again."
     )
 
 

@@ -16,6 +16,7 @@ from isoeval_torch.modules import TorchModules
 from isoeval_torch.operations import TorchOperations
 from isoeval_torch.precision import TorchPrecision
 from isoeval_torch.reductions import TorchReductions
+from isoeval_torch.sharding import TorchSharding
 from isoeval_torch.tensors import TorchTensors
 from isoeval_torch.transfers import TorchTransfers
 
@@ -401,4 +402,20 @@ class WatchesAfterAnError(TorchOperations):
 
 class ReportsNothing(TorchOperations):
     def watch(self, on_operation):
+        return nullcontext()
+
+
+class TakesGathersForSums(TorchSharding):
+    def watch(self, on_collective):
+        return super().watch(lambda ranks, gathers: on_collective(ranks, False))
+
+
+class TakesFsdpForTensorParallelism(TorchSharding):
+    def ranks_of(self, module):
+        found = super().ranks_of(module)
+        return found and found._replace(same_batch=found.in_step)
+
+
+class ForgetsPlainParts(TorchSharding):
+    def tracking(self):
         return nullcontext()
