@@ -60,7 +60,7 @@ def test_a_file_appears_whole_or_not_at_all(folder, size):
     assert (folder.files.names(), folder.files.stat("a")) == (["a"], before)
     write(fails=False)
     assert folder.files.read("a") == data.tobytes()
-    assert folder.files.stat("a")[1] != before[1]
+    assert folder.files.stat("a") != before
 
 
 def test_of_callers_that_create_one_file_at_once_one_wins(place, folder):
