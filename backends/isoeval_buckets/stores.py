@@ -12,6 +12,8 @@ from obstore.store import AzureStore, GCSStore, S3Store
 from isoeval.plugin_api import BackendError, RunError
 
 _URL = re.compile(r"(\w+)://([\w.-]+)((?:/(?!\.\.?(?:/|$))[^?#/]+)*)/?")
+# The client's own 30 s is too short for a shard on a slow link, and for a claim that waits behind others.
+_TIMEOUT = timedelta(minutes=5)
 # A server that starts again has about two minutes.
 _RETRIES: Any = {
     "max_retries": 30,
@@ -36,7 +38,9 @@ def store_for(url: str, is_patient: bool) -> Any:
             if "ENDPOINT" in name and value and not value.startswith(("http://", "https://")):
                 raise RunError(f"{name} is no URL. Start it with https:// or http://.")
     prefix = parts[3][1:] or None
-    return kind(parts[2], prefix=prefix, retry_config=retries, **(_for_s3() if kind is S3Store else {}))
+    options = _for_s3() if kind is S3Store else {}
+    client: Any = {"timeout": _TIMEOUT, "allow_http": options.get("endpoint", "").startswith("http://")}
+    return kind(parts[2], prefix=prefix, retry_config=retries, client_options=client, **options)
 
 
 def _for_s3() -> dict[str, Any]:
@@ -44,7 +48,7 @@ def _for_s3() -> dict[str, Any]:
     environment, options = os.environ, dict[str, Any]()
     profiles = os.path.expanduser(environment.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"))
     has_profile = "AWS_PROFILE" in environment or os.path.isfile(profiles)
-    endpoint = environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL")
+    endpoint = next(filter(None, (environment.get(f"AWS_ENDPOINT{end}") for end in ("_URL_S3", "_URL", ""))), None)
     if has_profile and not environment.keys() & {"AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"}:
         try:
             import boto3
@@ -57,6 +61,4 @@ def _for_s3() -> dict[str, Any]:
         client = session.client("s3")
         options["region"] = client.meta.region_name.replace("aws-global", "us-east-1")
         endpoint = None if ".amazonaws.com" in client.meta.endpoint_url else client.meta.endpoint_url
-    if endpoint:
-        options.update(endpoint=endpoint, client_options={"allow_http": endpoint.startswith("http://")})
-    return options
+    return {**options, "endpoint": endpoint} if endpoint else options

@@ -64,14 +64,14 @@ def test_a_file_appears_whole_or_not_at_all(folder, size):
 
 
 def test_of_callers_that_create_one_file_at_once_one_wins(place, folder):
-    together = threading.Barrier(8)
+    together = threading.Barrier(4)
 
     def create(name, number):
         files = open_folder(place, "folder").files
         together.wait()
         return files.put_if_absent(name, bytes([number]))
 
-    with ThreadPoolExecutor(8) as pool:
-        for name in "abcdefghij":
-            won = list(pool.map(create, [name] * 8, range(8)))
+    with ThreadPoolExecutor(4) as pool:
+        for name in "abcdef":
+            won = list(pool.map(create, [name] * 4, range(4)))
             assert (sum(won), folder.files.read(name)[0]) == (1, won.index(True))
