@@ -93,10 +93,14 @@ def _computing_in(dtype: torch.dtype, module: torch.nn.Module, widening: _Wideni
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_without_autocast())
         for inner in module.modules():
-            if isinstance(inner, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())):
+            if is_fsdp(inner):
                 _spare_fsdp(inner, stack)
         stack.enter_context(widening)
         yield
+
+
+def is_fsdp(module: Any) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
 def _spare_fsdp(module: Any, undo: ExitStack) -> None:

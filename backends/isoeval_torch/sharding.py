@@ -10,7 +10,7 @@ from typing import Any
 
 from isoeval.plugin_api import Around, ModelRanks, OnCollective, Part, intercept_method, watching_calls
 from isoeval_torch.framework import torch
-from isoeval_torch.precision import as_stored
+from isoeval_torch.precision import as_stored, is_fsdp
 from isoeval_torch.tensors import is_dtensor
 
 _GATHERS = ("allgather", "_allgather", "all_gather")
@@ -51,7 +51,7 @@ class TorchSharding:
             return None
         same_batch = set(_ranks_within_fsdp(module))
         in_step = same_batch.union(*map(_ranks_of, module.parameters()))
-        gathering = [inner for inner in module.modules() if _is_fsdp(inner) and inner is not module]
+        gathering = [inner for inner in module.modules() if is_fsdp(inner) and inner is not module]
         return ModelRanks(same_batch | {torch.distributed.get_rank()}, in_step, gathering) if in_step else None
 
     @contextmanager
@@ -87,10 +87,6 @@ class TorchSharding:
         return intercept_method(module, "_call_impl", around, is_compiling=torch.compiler.is_dynamo_compiling)
 
 
-def _is_fsdp(module: Any) -> bool:
-    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
-
-
 def _version_of(tensor: Any) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
@@ -102,7 +98,7 @@ def _ranks_of(tensor: Any) -> list[int]:
 def _ranks_within_fsdp(module: Any) -> Iterator[int]:
     """Yield the ranks of the weights that are still sharded once FSDP has gathered them."""
     with ExitStack() as stack:
-        if _is_fsdp(module):
+        if is_fsdp(module):
             module.unshard()
             stack.callback(module.reshard)
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):

@@ -8,7 +8,7 @@ import numbers
 from typing import Any
 
 from isoeval.base.errors import DataError, ModelError, UnsupportedError
-from isoeval.language.cost import divergence, on_generated_tokens, teacher_forced
+from isoeval.language.cost import mean_kl, on_generated_tokens, teacher_forced
 from isoeval.language.decoding import check_decoding
 from isoeval.language.function import Function, check_function
 from isoeval.language.results import Cost, Finding, LanguageComparison
@@ -108,7 +108,7 @@ def _with_local_steps(
         )
         limit = None
         if not function.weights.is_quantised:
-            known = float(divergence(reference.logits(windows[0]), candidate.logits(windows[0])).kl.mean())
+            known = mean_kl(reference.logits(windows[0]), candidate.logits(windows[0]))
             limit = float(f"{min(max(_KL_FACTOR * known, _LEAST_KL), _MOST_KL):.1g}")
         result = _with_cost(result, cost, max_kl, limit)
     noise = cost.kl if function is None else function.noise

@@ -60,6 +60,10 @@ def divergence(reference: Array, candidate: Array) -> Divergence:
     return Divergence(np.maximum(kl, 0), tops[0] == tops[1], log_sums)
 
 
+def mean_kl(reference: Array, candidate: Array) -> float:
+    return float(divergence(reference, candidate).kl.mean())
+
+
 def log_probabilities(logits: Array) -> Array:
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from isoeval.base.errors import UnsupportedError
 from isoeval.base.host import Array
-from isoeval.language.cost import divergence, on_shared_tokens
+from isoeval.language.cost import mean_kl, on_shared_tokens
 from isoeval.language.function import Function, error_of, on_candidates_weights
 from isoeval.language.results import Finding, Greedy, Measured
 from isoeval.plugin_api import LanguageModel, Tokenizer, Tokens
@@ -48,7 +48,7 @@ def check_decoding(
     prompts = [prompt, prompt[-max(len(prompt) // 3, 1) :]]
     runs = _decoded(candidate, prompts, steps)
     limit = max(_NOISE_FACTOR * noise, _LEAST_KL)
-    results = {"KL": _measured(runs, _mean_kl, limit)}
+    results = {"KL": _measured(runs, mean_kl, limit)}
     if function is not None:
         weights = on_candidates_weights(function.weights.agreeing)[1]
         with suppress(UnsupportedError), candidate.in_float32(weights) as exact:  # Some engines only make one pass.
@@ -73,13 +73,9 @@ def check_decoding(
     return Decoding(findings, "; ".join(parts), _greedy(reference, prompt, runs["cache"][0][1], tokenizer))
 
 
-def _mean_kl(expected: Array, found: Array) -> float:
-    return float(divergence(expected, found).kl.mean())
-
-
 def _is_as_far_off(reference: LanguageModel, prompts: Sequence[Tokens], steps: int, found: Measured) -> bool:
     """Return whether padding moves the reference as far, as it does a recurrent model that cannot skip it."""
-    own = _measured(_decoded(reference, prompts, steps), _mean_kl, found.limit).get("padded batch")
+    own = _measured(_decoded(reference, prompts, steps), mean_kl, found.limit).get("padded batch")
     return own is not None and not own.passed and own.error / 2 < found.error < 2 * own.error
 
 

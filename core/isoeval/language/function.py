@@ -18,7 +18,7 @@ from isoeval.base.differences import scaled_error
 from isoeval.base.errors import ModelError, UnsupportedError
 from isoeval.base.host import Array
 from isoeval.base.text import counted
-from isoeval.language.cost import divergence, on_shared_tokens
+from isoeval.language.cost import mean_kl, on_shared_tokens
 from isoeval.language.modules import ModuleModel, Readers
 from isoeval.language.results import Finding, Measured
 from isoeval.language.rounding import diagnosis, within_rounding
@@ -87,7 +87,7 @@ def check_function(reference: LanguageModel, candidate: LanguageModel, windows: 
             modules[0].check_tables()
         cause = f"on the same weights, the logits have the error {float32.error:.1e} > {float32.limit:.1e}"
         findings = [*weights.findings, Finding("function", "float32 check", f"{cause}. locate names the layer")]
-    noise = float(divergence(found[0], candidate.logits(windows[0])).kl.mean())
+    noise = mean_kl(found[0], candidate.logits(windows[0]))
     return Function(weights, findings, float32, noise)
 
 

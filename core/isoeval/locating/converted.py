@@ -11,7 +11,7 @@ from isoeval.base.closeness import default_tolerance
 from isoeval.base.errors import ModelError
 from isoeval.base.host import Array
 from isoeval.language.compare import compare_tokens, vocabulary_misfit
-from isoeval.language.cost import divergence
+from isoeval.language.cost import mean_kl
 from isoeval.language.function import Function, Pair, check_function, error_of, on_candidates_weights
 from isoeval.language.results import Finding
 from isoeval.language.sides import opened
@@ -97,6 +97,6 @@ def _ranking(reference: LanguageModel, function: Function, tokens: Tokens) -> tu
             by_tensor.setdefault(pair[1].name, []).append(pair)
     expected, layers = logits([]), []
     for name, pairs in by_tensor.items():
-        kl, operation = float(divergence(expected, logits(pairs)).kl.mean()), Operation(pairs[0][1].format.name)
+        kl, operation = mean_kl(expected, logits(pairs)), Operation(pairs[0][1].format.name)
         layers.append(LayerComparison(name, name, kl, float("inf"), (), None, operation))
     return tuple(sorted(layers, key=lambda layer: -(layer.error or 0)))
