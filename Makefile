@@ -19,6 +19,8 @@ CORE_TESTS := $(addprefix tests/,cache/test_stores.py cache/test_memoize.py cach
 	comparison/test_verdict.py data evaluation metrics plugins ranks/test_merge.py store tensors)
 
 export ORT_DISABLE_TELEMETRY := 1
+export OPENVINO_TELEMETRY_OPTOUT := 1
+export NNCF_CI := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from tests.support import BACKENDS, FRAMEWORKS
 
-os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1")
 # So that an s3:// URL in a test reaches no cloud, and starts no search for credentials.
 os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:1", AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none")
 os.environ.pop("AWS_ENDPOINT_URL_S3", None)

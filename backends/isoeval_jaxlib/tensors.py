@@ -1,6 +1,5 @@
 """Converting JAX arrays to and from host arrays."""
 
-import math
 from typing import Any
 
 import jax
@@ -49,13 +48,6 @@ class JaxTensors:
         self.describe(tensor)
         with jax.enable_x64(True):
             return jax.device_put(np.array(tensor), tensor.sharding)
-
-    def nbytes(self, tensor: Any) -> int:
-        self.describe(tensor)
-        return int(tensor.nbytes)
-
-    def strides(self, tensor: Any) -> tuple[int, ...]:
-        return tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.ndim))
 
     def hash_into(self, tensor: Any, update: Update) -> None:
         self.describe(tensor)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from isoeval.plugin_api import Compiled, ModelError, RunnerOptions, TensorSpec, UnsupportedError, named_leaves
+from isoeval.plugin_api import ModelError, RunnerOptions, TensorSpec, named_leaves
 from isoeval_keras.framework import checked_engine, engine, keras
 from isoeval_keras.inputs import as_function, named_inputs
 from isoeval_keras.modules import KerasModules
@@ -20,9 +20,7 @@ _modules = KerasModules()
 class KerasRunners:
     def load(self, source: Path | tuple[bytes, ...], options: RunnerOptions) -> KerasRunner:
         checked_engine()
-        unusable = {name: getattr(options, name) for name in ("threads", "optimization", "profile", "save_optimized")}
-        if name := next((name for name, value in {**unusable, "options": options.engine}.items() if value), None):
-            raise ModelError(f"Keras has no {name}= for a file. Leave it out.")
+        options.refuse("Keras", "threads", "optimization", "profile", "save_optimized", "engine")
         if not isinstance(source, Path) and len(source) != 1:
             raise ModelError("A Keras model is one bytes object.")
         # Keras goes by the name: with another ending it would try older formats, which have no safe mode.
@@ -36,8 +34,6 @@ class KerasRunners:
 
 class KerasRunner:
     framework = "keras"
-    resizes = False
-    ordered = True
 
     def __init__(self, model: Any, files: list[Path], options: RunnerOptions) -> None:
         self.files = files
@@ -56,12 +52,6 @@ class KerasRunner:
 
     def clone(self) -> KerasRunner:
         return copy.copy(self)
-
-    def compile(self, options: Mapping[str, Any]) -> Compiled:
-        raise UnsupportedError("A Keras file runs as it is. Leave mode= out.")
-
-    def close(self) -> None:
-        del self._function
 
 
 def _on(device: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
 
 from isoeval_megengine.framework import lite, plain_errors
 
@@ -16,13 +15,3 @@ class MegEngineDevices:
 
     def available(self) -> list[str]:
         return ["cpu", *(f"cuda:{number}" for number in range(self._gpus))]
-
-    def device_of(self, tensor: Any) -> str:
-        return "cpu"
-
-    def move(self, tensor: Any, device: str) -> Any:
-        """Move nothing: a network takes host arrays, and transfers them itself."""
-        return tensor
-
-    def synchronize(self, device: str) -> None:
-        """Do nothing: runs are synchronous."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.plugin_api import Compiled, ModelError, RunnerOptions, TensorSpec, UnsupportedError
+from isoeval.plugin_api import ModelError, RunnerOptions, TensorSpec
 from isoeval_megengine.framework import lite, plain_errors
 from isoeval_megengine.options import checked, new_network, tune
 
@@ -25,7 +25,6 @@ class MegEngineRunners:
 
 
 class MegEngineRunner:
-    framework = "numpy"
     resizes = True
     ordered = False
 
@@ -75,14 +74,6 @@ class MegEngineRunner:
             twin._network.share_weights_with(self._origin)
             tune(twin._network, self._own)
         return twin
-
-    def compile(self, options: Mapping[str, Any]) -> Compiled:
-        raise UnsupportedError(
-            "MegEngine Lite has only its one way of running. Leave mode= out, and see optimization=."
-        )
-
-    def close(self) -> None:
-        del self._network, self._origin
 
     def _loaded(self, data: bytes) -> Any:
         network = new_network(self._options, self._own, self._on_device)

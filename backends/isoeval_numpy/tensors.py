@@ -32,10 +32,6 @@ class NumpyTensors:
         self.describe(tensor)
         return tensor.copy(order="K")
 
-    def nbytes(self, tensor: Any) -> int:
-        self.describe(tensor)
-        return int(tensor.nbytes)
-
     def strides(self, tensor: Any) -> tuple[int, ...]:
         return tuple(stride // tensor.itemsize for stride in tensor.strides)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import re
 from contextlib import suppress
-from typing import Any
 
 from isoeval_onnx.framework import ort
 
@@ -22,16 +21,6 @@ class OnnxDevices:
     def available(self) -> list[str]:
         counts = {kind: _cuda_count() if kind in _ON_CUDA else 1 for kind in providers() if kind != "cpu"}
         return ["cpu", *(f"{kind}:{number}" for kind, count in counts.items() for number in range(count))]
-
-    def device_of(self, tensor: Any) -> str:
-        return "cpu"
-
-    def move(self, tensor: Any, device: str) -> Any:
-        """Move nothing: a session takes host arrays, and transfers them itself."""
-        return tensor
-
-    def synchronize(self, device: str) -> None:
-        """Do nothing: runs are synchronous."""
 
 
 def _cuda_count() -> int:

@@ -14,12 +14,10 @@ from typing import Any
 
 from isoeval.plugin_api import (
     CARRIERS,
-    Compiled,
     DeviceError,
     ModelError,
     RunnerOptions,
     TensorSpec,
-    UnsupportedError,
     checked_options,
 )
 from isoeval_onnx.devices import providers
@@ -43,10 +41,6 @@ class OnnxRunners:
 
 
 class OnnxRunner:
-    framework = "numpy"
-    resizes = False
-    ordered = True
-
     def __init__(self, source: Path | tuple[bytes, ...], options: RunnerOptions) -> None:
         if not isinstance(source, Path) and len(source) != 1:
             raise ModelError("An ONNX model is one bytes object. For one with external data, give its path.")
@@ -95,14 +89,10 @@ class OnnxRunner:
         twin._scratch = None
         return twin
 
-    def compile(self, options: Mapping[str, Any]) -> Compiled:
-        raise UnsupportedError("ONNX Runtime has only its one way of running. Leave mode= out, and see optimization=.")
-
     def close(self) -> None:
         if self._scratch is not None and self._options.profile is not None:
             with self._scratch:
                 shutil.move(self._session.end_profiling(), self._options.profile)
-        del self._session
 
     def _settings(self, own: dict[str, Any]) -> Any:
         settings, options = ort.SessionOptions(), self._options

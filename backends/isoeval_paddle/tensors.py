@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -72,10 +71,6 @@ class PaddleTensors:
         if tensor.place.is_cpu_place() or 0 in shape:
             return self.from_host(np.array(self.to_host(tensor), order="C"))
         return tensor.detach()._copy_to(tensor.place, True) if name in _WITHOUT_KERNELS else tensor.detach().clone()
-
-    def nbytes(self, tensor: Any) -> int:
-        name, shape = self.describe(tensor)
-        return math.prod(shape) * np.dtype(_CARRIERS.get(name, name)).itemsize
 
     def strides(self, tensor: Any) -> tuple[int, ...]:
         return tuple(tensor.strides)

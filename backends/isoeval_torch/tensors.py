@@ -63,10 +63,6 @@ class TorchTensors:
         _checked_dtype(tensor)
         return tensor.detach().clone()
 
-    def nbytes(self, tensor: torch.Tensor) -> int:
-        _checked_dtype(tensor)
-        return tensor.numel() * tensor.element_size()
-
     def strides(self, tensor: torch.Tensor) -> tuple[int, ...]:
         return tensor.stride()
 

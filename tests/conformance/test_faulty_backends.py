@@ -22,7 +22,7 @@ FAULTS = {
     "numpy:tensors:HashesTheStartOnly": ["HASH-005"],
     "numpy:tensors:RemembersHashes": ["HASH-006"],
     "numpy:tensors:CloneAliases": ["TENSOR-010"],
-    "numpy:tensors:CountsTheWholeBuffer": ["TENSOR-003"],
+    "numpy:tensors:DescribesTheWholeBuffer": ["TENSOR-003"],
     "numpy:tensors:ScalarsBecomeVectors": ["TENSOR-001[float32]"],
     "numpy:tensors:TakesAnUndeclaredDtype": ["TENSOR-001[complex64]"],
     "numpy:tensors:TakesListsForTensors": ["TENSOR-002"],

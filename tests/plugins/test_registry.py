@@ -34,7 +34,7 @@ def test_a_plugin_that_fails_on_import_harms_no_other(tmp_path, fault):
         infos = {info.name: info for info in isoeval.list_backends()}
         assert not infos["middle"].available and "boom" in infos["middle"].reason
         for name in ("first", "third"):
-            assert infos[name].available and isoeval.get_backend(name).tensors.nbytes(np.zeros(2)) == 16
+            assert infos[name].available and isoeval.get_backend(name).tensors.describe(np.zeros(2)).shape == (2,)
         try:
             isoeval.get_backend("middle")
         except isoeval.BackendError as error:
@@ -82,7 +82,7 @@ def test_a_duplicate_name_names_both_distributions(tmp_path):
 def test_a_capability_with_a_method_missing_is_refused(tmp_path):
     add_plugin(tmp_path, "thin", plugin(name="thin", capabilities={"devices": "builtins:object"}))
     error = run_python("import isoeval; isoeval.get_backend('thin').devices", path=tmp_path, check=False).stderr
-    assert "lacks available, device_of" in error
+    assert "lacks available" in error
 
 
 def test_an_unknown_name_lists_the_known_ones():

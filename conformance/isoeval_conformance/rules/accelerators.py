@@ -82,7 +82,7 @@ def clocks_and_memory(subject: Subject) -> None:
     seconds = transfers.seconds_between(first, transfers.mark(device))
     expect(0.02 < seconds < 20, f"{seconds} between two marks", "about 0.05")
     for found in (transfers.peak_memory(device, False), transfers.free_memory(device)):
-        expect(found is None or found >= subject.tensors.nbytes(tensor), str(found), "None, or at least 4 MiB")
+        expect(found is None or found >= subject.kit.values(tensor).nbytes, str(found), "None, or at least 4 MiB")
 
 
 @rule("REDUCE-001", "reductions", "transfers", "tensors", call="reductions.best_classes(), reductions.classes_ahead()")

@@ -201,7 +201,8 @@ def inputs_and_outputs_keep_their_order(subject: Subject) -> None:
     z, a = np.random.default_rng(0).normal(size=(2, 5, 3)).astype("float32")
     subject.given("the kit's files with two inputs")
     for kind, path in subject.kit.two_input_files(subject.folder()).items():
-        model, is_ordered = _load(subject, path), subject.backend.runners.load(path, RunnerOptions()).ordered
+        model = _load(subject, path)
+        is_ordered = getattr(subject.backend.runners.load(path, RunnerOptions()), "ordered", True)
         for way, result in {"name": model(a=a, z=z), **({"position": model(z, a)} if is_ordered else {})}.items():
             subject.given(f"{kind}: z - a and 2 * z + a, with the inputs by {way}")
             outputs = list(named_leaves(result).values())

@@ -23,7 +23,6 @@ def _readers(subject: Subject) -> dict[str, Callable[[Any], Any]]:
         "describe": tensors.describe,
         "to_host": tensors.to_host,
         "clone": tensors.clone,
-        "nbytes": tensors.nbytes,
         "hash_into": lambda tensor: tensors.hash_into(tensor, lambda chunk: None),
     }
 
@@ -68,12 +67,11 @@ def recognises_its_own(subject: Subject) -> None:
         expect_equal(subject.tensors.is_tensor(other), False)
 
 
-@rule("TENSOR-003", "tensors", call="tensors.describe(x), tensors.nbytes(x)")
+@rule("TENSOR-003", "tensors", call="tensors.describe(x)")
 def describes_truly(subject: Subject) -> None:
-    """describe gives the true dtype and shape, and nbytes the size of the tensor's own elements."""
+    """describe gives the true dtype and shape."""
     for tensor, array in subject.all_tensors():
         expect_equal(tuple(subject.tensors.describe(tensor)), (array.dtype.name, array.shape))
-        expect_equal({"nbytes": subject.tensors.nbytes(tensor)}, {"nbytes": array.nbytes})
 
 
 @rule("TENSOR-004", "tensors", call="tensors.to_host(x)")

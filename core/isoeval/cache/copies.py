@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from isoeval.base.errors import DataError
+from isoeval.base.host import host_dtype
 from isoeval.base.trees import MAX_DEPTH, Structure, flatten, kind_of, rebuild
 from isoeval.tensors.leaves import is_listlike_array, tensor_backend
 
@@ -58,7 +60,8 @@ def _with_own_state(node: Structure, depth: int) -> Structure:
 
 def _size_of_leaf(leaf: Any) -> int:
     if backend := tensor_backend(leaf):
-        return backend.tensors.nbytes(leaf)
+        dtype, shape = backend.tensors.describe(leaf)
+        return math.prod(shape) * host_dtype(dtype).itemsize
     if isinstance(leaf, np.ndarray):
         return sum(map(_size_of_leaf, leaf.flat)) if leaf.dtype.hasobject else leaf.nbytes
     return 8 + len(leaf) if isinstance(leaf, (str, bytes)) else 32

@@ -23,7 +23,7 @@ from isoeval.models.files import Source, fingerprint_of
 from isoeval.models.fixed_batch import in_fixed_batches
 from isoeval.models.live import choose, lone_or_all
 from isoeval.models.lockstep import Lockstep
-from isoeval.plugin_api import Compiled, OnOperation, Pretrained, Reproducer, RunnerOptions, Stepper, TensorSpec
+from isoeval.plugin_api import Compiled, OnOperation, Pretrained, Reproducer, Runner, RunnerOptions, Stepper, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import get_backend
 from isoeval.tensors.axes import BatchAxes
@@ -60,7 +60,7 @@ class FileCallee:
         self._lock = threading.Lock()
         runners = backend.runners
         with self._blaming("could not load", " Check that the file is whole, and is for this engine."):
-            self._runner = runners.load(source, options)
+            self._runner: Runner = backend.completed(runners.load(source, options), Runner, "runner")
         self._framework = get_backend(self._runner.framework)
         self._origin = {"file": fingerprint_of(source, self._runner.files), "optimization": options.optimization}
         self.inputs = tuple(self._runner.inputs)
@@ -83,8 +83,7 @@ class FileCallee:
         length = spec.shape[axes.axis_of(spec.shape, None, spec.name)] if spec and spec.shape else None
         if isinstance(length, int):
             return range(length, length + 1) if length > 0 else None
-        bounds: Mapping[str | None, range] = getattr(self._runner, "bounds", {})
-        return bounds.get(length)
+        return self._runner.bounds.get(length)
 
     def smallest_batch(self, axes: BatchAxes) -> int | None:
         """Return the least number of samples that the file takes, if it declares that their number may vary."""
@@ -97,8 +96,7 @@ class FileCallee:
         """Return about half a length, if an input's axis is dynamic and not derived from another, else the length."""
         if isinstance(axis, int) or (axis is not None and re.search(r"[*+/(]| - ", axis)):
             return length
-        bounds: Mapping[str | None, range] = getattr(self._runner, "bounds", {})
-        return min(max(length // 2, bounds.get(axis, range(2, 3))[0]), length)
+        return min(max(length // 2, self._runner.bounds.get(axis, range(2, 3))[0]), length)
 
     def table_input(self, dtype: str) -> TensorSpec:
         spec = self.inputs[0]
@@ -195,7 +193,8 @@ class FileCallee:
         return Compiled(function, compiled.counts, compiled.seconds)
 
     def numerics(self) -> dict[str, Any]:
-        return {"numeric_state": {}}
+        stated = {"weight_dtypes": self._runner.weight_dtype, "compute_dtypes": self._runner.compute_dtype}
+        return {"numeric_state": {}, **{key: [dtype] for key, dtype in stated.items() if dtype}}
 
     def provenance(self) -> dict[str, Any]:
         return {**self.numerics(), "weights": None, **self._origin}
@@ -203,7 +202,8 @@ class FileCallee:
     def clone(self) -> FileCallee:
         twin = copy.copy(self)
         with self._lock, self._blaming("could not clone"):
-            twin._runner, twin._lock, twin.casts = self._runner.clone(), threading.Lock(), Casts()
+            twin._runner = self.backend.completed(self._runner.clone(), Runner, "runner")
+        twin._lock, twin.casts = threading.Lock(), Casts()
         return twin
 
     def close(self) -> None:

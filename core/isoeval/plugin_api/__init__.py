@@ -21,7 +21,6 @@ from isoeval.base.errors import (
 from isoeval.base.host import (
     CARRIERS,
     DTYPES,
-    NUMPY_DTYPES,
     Array,
     Update,
     chunks_of,
@@ -65,7 +64,7 @@ from isoeval.plugin_api.layers import (
 from isoeval.plugin_api.loaders import LoaderParts, Loaders, StreamParts
 from isoeval.plugin_api.metrics import MetricCopy, Metrics
 from isoeval.plugin_api.modules import Compiled, Modules
-from isoeval.plugin_api.operations import OnOperation, Operation, Operations, Stepper
+from isoeval.plugin_api.operations import OnOperation, Operation, Operations, Step, Stepper, step_through
 from isoeval.plugin_api.precision import Precision
 from isoeval.plugin_api.reproducers import Reproducer
 from isoeval.plugin_api.runners import Runner, RunnerOptions, Runners, TensorSpec, checked_options
@@ -77,7 +76,6 @@ from isoeval.plugin_api.traces import Trace
 __all__ = [
     "CARRIERS",
     "DTYPES",
-    "NUMPY_DTYPES",
     "PLUGIN_API_VERSION",
     "Around",
     "Array",
@@ -127,6 +125,7 @@ __all__ = [
     "Runners",
     "Server",
     "Sharding",
+    "Step",
     "Stepper",
     "StoredWeight",
     "StreamParts",
@@ -155,6 +154,7 @@ __all__ = [
     "rearranged",
     "sample_positions",
     "signature_of",
+    "step_through",
     "watching_calls",
     "with_projections",
 ]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from isoeval.base.errors import UnsupportedError
+from isoeval.base.errors import ModelError, UnsupportedError
+from isoeval.base.text import first_line
 from isoeval.plugin_api.defaults import optional
 from isoeval.plugin_api.reproducers import Reproducer
 
@@ -38,6 +39,34 @@ class Operation:
 
 OnOperation = Callable[[Operation, Sequence[Any], Sequence[Any]], Sequence[Any]]
 Stepper = Callable[[Mapping[str, Any], OnOperation], Mapping[str, Any]]
+
+
+class Step(NamedTuple):
+    """A node of a model file. ``run`` takes the values whose keys are in ``reads``, and returns those of ``makes``."""
+
+    operation: Operation
+    reads: Sequence[Hashable]
+    makes: Sequence[Hashable]
+    run: Callable[[Sequence[Any]], Sequence[Any]]
+
+
+def step_through(
+    steps: Sequence[Step], inputs: Mapping[Any, Any], outputs: Mapping[str, Hashable], on_operation: OnOperation
+) -> dict[str, Any]:
+    """Run a file's nodes in order for a ``Stepper``, on the inputs by key. Return the named keys' values."""
+    values, kept = dict(inputs), set(outputs.values())
+    last_reader = {key: place for place, step in enumerate(steps) for key in step.reads}
+    for place, (operation, reads, makes, run) in enumerate(steps):
+        read = [values[key] for key in reads]
+        try:
+            made = run(read)
+        except Exception as cause:
+            raise ModelError(f"The node {operation.node!r} ({operation.name}) fails: {first_line(cause)}") from cause
+        values.update(zip(makes, on_operation(operation, read, made), strict=True))
+        for key in {*reads, *makes} - kept:
+            if last_reader.get(key, place) == place:
+                del values[key]
+    return {name: values[key] for name, key in outputs.items()}
 
 
 class Operations(Protocol):

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from isoeval.base.errors import ModelError
+from isoeval.base.errors import ModelError, UnsupportedError
 from isoeval.base.text import quoted
+from isoeval.plugin_api.defaults import optional
 from isoeval.plugin_api.modules import Compiled
 
 
@@ -56,16 +57,15 @@ class RunnerOptions:
     save_optimized: Path | None = None
     engine: Mapping[str, Any] = field(default_factory=dict)
 
+    def refuse(self, engine: str, *names: str) -> None:
+        """Raise ``ModelError`` if one of the named options is set."""
+        if given := [name for name in names if getattr(self, name) != getattr(RunnerOptions(), name)]:
+            shown = "options" if given[0] == "engine" else given[0]
+            raise ModelError(f"{engine} has no {shown}= for a file. Leave it out.")
+
 
 class Runner(Protocol):
-    """A model file loaded in its engine. One thread uses it at a time, but not always the same thread.
-
-    It may also have ``bounds``: a dict from the name of a dynamic axis to the ``range`` of lengths that it takes.
-    """
-
-    @property
-    def framework(self) -> str:
-        """The backend whose tensors it takes: its own, on its device, or ``"numpy"``."""
+    """A model file loaded in its engine. One thread uses it at a time, but not always the same thread."""
 
     @property
     def inputs(self) -> Sequence[TensorSpec]:
@@ -79,25 +79,57 @@ class Runner(Protocol):
     def files(self) -> Sequence[Path]:
         """The files that it was loaded from, including weight files."""
 
-    @property
-    def resizes(self) -> bool:
-        """Whether the engine may accept other axis lengths than ``inputs`` declares, which are then only examples."""
-
-    @property
-    def ordered(self) -> bool:
-        """Whether ``inputs`` is in export order. If not, multiple inputs can only be passed by name."""
-
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None) -> Mapping[str, Any]:
-        """Return at least the requested outputs (all for None), by name. Later runs must not overwrite them."""
+        """Return at least the requested outputs (all for None), by name. No run may affect another, or its results."""
 
     def clone(self) -> Runner:
         """Return a runner for another thread, which shares the weights where it can, and outlives this one."""
 
-    def compile(self, options: Mapping[str, Any]) -> Compiled:
-        """Return ``run``, compiled, or raise ``UnsupportedError``."""
+    @property
+    @optional
+    def framework(self) -> str:
+        """The backend whose tensors it takes: its own, on its device, or by default ``"numpy"``."""
+        return "numpy"
 
+    @property
+    @optional
+    def resizes(self) -> bool:
+        """Whether the engine may accept other batch sizes than ``inputs`` declares. By default False."""
+        return False
+
+    @property
+    @optional
+    def ordered(self) -> bool:
+        """Whether ``inputs`` is in export order, as by default. If not, multiple inputs can only be passed by name."""
+        return True
+
+    @property
+    @optional
+    def bounds(self) -> Mapping[Any, range]:
+        """The lengths that a dynamic axis takes, by its name. By default any."""
+        return {}
+
+    @property
+    @optional
+    def weight_dtype(self) -> str | None:
+        """The float of 16 bits that its weights were compressed to, while it computes in more. By default None."""
+        return None
+
+    @property
+    @optional
+    def compute_dtype(self) -> str | None:
+        """The float of 16 bits that the engine is set to compute in, whatever the file says. By default None."""
+        return None
+
+    @optional
+    def compile(self, options: Mapping[str, Any]) -> Compiled:
+        """Return ``run``, compiled. By default this raises ``UnsupportedError``."""
+        raise UnsupportedError("This engine has only its one way of running. Leave mode= out, and see optimization=.")
+
+    @optional
     def close(self) -> None:
-        """Finish the profile and free the engine."""
+        """Finish the profile. The runner is dropped afterwards, so by default there is nothing to do."""
+        return
 
 
 class Runners(Protocol):

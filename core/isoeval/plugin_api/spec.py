@@ -24,7 +24,7 @@ class BackendSpec:
     Attributes:
         name: What users pass as ``backend=``. It is also the name of the entry point.
         api_version: The plugin API version that the backend was written for, as a literal number.
-        requires: The top-level modules that must be installed.
+        requires: The top-level modules that must be installed. Of a namespace package, a module within it.
         install: The command that installs them.
         owns: The top-level modules whose types (tensors, modules, loaders) belong to this backend.
         capabilities: For each capability, ``"module:Class"``. The class is imported, and called without

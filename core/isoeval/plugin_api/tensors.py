@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, Protocol
 
-from isoeval.base.host import Array, Update
+from isoeval.base.errors import UnsupportedError
+from isoeval.base.host import Array, Update, chunks_of, feed_array, host_dtype
+from isoeval.plugin_api.defaults import optional
 
 
 class TensorInfo(NamedTuple):
@@ -40,27 +43,41 @@ class Tensors(Protocol):
     def clone(self, tensor: Any) -> Any:
         """Return a copy on the same device that shares no memory and needs no gradient."""
 
-    def nbytes(self, tensor: Any) -> int:
-        """Return the size in bytes of the tensor's elements, not of the buffer that it is a view of."""
-
+    @optional
     def strides(self, tensor: Any) -> tuple[int, ...]:
-        """Return the step in memory along each axis, in elements."""
+        """Return the step in memory along each axis, in elements. By default those of C order."""
+        shape = self.describe(tensor).shape
+        return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
+    @optional
     def hash_into(self, tensor: Any, update: Update) -> None:
-        """Pass the canonical bytes (see ``feed_array``) to ``update``, from a device in bounded chunks."""
+        """Pass the canonical bytes (see ``feed_array``) to ``update``. By default ``to_host`` gives them, in chunks."""
+        for chunk in chunks_of(tensor, host_dtype(self.describe(tensor).dtype).itemsize):
+            feed_array(self.to_host(chunk), update)
 
 
 class Devices(Protocol):
-    """The ``devices`` capability. A device is written ``cpu`` or ``kind:number``, such as ``cuda:1``."""
+    """The ``devices`` capability. A device is written ``cpu`` or ``kind:number``, such as ``cuda:1``.
+
+    The defaults suit an engine that takes host arrays, and transfers them itself.
+    """
 
     def available(self) -> list[str]:
         """Return the available devices, ``cpu`` first."""
 
+    @optional
     def device_of(self, tensor: Any) -> str:
-        """Return the device that holds a tensor."""
+        """Return the device that holds a tensor. By default ``cpu``."""
+        return "cpu"
 
+    @optional
     def move(self, tensor: Any, device: str) -> Any:
         """Return the tensor on one of the available devices. The given tensor stays where it is."""
+        if device != "cpu":
+            raise UnsupportedError(f"This backend cannot move a tensor to {device}. Leave device= out.")
+        return tensor
 
+    @optional
     def synchronize(self, device: str) -> None:
-        """Wait for the work that is queued on a device."""
+        """Wait for the work that is queued on a device. By default none is."""
+        return

@@ -128,15 +128,15 @@ class Backend:
             raise BackendError(
                 f"The {self.name} backend failed to load its {capability!r} ({summary_of(cause)}).{fix}"
             ) from cause
-        return self._completed(loaded, capability)
+        return self.completed(loaded, CAPABILITIES[capability], repr(capability))
 
-    def _completed(self, loaded: Any, capability: str) -> Any:
-        protocol = CAPABILITIES[capability]
+    def completed(self, loaded: Any, protocol: type, title: str) -> Any:
+        """Return one of its objects with the protocol's defaults, or raise if it lacks a member that has none."""
         members = {name: member for name, member in vars(protocol).items() if not name.startswith("_")}
         absent = [name for name in members if not hasattr(loaded, name)]
         if missing := [name for name in absent if not is_optional(members[name])]:
             raise BackendError(
-                f"The {capability!r} of the {self.name} backend lacks {', '.join(missing)}. "
+                f"The {title} of the {self.name} backend lacks {', '.join(missing)}. "
                 f"See isoeval.plugin_api.{protocol.__name__}."
             )
         defaults = {name: members[name] for name in absent}

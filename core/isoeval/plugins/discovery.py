@@ -123,8 +123,8 @@ def _problem_with(spec: object, name: str) -> str | None:
         )
     if spec.name != name:
         return f"calls its backend {spec.name!r}. Give the entry point and the BackendSpec the same name"
-    for modules in (spec.requires, spec.owns):
-        if isinstance(modules, str) or not all(module.isidentifier() for module in modules):
+    for modules, pattern in ((spec.requires, r"\w+(\.\w+)*"), (spec.owns, r"\w+")):
+        if isinstance(modules, str) or not all(re.fullmatch(pattern, module) for module in modules):
             return f"gives {modules!r} where a tuple of top-level module names belongs"
     if unknown := set(spec.capabilities) - set(CAPABILITIES):
         return f"declares the unknown capabilities {quoted(sorted(unknown))}. There are: {quoted(CAPABILITIES)}"

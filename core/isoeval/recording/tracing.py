@@ -73,7 +73,8 @@ class _Following:
         self._within, self._entering, self._counts = within, entering, dict.fromkeys(within, 0)
         self._has_operations = shows_operations(callee)
         self._parents = {path.rpartition(".")[0] for path in layers if path}
-        self._libraries = {*callee.backend.versions, *callee.backend.tensor_owner.versions}
+        required = *callee.backend.versions, *callee.backend.tensor_owner.versions
+        self._libraries = {name.partition(".")[0] for name in required}
         self._paths: list[str] = []
         self._is_tracing = False
         self._entry: FrameType | None = None

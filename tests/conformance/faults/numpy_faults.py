@@ -48,9 +48,9 @@ class CloneAliases(NumpyTensors):
         return tensor[...]
 
 
-class CountsTheWholeBuffer(NumpyTensors):
-    def nbytes(self, tensor):
-        return (tensor if tensor.base is None else tensor.base).nbytes
+class DescribesTheWholeBuffer(NumpyTensors):
+    def describe(self, tensor):
+        return super().describe(tensor if tensor.base is None else tensor.base)
 
 
 class ScalarsBecomeVectors(NumpyTensors):
