@@ -1,5 +1,6 @@
 """The specification of an isoeval backend, cache, accumulator and writer, in executable form."""
 
+from isoeval_conformance.features import Feature
 from isoeval_conformance.kit import (
     CachingKit,
     CollectivesKit,
@@ -10,7 +11,8 @@ from isoeval_conformance.kit import (
     ModulesKit,
     RunnersKit,
 )
-from isoeval_conformance.results import ConformanceError, Report, Result
+from isoeval_conformance.report import ConformanceError, Report
+from isoeval_conformance.results import Result
 from isoeval_conformance.suites import (
     check_accumulator,
     check_backend,
@@ -23,6 +25,7 @@ __all__ = [
     "CachingKit",
     "CollectivesKit",
     "ConformanceError",
+    "Feature",
     "Kit",
     "LanguageKit",
     "LoadersKit",

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from isoeval.cli.shell import DIFFERENT, as_json, guarded, print_result
+from isoeval_conformance.features import features_text
 from isoeval_conformance.suites import TIMEOUT, check_backend
 
 JSON_VERSION = 1
@@ -40,7 +41,10 @@ def check(
             raise_on_failure=False,
         )
     summary = {"version": JSON_VERSION, "backend": backend, "passed": report.passed, "counts": report.counts}
-    print_result(as_json({**summary, "results": report.results}) if json else report)
+    if json:
+        print_result(as_json({**summary, "results": report.results, "features": report.features}))
+    else:
+        print_result(f"{report}\n\n{features_text(backend, report.features)}" if report.features else report)
     if not report.passed:
         raise typer.Exit(DIFFERENT)
 

@@ -1,12 +1,10 @@
-"""The results of running the rules."""
+"""The result of one rule."""
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
 
-from isoeval import IsoevalError
-from isoeval.base.text import aligned, printable
+from isoeval.base.text import printable
 
 PASSED, FAILED, UNSUPPORTED = "passed", "failed", "unsupported"
 KNOWN_FAILURE, NOW_PASSES = "known failure", "known failure passes"
@@ -50,45 +48,3 @@ class Result:
                 first, *rest = str(getattr(self, label)).split("\n")
                 lines += [f"  {label + ':':<10}{first}", *(" " * 12 + line for line in rest)]
         return "\n".join(map(printable, lines))
-
-
-@dataclass(frozen=True)
-class Report:
-    """The results for one backend or implementation. It is truthy if they are all acceptable."""
-
-    subject: str
-    results: tuple[Result, ...]
-
-    @property
-    def passed(self) -> bool:
-        """Whether no rule failed, and no known failure has started to pass."""
-        return all(result.acceptable for result in self.results)
-
-    @property
-    def counts(self) -> dict[str, int]:
-        """The number of results of each status."""
-        return {PASSED: 0, FAILED: 0, **Counter(result.status for result in self.results)}
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    def __str__(self) -> str:
-        table = aligned([(result.id, result.status, result.reason or result.statement) for result in self.results])
-        return "\n".join([*table, "", _problems_and_counts(self)])
-
-
-class ConformanceError(IsoevalError, AssertionError):
-    """Raised when a rule fails. ``report`` holds every result."""
-
-    def __init__(self, report: Report) -> None:
-        super().__init__(report)
-        self.report = report
-
-    def __str__(self) -> str:
-        return _problems_and_counts(self.report)
-
-
-def _problems_and_counts(report: Report) -> str:
-    counts = ", ".join(f"{count} {status}" for status, count in report.counts.items())
-    problems = [str(result) for result in report.results if not result.acceptable]
-    return "\n\n".join([*problems, f"{printable(report.subject)}: {counts}"])

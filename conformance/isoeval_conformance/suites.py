@@ -15,15 +15,8 @@ from isoeval.base.text import quoted
 from isoeval.ranks.group import checked_timeout
 from isoeval_conformance.isolation import Isolated
 from isoeval_conformance.kit import find_kit
-from isoeval_conformance.results import (
-    FAILED,
-    KNOWN_FAILURE,
-    NOW_PASSES,
-    UNSUPPORTED,
-    ConformanceError,
-    Report,
-    Result,
-)
+from isoeval_conformance.report import ConformanceError, Report
+from isoeval_conformance.results import FAILED, KNOWN_FAILURE, NOW_PASSES, UNSUPPORTED, Result
 from isoeval_conformance.rule import Rule, run_rule
 from isoeval_conformance.rules import all_rules
 from isoeval_conformance.subject import Subject, read_run

@@ -28,6 +28,7 @@ def test_a_failure_shows_rule_input_value_and_expected_value(plant, tmp_path):
         "input:    int8 ()",
         "value:    int8 (1,)",
         "expected: int8 ()",
+        "What the users of numpy get:\n  fingerprint and convert  fails TENSOR-001",
     )
     assert all(part in done.stdout for part in parts), done.stdout
 
@@ -37,6 +38,9 @@ def test_json_shows_an_undeclared_capability_as_unsupported():
     report = json.loads(done.stdout)
     assert (done.returncode, report["passed"]) == (0, True)
     assert [result["status"] for result in report["results"]] == ["passed", "unsupported"]
+    assert report["features"] == {
+        "fingerprint and convert": {"status": "verified", "rules": ["HASH-001"], "reason": None}
+    }
 
 
 @pytest.mark.parametrize(

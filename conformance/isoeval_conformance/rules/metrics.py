@@ -46,4 +46,4 @@ def _library_needed() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise NotApplicable(f"its metric objects come from {error.name}, which is not installed") from None
+        raise NotApplicable(f"its kit takes metric objects from {error.name}, which is not installed") from None
