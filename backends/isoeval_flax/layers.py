@@ -11,8 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, dropout_settings, rearranged
-from isoeval_flax.intercepting import own_class
+from isoeval.plugin_api import Array, Layer, Weight, canonical_settings, dropout_settings, own_class, rearranged
 from isoeval_flax.precision import low_dtype_of, stored_value
 
 _KINDS: dict[str, tuple[type, ...]] = {

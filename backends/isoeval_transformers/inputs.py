@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.plugin_api import DataError, ModelError
-from isoeval_transformers.language import chat_text
+from isoeval.plugin_api import DataError, ModelError, chat_text
 from isoeval_transformers.loading import Checkpoint
 
 WORD_STARTS = "word_starts"

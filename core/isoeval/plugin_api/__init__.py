@@ -38,7 +38,8 @@ from isoeval.plugin_api.caching import Caching
 from isoeval.plugin_api.collectives import Channel, Collectives, Launch
 from isoeval.plugin_api.files import Files
 from isoeval.plugin_api.gradients import Gradients
-from isoeval.plugin_api.intercepting import Around, intercept_method
+from isoeval.plugin_api.hub import HubTokenizer, chat_text, hub_settings
+from isoeval.plugin_api.intercepting import Around, intercept_call, intercept_method, own_class
 from isoeval.plugin_api.language import (
     Format,
     Generated,
@@ -93,6 +94,7 @@ __all__ = [
     "Generated",
     "Gradients",
     "HostSamples",
+    "HubTokenizer",
     "IsoevalError",
     "LanguageModel",
     "Languages",
@@ -140,6 +142,7 @@ __all__ = [
     "Update",
     "Weight",
     "canonical_settings",
+    "chat_text",
     "checked_options",
     "chunks_of",
     "dropout_settings",
@@ -147,9 +150,12 @@ __all__ = [
     "feed_array",
     "hookimpl",
     "host_dtype",
+    "hub_settings",
+    "intercept_call",
     "intercept_method",
     "is_running",
     "named_leaves",
+    "own_class",
     "parts_of",
     "rearranged",
     "sample_positions",

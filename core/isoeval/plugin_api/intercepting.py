@@ -1,9 +1,10 @@
-"""Wrapping a method of one module instance, for frameworks that look methods up on the instance."""
+"""Wrapping the calls of one module instance: of a method that is looked up on it, or of its class's ``__call__``."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FunctionType, MethodType
@@ -15,6 +16,10 @@ from isoeval.base.stand_ins import NO_ATTRIBUTE, mark, original_of, without_inte
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _IS_REMOVED = "_isoeval_is_removed"
+_NUMBER = "_isoeval_interception"
+
+_numbers = itertools.count()
+_arounds: dict[int, dict[object, Around]] = {}
 
 
 def intercept_method(
@@ -74,6 +79,53 @@ def intercept_method(
         mark(function, attributes.get(key, NO_ATTRIBUTE))
         attributes[key] = MethodType(function, module)
     return remove
+
+
+def intercept_call(module: Any, around: Around, **class_options: Any) -> Callable[[], None]:
+    """Replace the calls of a module that has only ``__call__`` by ``around(call, args, kwargs)``. Return an undo.
+
+    Python looks ``__call__`` up on the class, so the module gets a subclass for a while, which is defined with
+    ``class_options``. Copies that are made meanwhile, as a framework's transforms make them, are intercepted too.
+    """
+    if not callable(module):
+        return lambda: None
+    cls, key = own_class(module), object()
+    if vars(module).get(_NUMBER) not in _arounds:
+        vars(module)[_NUMBER] = next(_numbers)
+        object.__setattr__(module, "__class__", _subclass(cls, **class_options))
+    number = vars(module)[_NUMBER]
+    arounds = _arounds.setdefault(number, {})
+    arounds[key] = around
+
+    def undo() -> None:
+        if arounds.pop(key, None) is not None and not arounds:
+            del _arounds[number], vars(module)[_NUMBER]
+            object.__setattr__(module, "__class__", cls)
+
+    return undo
+
+
+def own_class(module: Any) -> type:
+    """Return a module's class, whether or not ``intercept_call`` has replaced it."""
+    return type(module).__mro__[1] if _NUMBER in vars(module) else type(module)
+
+
+@functools.cache
+def _subclass(cls: Any, **options: Any) -> type:
+    @functools.wraps(cls.__call__)
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call: Any = functools.partial(cls.__call__, self)
+        for around in list(_arounds.get(vars(self).get(_NUMBER, -1), {}).values()):
+            call = functools.partial(_through, around, call)
+        return call(*args, **kwargs)
+
+    members = {"__call__": __call__, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    subclass: type = type(cls)(cls.__name__, (cls,), members, **options)
+    return subclass
+
+
+def _through(around: Around, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return around(call, args, kwargs)
 
 
 def _restore(attributes: dict[str, Any], key: str) -> None:
