@@ -150,6 +150,9 @@ def _with_one_bias(layer: Layer) -> Layer:
     for role, first in layer.weights.items():
         if role.startswith("bias_ih") and (second := weights.pop(role.replace("_ih", "_hh"), None)):
             weights[role] = dataclasses.replace(first, read=(first.read() + second.read()).copy)
+        elif role.startswith("bias_ih") and (new := weights.pop(role.replace("_ih", "_hn"), None)):
+            padded = np.pad(new.read(), (2 * new.shape[0], 0))  # A GRU's new gate comes last.
+            weights[role] = dataclasses.replace(first, read=(first.read() + padded).copy)
     return dataclasses.replace(layer, weights=weights)
 
 

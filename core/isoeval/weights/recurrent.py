@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from isoeval.weights.layouts import fits
 from isoeval.weights.moves import Move, Slot
 from isoeval.weights.units import Option, Unit
 
-_ROLE = re.compile(r"((?:weight|bias)_(?:ih|hh|hr))(.*)")
+_ROLE = re.compile(r"((?:weight|bias)_(?:ih|hh|hn|hr))(.*)")
+_SECOND_BIASES = ("bias_hh", "bias_hn")
 
 # The weights of one layer in one direction, by their roles without the layer's number.
 Cell = dict[str, Slot]
@@ -30,17 +32,39 @@ def as_two_biases(bias: Array) -> tuple[Array, Array]:
     return bias, np.zeros_like(bias)
 
 
+def with_new_gate_apart(of_input: Array, of_state: Array) -> tuple[Array, Array]:
+    """Return a GRU's ``bias_ih`` and ``bias_hn`` for two biases. Only the new gate's parts cannot be added up."""
+    start = len(of_state) // 3 * 2
+    return np.concatenate([of_input[:start] + of_state[:start], of_input[start:]]), of_state[start:]
+
+
+def with_new_gate_joined(of_input: Array, of_new_gate: Array) -> tuple[Array, Array]:
+    """Return a GRU's two biases for its ``bias_ih`` and ``bias_hn``."""
+    return of_input, np.pad(of_new_gate, (2 * len(of_new_gate), 0))
+
+
+# By the role of the second bias in the source and in the target.
+_CONVERSIONS: dict[tuple[str | None, ...], Callable[..., Any]] = {
+    ("bias_hh", None): sum_of_biases,
+    (None, "bias_hh"): as_two_biases,
+    ("bias_hh", "bias_hn"): with_new_gate_apart,
+    ("bias_hn", "bias_hh"): with_new_gate_joined,
+}
+
+
 def with_second_bias(move: Move, sources: Mapping[str, Slot], targets: Mapping[str, Slot]) -> Move:
-    """Return the move of a recurrent layer's first bias, extended to the second if only one side has that."""
-    ours, theirs = (
-        side.get(slots[0].key.replace("bias_ih", "bias_hh")) if _is_first_bias(slots) else None
-        for side, slots in ((sources, move.sources), (targets, move.targets))
-    )
-    if move.function is not None or (ours is None) == (theirs is None):
+    """Return the move of a recurrent layer's first bias, extended to the second if the sides differ in that."""
+    ours, theirs = _second_bias(move.sources, sources), _second_bias(move.targets, targets)
+    function = _CONVERSIONS.get((next(iter(ours), None), next(iter(theirs), None)))
+    if move.function is not None or function is None:
         return move
-    if ours is not None:
-        return Move((*move.sources, ours), move.targets, sum_of_biases)
-    return Move(move.sources, (*move.targets, *filter(None, [theirs])), as_two_biases)
+    return Move((*move.sources, *ours.values()), (*move.targets, *theirs.values()), function)
+
+
+def _second_bias(slots: Sequence[Slot], side: Mapping[str, Slot]) -> dict[str, Slot]:
+    """Return by its role the other bias of a layer, if the slots are its first."""
+    keys = {role: slots[0].key.replace("bias_ih", role) for role in _SECOND_BIASES if _is_first_bias(slots)}
+    return {role: side[key] for role, key in keys.items() if key in side}
 
 
 def recurrent_options(unit: Unit, free: Sequence[Unit]) -> Iterator[Option]:
@@ -73,7 +97,7 @@ def _cells_of(unit: Unit) -> list[Cell]:
 def _moves(source: Cell, target: Cell) -> list[Move]:
     """Return the moves from one cell to another, or none if they do not fit."""
     moves = [Move((source[role],), (slot,)) for role, slot in target.items() if role in source]
-    if not all(map(fits, moves)) or not (source.keys() ^ target.keys()) <= {"bias_hh"}:
+    if not all(map(fits, moves)) or not (source.keys() ^ target.keys()) <= set(_SECOND_BIASES):
         return []
     ours, theirs = ({slot.key: slot for slot in cell.values()} for cell in (source, target))
     return [with_second_bias(move, ours, theirs) for move in moves]
