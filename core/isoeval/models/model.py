@@ -7,12 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from isoeval.base.trees import flatten
 from isoeval.models.callees import Callee
 from isoeval.models.choosing import Decision
 from isoeval.models.loaded import LoadedModel
 from isoeval.plugin_api import TensorSpec
 from isoeval.plugins.backend import Backend
-from isoeval.tensors.leaves import copy_tensors
+from isoeval.tensors.leaves import copy_tensors, tensor_backend
 
 
 class Model:
@@ -55,7 +56,14 @@ class Model:
         """Queue a call on the model's own thread, with a copy of the inputs, and return its future."""
         _ = self._callee
         args, kwargs = copy_tensors((args, kwargs))
-        return self._worker.submit(self, *args, **kwargs)
+        return self._worker.submit(self._for_another_thread, *args, **kwargs)
+
+    def _for_another_thread(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = self(*args, **kwargs)
+        for leaf in flatten(result)[0]:
+            if backend := tensor_backend(leaf):
+                backend.tensors.compute(leaf)
+        return result
 
     def clone(self) -> Model:
         """Return a copy for another thread, sharing the weights where possible. The copy does not profile or dump."""

@@ -50,6 +50,11 @@ class Tensors(Protocol):
         return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
     @optional
+    def compute(self, tensor: Any) -> None:
+        """Compute a lazy tensor, if other threads could not. By default this does nothing."""
+        return
+
+    @optional
     def hash_into(self, tensor: Any, update: Update) -> None:
         """Pass the canonical bytes (see ``feed_array``) to ``update``. By default ``to_host`` gives them, in chunks."""
         for chunk in chunks_of(tensor, host_dtype(self.describe(tensor).dtype).itemsize):
