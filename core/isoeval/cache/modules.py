@@ -79,7 +79,7 @@ def cache_module(
     (4, 1)
     """
     backend = module_backend(module, "caching")
-    if backend is None and (other := module_backend(module)):
+    if (other := backend or module_backend(module)) and "caching" not in other.capabilities:
         raise ModelError(f"The {other.name} backend cannot cache a module. Use memoize on a function that calls it.")
     if backend is None:
         raise ModelError(
