@@ -12,6 +12,7 @@ PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versi
 NEW := .venv-newest
 LLAMA := .venv-llama
 S3 := .venv-s3
+TF := .venv-tensorflow
 # Building llama.cpp takes minutes, so its wheel is kept for other checkouts.
 WHEELS ?= $(HOME)/.cache/isoeval/wheels
 ENGINE := $(shell grep ^llama_cpp_python requirements/pins.txt)
@@ -26,7 +27,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 WITH_LLAMA := PATH="$$PATH:$(CURDIR)/$(LLAMA)/bin"
 
-.PHONY: demo docs install test lint test-browser test-buckets test-conversions test-faults test-flax-keras test-hosts test-install test-kills test-llama test-megengine test-mutants test-newest test-pretrained test-slow test-zoo bench
+.PHONY: demo docs install test lint test-browser test-buckets test-conversions test-engines test-faults test-flax-keras test-hosts test-install test-kills test-llama test-megengine test-mutants test-newest test-pretrained test-slow test-zoo bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/digits/demo.py
@@ -34,7 +35,7 @@ demo: $(VENV)/.demo
 docs: $(VENV)/.test
 	$(BIN)/mkdocs build --strict --quiet
 
-install: $(VENV)/.llama
+install: $(VENV)/.llama $(TF)/.test
 
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist worksteal
@@ -55,8 +56,12 @@ test-conversions: $(VENV)/.llama
 	$(WITH_LLAMA) $(BIN)/python -m tests.language.table
 	$(BIN)/python -m pytest -m faults tests/language
 
+test-engines: $(VENV)/.test $(TF)/.test
+	$(BIN)/python -m pytest -n 2 --dist loadfile tests/engines tests/mlx
+
 test-faults: $(VENV)/.bench
 	$(BIN)/python -m pytest -m faults tests/faults
+	$(BIN)/python -m tests.engines.table
 
 test-flax-keras: $(VENV)/.test
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist worksteal tests/flax_keras
@@ -133,7 +138,13 @@ $(S3)/.test:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(S3)" --channel conda-forge seaweedfs=4.18
 	@touch $@
 
-$(VENV)/.bench: $(VENV)/.llama $(S3)/.test requirements/bench.txt
+# Only to write LiteRT's files. It is apart, since Keras and transformers would import it wherever they find it.
+$(TF)/.test: requirements/tensorflow.txt
+	$(PYTHON) -m venv $(TF)
+	$(TF)/bin/python -m pip install --quiet -r requirements/tensorflow.txt
+	@touch $@
+
+$(VENV)/.bench: $(VENV)/.llama $(S3)/.test $(TF)/.test requirements/bench.txt
 	$(INSTALL) -r requirements/bench.txt
 	@touch $@
 

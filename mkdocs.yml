@@ -1,7 +1,7 @@
 site_name: isoeval
 site_dir: build/site
 theme: readthedocs
-exclude_docs: generate.py
+exclude_docs: "*.py"
 validation:
   omitted_files: warn
   anchors: warn
@@ -20,7 +20,7 @@ plugins:
 nav:
   - index.md
   - Evaluate: [evaluating.md, data.md, hub-models.md, model-files.md, metrics.md, scoring.md, many-ranks.md, sharded.md, buckets.md, resuming.md, own-loop.md, trainers.md, exporting.md, gpu.md, compiling.md]
-  - Check a port: [copying-weights.md, comparing.md, locating.md, language-models.md, recordings.md, training.md, flax-keras.md, faults.md]
+  - Check a port: [copying-weights.md, comparing.md, locating.md, language-models.md, recordings.md, training.md, flax-keras.md, mlx.md, openvino-litert.md, faults.md]
   - Cache: [caching.md]
   - Extend: [backends.md, write-a-backend.md, layers.md, conformance.md, architecture.md, contributing.md]
   - Reference: [command-line.md, api.md, rules.md, fingerprints.md, run-format.md, compatibility.md, benchmarks.md]

@@ -35,10 +35,10 @@ def overhead(folder: Path) -> Iterator[Figure]:
         "ONNX Runtime": (isoeval.load_model(onnx_file), lambda x: session.run(None, {"image": x})[0]),
     }
     for name, (model, bare) in engines.items():
-        yield side_by_side(name, model, bare, images[: IMAGES[name]], folder / "run")
+        yield side_by_side(name, model, bare, images[: IMAGES[name]], folder / "run", 1.02)
 
 
-def side_by_side(name: str, model: Any, bare: Callable[[Any], Any], images: Any, out: Path) -> Figure:
+def side_by_side(name: str, model: Any, bare: Callable[[Any], Any], images: Any, out: Path, goal: float) -> Figure:
     """The engine's speed drifts by more than isoeval adds, so a bare call follows each batch, and is timed apart."""
     ratios, spent, expected = [], [], []
 
@@ -56,7 +56,7 @@ def side_by_side(name: str, model: Any, bare: Callable[[Any], Any], images: Any,
         ratios.append(((time.perf_counter() - start - sum(spent)) * 1000, sum(spent) * 1000))
         isoeval.assert_same(np.concatenate(expected), run)
     ours, theirs = sorted(ratios[1:], key=lambda pair: pair[0] / pair[1])[1]
-    return Figure(f"{name}, {len(images)} images into a folder, vs a bare loop", ours, theirs, at_most=1.02)
+    return Figure(f"{name}, {len(images)} images into a folder, vs a bare loop", ours, theirs, at_most=goal)
 
 
 def per_batch(size: int, metric: str) -> Figure:

@@ -16,6 +16,7 @@ NAMES = (
     "caching",
     "writing",
     "evaluating",
+    "engines",
     "overlapping",
     "tables",
     "intervals",

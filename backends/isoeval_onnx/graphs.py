@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from isoeval.plugin_api import DTYPES, ModelError
-from isoeval_onnx.runners import external_files
+from isoeval_onnx.files import external_files
 
 
 def load(source: Path | tuple[bytes, ...]) -> tuple[Any, dict[str, Any]]:

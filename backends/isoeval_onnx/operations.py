@@ -25,6 +25,7 @@ from isoeval.plugin_api import (
     TensorSpec,
     UnsupportedError,
 )
+from isoeval_onnx.files import module_in
 from isoeval_onnx.graphs import in_order, load, model_of, reads_of, subgraphs_of
 from isoeval_onnx.runners import OnnxRunner
 
@@ -235,10 +236,7 @@ def _operation_of(node: Any) -> Operation:
 
 
 def _module_of(name: str, scopes: str) -> str:
-    """Return a node's module path: from torch's metadata, or from a name such as ``/layer1/layer1.0/conv1/Conv``."""
+    """Return a node's module path: from torch's metadata, or else from its name."""
     with suppress(ValueError, SyntaxError, IndexError, TypeError):
         return str(ast.literal_eval(scopes)[-2])
-    parts = [part for part in name.split("/")[:-1] if part]
-    return ".".join(
-        part for part, after in zip(parts, [*parts[1:], ""], strict=False) if not after.startswith(f"{part}.")
-    )
+    return module_in(name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import mmap
 import os
 import re
 import shutil
@@ -21,6 +20,7 @@ from isoeval.plugin_api import (
     checked_options,
 )
 from isoeval_onnx.devices import providers
+from isoeval_onnx.files import external_files
 from isoeval_onnx.framework import ort
 from isoeval_onnx.values import array_of, is_beyond_numpy, value_of
 
@@ -31,8 +31,6 @@ _LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_EN
 _SETTINGS = [name for name, member in vars(ort.SessionOptions).items() if isinstance(member, property) and member.fset]
 # Each is set by an option of load_model.
 _TAKEN = ("enable_profiling", "profile_file_prefix", "optimized_model_filepath", "graph_optimization_level")
-# A tensor's entry {key: "location", value: ...}, whose length is a varint.
-_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])", re.DOTALL)
 
 
 class OnnxRunners:
@@ -130,16 +128,3 @@ def _spec_of(node: Any) -> TensorSpec:
     return TensorSpec(
         node.name, _DTYPES.get(match[1], match[1].replace("float8", "float8_")), tuple(node.shape) or None, optional
     )
-
-
-def external_files(path: Path) -> list[Path]:
-    """Return the files in a model's folder that hold its external data."""
-    names = set()
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as data:  # FUSE may share none.
-        for match in _LOCATION.finditer(data):
-            length = sum((byte & 127) << 7 * place for place, byte in enumerate(match[1]))
-            names.add(os.fsdecode(data[match.end() : match.end() + length]))
-    found = (path.parent / name for name in sorted(names) if "\0" not in name)
-    # By its name too, since in Hugging Face's cache each file is a link to another folder.
-    ways = (os.path.abspath, os.path.realpath)
-    return [f for f in found if f.is_file() and any(Path(way(f)).is_relative_to(way(path.parent)) for way in ways)]

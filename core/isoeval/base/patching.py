@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,3 +41,15 @@ def watching_calls(
             watchers.remove(on_call)
             if not watchers:
                 setattr(owner, name, _watched.pop(key)[0])
+
+
+@contextmanager
+def default_variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable within the block, unless the user has set it."""
+    is_unset = name not in os.environ
+    os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        if is_unset:
+            del os.environ[name]

@@ -10,6 +10,7 @@ from isoeval.cli.options import (
     SIDE_HELP,
     AllowGaps,
     AtLeast,
+    Backends,
     BatchAxis,
     BatchSize,
     By,
@@ -69,6 +70,7 @@ def compare(
     by: By = None,
     metric: Metrics = None,
     batch_size: BatchSize = None,
+    backend: Backends = None,
     device: Device = None,
     inputs: Inputs = None,
     labels: Labels = None,
@@ -96,7 +98,7 @@ def compare(
 ) -> None:
     """Check whether two runs or models agree."""
     with guarded(debug or context.obj):
-        from isoeval.cli.parsing import parse_fields, parse_generation, parse_limits, parse_tolerances
+        from isoeval.cli.parsing import parse_backends, parse_fields, parse_generation, parse_limits, parse_tolerances
         from isoeval.reports.comparison import report
 
         save, save_markdown, save_junit = (
@@ -120,6 +122,7 @@ def compare(
             check_shapes=not no_check_shapes,
             metrics=metric or (),
             batch_size=batch_size,
+            backend=parse_backends(backend or []),
             device=device,
             allow_gaps=allow_gaps,
             progress=not quiet,

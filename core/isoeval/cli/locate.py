@@ -7,6 +7,7 @@ import typer
 import isoeval
 from isoeval.cli.options import (
     DATA_HELP,
+    Backends,
     BatchAxis,
     Classes,
     Debug,
@@ -37,9 +38,7 @@ from isoeval.reports import summaries
 
 def locate(
     context: typer.Context,
-    reference: Annotated[
-        str, typer.Argument(metavar="REFERENCE", help="file.py:name, an .onnx or .pt2 file, or a recording.")
-    ],
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="file.py:name, a model file, or a recording.")],
     candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="Likewise.")],
     data: Annotated[str | None, option("--data", "DATA", DATA_HELP)] = None,
     backward: Annotated[bool, typer.Option("--backward", help="Compare the gradients too.")] = False,
@@ -53,6 +52,7 @@ def locate(
     extract: Annotated[str | None, option("--extract", "DIR", "Write a reproducer of the first finding.")] = None,
     field: Fields = None,
     ignore: Ignore = None,
+    backend: Backends = None,
     device: Device = None,
     inputs: Inputs = None,
     labels: Labels = None,
@@ -73,7 +73,7 @@ def locate(
 ) -> None:
     """Find the layers and operations at which two models diverge."""
     with guarded(debug or context.obj):
-        from isoeval.cli.parsing import parse_fields, parse_pairs, parse_tolerances
+        from isoeval.cli.parsing import parse_backends, parse_fields, parse_pairs, parse_tolerances
 
         save, largest = page_saver(html), parse_tolerances([tolerance] if tolerance else [])
         result = isoeval.locate(
@@ -91,6 +91,7 @@ def locate(
             extract=extract,
             model_group=model_group,
             batch_size=batch_size,
+            backend=parse_backends(backend or []),
             device=device,
             preprocess=preprocess,
             classes=classes,

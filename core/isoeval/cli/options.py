@@ -68,6 +68,9 @@ Classes = Annotated[
     option("--classes", "NAMES", "The classes in the order of the scores: a,b,c or a file with one on each line."),
 ]
 Limit = Annotated[int | None, option("--limit", "N", "Take only the first N samples.")]
+Backends = Annotated[
+    list[str] | None, option("--backend", "NAME", "The files' engine. Or each side's: onnx,openvino or -,openvino.")
+]
 BatchAxis = Annotated[
     list[str] | None,
     option("--batch-axis", "AXIS", "The axis that counts the samples; or NAME=AXIS, which is repeatable."),

@@ -88,3 +88,9 @@ def parse_limits(texts: Sequence[str], flag: str) -> dict[str, float] | None:
     if len(drops) < len(texts):
         raise DataError(f"{flag} names a metric twice. Give one limit for each.")
     return drops or None
+
+
+def parse_backends(texts: Sequence[str]) -> str | list[str | None] | None:
+    """Return ``--backend`` as one name or as each side's, which are given in turn or with a comma between them."""
+    names = [name.strip() for text in texts for name in text.split(",")]
+    return [None if name in ("", "-") else name for name in names] if len(names) > 1 else next(iter(names), None)

@@ -28,11 +28,12 @@ from isoeval.cli.shell import guarded, print_result
 
 def record(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="file.py:name, or an .onnx or .pt2 file.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="file.py:name, or a model file.")],
     data: Annotated[str, option("--data", "DATA", DATA_HELP)],
     out: Annotated[str, option("--out", "DIR", "A new or empty folder.")],
     weights: Annotated[bool, typer.Option("--weights", help="Store the weights too, for copy_weights.")] = False,
     samples: Annotated[int, typer.Option("--samples", metavar="N", help="The most samples to run.")] = 4,
+    backend: Annotated[str | None, option("--backend", "NAME", "A file's engine.")] = None,
     device: Device = None,
     inputs: Inputs = None,
     labels: Labels = None,
@@ -54,6 +55,7 @@ def record(
             weights=weights,
             samples=samples,
             mask=False if no_mask else mask,
+            backend=backend,
             device=device,
             preprocess=preprocess,
             classes=classes,

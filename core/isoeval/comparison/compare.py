@@ -16,7 +16,7 @@ from isoeval.comparison.gates import Limits
 from isoeval.comparison.live import LiveSides
 from isoeval.comparison.pairing import FieldChoice
 from isoeval.comparison.results import Comparison
-from isoeval.comparison.sides import Side, is_model_source, open_side, title_of
+from isoeval.comparison.sides import Backends, Side, backends_of, is_model_source, open_side, title_of
 from isoeval.comparison.stored import judge_stored
 from isoeval.comparison.verdict import judge
 from isoeval.data.padding import mask_name
@@ -61,6 +61,7 @@ def compare(
     candidate: Any,
     *,
     data: Any = None,
+    backend: Backends = None,
     tolerance: float | str | Tolerance | Mapping[str, float | str | Tolerance] | None = None,
     fields: FieldChoice | None = None,
     equal_nan: bool = False,
@@ -79,6 +80,8 @@ def compare(
         reference: A run, a run folder, an array or dict of arrays, an .npz or .npy file, or a model source.
         candidate: The side to check, in any of the same forms.
         data: The data to evaluate a model source on.
+        backend: The engine of the sides that are files, or the framework whose tensors functions take. Or a pair with
+            each side's or None, such as ``("onnx", "openvino")``.
         tolerance: The maximum scaled error, a dtype name, a ``Tolerance``, or a dict of these by field. The default
             depends on the precision of the two sides.
         fields: The fields to compare; or a dict that maps reference fields to candidate fields, or to None to skip
@@ -116,6 +119,7 @@ def compare(
     limit = None if options.get("limit") is None else whole_number(options["limit"], "limit")
     given = {"reference": reference, "candidate": candidate}
     models = [role for role, side in given.items() if is_model_source(side)]
+    backends = dict(zip(given, backends_of((reference, candidate), backend), strict=True))
     if models and data is None:
         raise DataError(f"The {models[0]} is a model, so it needs data to run on. Give data= or --data.")
     sides = {role: open_side(side, role) for role, side in given.items() if role not in models}
@@ -140,7 +144,7 @@ def compare(
     fields = fields if fields is None or isinstance(fields, (str, Mapping)) else list(fields)
     readings, jobs = readings_of(data, len(models) > 1), {}
     loading = {name: options.pop(name, None) for name in ("device", "generate")}
-    loaded = {role: load_model(given[role], **loading) for role in models}
+    loaded = {role: load_model(given[role], backend=backends[role], **loading) for role in models}
     peers = [loaded_of(model).callee for model in loaded.values()]
     alone, model_group = find_group(False, TIMEOUT), options.pop("model_group", None)
     for role in models:
@@ -157,7 +161,7 @@ def compare(
             dataclasses.replace(job, checks_float32=checks, probes_padding=probes),
             Destination(max_bytes=IN_MEMORY_BYTES),
         )
-        sides[role] = Side(title_of(given[role], role), run)
+        sides[role] = Side(title_of(given[role], role, backends[role]), run)
     only = None if limit is None else sides[(models or ["reference"])[0]].run.index[:limit]
     criteria = Criteria(limits, fields, equal_nan, check_inputs, mask, drops, metrics, only, len(models) == 2, by=by)
     can_rerun = len(models) == 2 or (models and not isinstance(data, Iterator))

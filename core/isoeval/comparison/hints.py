@@ -183,7 +183,9 @@ def _precision(pairs: list[tuple[Array, Array]], error: float) -> Iterator[str]:
 def _was_cast_up(values: Array, dtype: str) -> bool:
     if not is_float(dtype_name(values.dtype)) or values.itemsize < 4:
         return False
-    narrow = host_dtype(dtype)
+    narrow, distinct = host_dtype(dtype), np.unique(values)
+    if 16 <= len(distinct) <= 256 and np.ptp(distinct) < 256 * np.diff(distinct).min():
+        return False  # They are the steps of a quantised output.
     return narrow.itemsize < values.itemsize and np.array_equal(
         values.astype(narrow).astype(values.dtype), values, equal_nan=True
     )

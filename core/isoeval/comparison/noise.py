@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,9 +19,11 @@ from isoeval.comparison.stored import judge_stored
 from isoeval.comparison.verdict import judge
 from isoeval.evaluation.rerunning import Rerun, most_noise, run_together, run_with_rounding
 from isoeval.evaluation.run import Run
+from isoeval.models.compression import compressed_alike, with_rounded_weights
+from isoeval.models.deployed import FileCallee
 from isoeval.models.intercepting import intercepting
 from isoeval.models.live import LiveCallee
-from isoeval.models.precision import FULL, in_float32, in_float64, observed_precision, with_rounding
+from isoeval.models.precision import FULL, compressed_to, in_float32, in_float64, observed_precision, with_rounding
 from isoeval.models.routing import Routes
 
 REFERENCE, CANDIDATE = ROLES
@@ -44,6 +46,10 @@ def judge_models(live: LiveSides, criteria: Criteria, check_float32: bool) -> tu
     """Compare two sides of which some are models. Return the result, and the criteria with the measured limits."""
     modules, precisions = live.modules, {role: side.precision for role, side in live.sides.items()}
     are_checked = check_float32 and len(modules) == 2
+    if check_float32 and REFERENCE in modules and not is_low(precisions[REFERENCE]):
+        with suppress(UnsupportedError):  # Without the capability 'precision', the dtype's default limit holds.
+            if dtype := compressed_to(live.sides[CANDIDATE].run.provenance):
+                return _judge_compressed(live, criteria, dtype)
     if not (are_checked and any(map(is_low, precisions.values()))):
         result = (judge_stored if check_float32 else judge)(live.sides[REFERENCE], live.sides[CANDIDATE], criteria)
         if not _fails_by_degree(result) or REFERENCE not in modules:
@@ -80,6 +86,28 @@ def most_different(live: LiveSides, criteria: Criteria, result: Comparison) -> l
     """Return the samples that differ most, whether or not they fail."""
     strict = dict.fromkeys(result.fields, PRECISIONS["float64"].rounding)
     return worst_samples(_judge(live, dataclasses.replace(criteria, tolerance=None, measured=strict)))
+
+
+def _judge_compressed(live: LiveSides, criteria: Criteria, dtype: str) -> tuple[Comparison, Criteria]:
+    """Compare a module with a file whose weights have 16 bits, within what rounding the module's weights so does.
+
+    If the file's rounding can be repeated exactly, the two are also compared with it, at float32's limit.
+    """
+    module, own = live.modules[REFERENCE], dataclasses.replace(criteria, precision=dtype)
+    samples = {
+        *live.sides[REFERENCE].run.index[: live.few].tolist(),
+        *most_different(live, criteria, _judge(live, criteria)),
+    }
+    reruns = live.reruns(samples)
+    noise = _distance(reruns[REFERENCE], with_rounded_weights(module, dtype), module, None, own)
+    criteria = dataclasses.replace(criteria, measured={name: limit_for(error, dtype) for name, error in noise.items()})
+    file = reruns[CANDIDATE].job.model.callee if CANDIDATE in reruns else None
+    if not isinstance(file, FileCallee) or (alike := compressed_alike(module, file.compressed)) is None:
+        return _judge(live, criteria), criteria
+    sides = live.side(REFERENCE, reruns[REFERENCE].of(alike).run()), live.side(CANDIDATE, reruns[CANDIDATE].run())
+    exact = _judge_in_float32(sides, reruns[REFERENCE], module, criteria)
+    criteria = dataclasses.replace(criteria, is_checked_in_float32=True)
+    return dataclasses.replace(_judge(live, criteria), float32=exact), criteria
 
 
 def _judge_with_float32(
@@ -126,11 +154,7 @@ def _check_in_float32(
     widened = dict(zip(ROLES, in_float32([modules[role] for role in ROLES]), strict=True))
     exact = {role: reruns[role].of(widened[role]).run() for role in ROLES}
     sides = [live.side(role, exact[role]) for role in ROLES]
-    comparison = judge(sides[0], sides[1], strict)
-    if _fails_by_degree(comparison):
-        noise = _float32_noise(reruns[REFERENCE], in_float32([modules[REFERENCE]])[0], modules[REFERENCE], criteria)
-        limits = {name: limit_for(error, FULL) for name, error in noise.items()}
-        comparison = judge(sides[0], sides[1], dataclasses.replace(strict, measured=limits))
+    comparison = _judge_in_float32(sides, reruns[REFERENCE], modules[REFERENCE], criteria)
     for role in ROLES if comparison else ():
         compiled = _compiled_in_float32(reruns[role], modules[role], strict) if is_low(precisions[role]) else None
         comparison = comparison if compiled is None or compiled else compiled
@@ -142,6 +166,16 @@ def _check_in_float32(
     simulated = _simulated_noise(reruns[REFERENCE], [modules[role] for role in ROLES], precisions, criteria)
     costs = {role: max(errors.values(), default=0.0) for role, errors in own.items()}
     return _Float32Check(comparison, _largest(own.get(REFERENCE, {}), simulated), costs)
+
+
+def _judge_in_float32(sides: Sequence[Side], rerun: Rerun, reference: LiveCallee, criteria: Criteria) -> Comparison:
+    """Compare two runs in float32. If they are a little too far apart, the reference's noise may raise the limit."""
+    strict = criteria.in_float32()
+    if not _fails_by_degree(comparison := judge(sides[0], sides[1], strict)):
+        return comparison
+    noise = _float32_noise(rerun, in_float32([reference])[0], reference, criteria)
+    limits = {name: limit_for(error, FULL) for name, error in noise.items()}
+    return judge(sides[0], sides[1], dataclasses.replace(strict, measured=limits))
 
 
 def _compiled_in_float32(rerun: Rerun, module: LiveCallee, criteria: Criteria) -> Comparison | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,7 +22,7 @@ from isoeval.data.array_files import is_array_file, load_arrays
 from isoeval.evaluation.forward import EXTRAS
 from isoeval.evaluation.probes import PADDING
 from isoeval.evaluation.run import Run, open_run, sections_of
-from isoeval.models.files import as_bytes, is_model_path
+from isoeval.models.files import as_bytes, is_model_file, is_model_path
 from isoeval.models.loading import module_within
 from isoeval.models.model import Model
 from isoeval.models.precision import recorded_precision
@@ -30,12 +30,16 @@ from isoeval.store.blocks import BlockShard
 from isoeval.store.manifest import Manifest
 from isoeval.store.sections import Sections
 from isoeval.tensors.batches import to_columns, to_index
+from isoeval.tensors.convert import as_backend
 from isoeval.tensors.leaves import tensor_backend
 
 # These sections hold the data, not what a model made of it.
 DATA_SECTIONS = ("labels", "inputs", "keep")
 
 ROLES = ("reference", "candidate")
+
+# One name, or the reference's and the candidate's.
+Backends = str | Sequence[str | None] | None
 
 _PLAIN = "arrays"
 
@@ -98,8 +102,39 @@ def is_model_source(side: Any) -> bool:
     return callable(module_within(side)) or as_bytes(side) is not None
 
 
-def title_of(side: Any, role: str) -> str:
-    """Return a side's path or source string if it has one, else its role."""
+def backends_of(sides: Sequence[Any], backend: Backends) -> list[str | None]:
+    """Return the backend that is named for each side. One name is for each model, or if an engine's, for each file."""
+    if backend is None:
+        return [None, None]
+    if isinstance(backend, Sequence) and not isinstance(backend, str):
+        if len(backend) != 2:
+            raise DataError(f"backend= takes one name, or the reference's and the candidate's, not {len(backend)}.")
+        for role, side, own in zip(ROLES, sides, backend, strict=True):
+            if own is not None and not is_model_source(side):
+                raise DataError(f"The {role} is no model, so it has no backend. Give None for it, or - in a command.")
+        return [own and as_backend(own).name for own in backend]
+    chosen = as_backend(backend)
+    is_its_own = is_model_source if "tensors" in chosen.capabilities else _is_file
+    names = [chosen.name if is_its_own(side) else None for side in sides]
+    if not any(names):
+        raise DataError(f"Neither side is a model that the {chosen.name} backend could run. Leave the backend out.")
+    if all(map(_is_file, sides)) and _identity(sides[0]) == _identity(sides[1]):
+        raise DataError(f"The file would be compared with itself on {chosen.name}. Name a backend for each side.")
+    return names
+
+
+def _is_file(side: Any) -> bool:
+    return is_model_file(os.fsdecode(side)) if isinstance(side, (str, os.PathLike)) else as_bytes(side) is not None
+
+
+def _identity(file: Any) -> Any:
+    return as_bytes(file) or os.path.realpath(file)
+
+
+def title_of(side: Any, role: str, backend: str | None = None) -> str:
+    """Return a side's path or source string if it has one, else its role; with its backend, if that was named."""
+    if backend is not None:
+        return f"{title_of(side, role)} on {backend}"
     if isinstance(side, (str, os.PathLike)):
         return os.fsdecode(side)
     if isinstance(side, Run) and side.path is not None:

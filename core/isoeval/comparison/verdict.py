@@ -22,7 +22,7 @@ from isoeval.comparison.pairing import Pairing, pair_fields
 from isoeval.comparison.results import Comparison, FieldComparison
 from isoeval.comparison.sides import ROLES, Side
 from isoeval.data import digests
-from isoeval.models.precision import FULL, recorded_precision
+from isoeval.models.precision import FULL, compressed_to, recorded_precision
 
 
 def judge(reference: Side, candidate: Side, criteria: Criteria) -> Comparison:
@@ -88,6 +88,10 @@ def judge(reference: Side, candidate: Side, criteria: Criteria) -> Comparison:
     command = next_command(*provenances) if unexplained else None
     if unexplained and state == "same" and not criteria.one_loader and provenances[0].get("input_stage") == digests.RAW:
         notes.append("the inputs were compared before collating. Check that both sides tokenise or transform alike")
+    for role, dtype in zip(ROLES, map(compressed_to, provenances), strict=True):
+        if dtype is not None:
+            hides = "" if criteria.is_checked_in_float32 else ". A smaller fault shows only with float32 weights"
+            notes.append(f"the {role}'s weights are compressed to {dtype}, which the default limit allows for{hides}")
     assumed = coarsest(*(limits[name].precision for name in fields if limits[name].by_precision))
     if is_low(assumed) and not criteria.is_checked_in_float32:
         notes.append(blind_spot(assumed))

@@ -16,7 +16,7 @@ from isoeval.base.trees import flatten
 from isoeval.comparison.batches import error_of
 from isoeval.comparison.criteria import Criteria
 from isoeval.comparison.pairing import FieldChoice
-from isoeval.comparison.sides import ROLES, title_of
+from isoeval.comparison.sides import ROLES, Backends, backends_of, title_of
 from isoeval.data.classes import Classes
 from isoeval.data.options import DataOptions, Preprocess
 from isoeval.data.padding import mask_name
@@ -48,6 +48,7 @@ def locate(
     candidate_model: Any,
     data: Any = None,
     *,
+    backend: Backends = None,
     pairs: Mapping[Any, Any] | None = None,
     samples: int | Iterable[int] | None = None,
     tolerance: float | str | None = None,
@@ -74,10 +75,11 @@ def locate(
     then run on the reference's input. Neither model is modified.
 
     Args:
-        reference_model: A framework module, an ONNX, ``.pt2`` or GGUF file, a recording's folder, or a source of one.
+        reference_model: A framework module, a model file, a recording's folder, or a source of one.
         candidate_model: The model to check, in any of the same forms and in any framework.
         data: Anything that ``evaluate`` accepts. Not needed with a recording, which includes its inputs. With a
             GGUF file, a text as for ``compare_lm``.
+        backend: As for ``compare``.
         pairs: A map from reference paths to candidate paths, for layers that are not paired automatically. ``*``
             matches one path component, and None skips a layer. A map returned by ``copy_weights`` also works.
         samples: The number of samples to run, or their positions. By default all.
@@ -120,9 +122,11 @@ def locate(
     folder = None if extract is None else open_folder(extract, "extract", sync=False)
     if folder is not None:
         check_empty(folder)
+    sources = reference_model, candidate_model
+    named = list(zip(sources, ROLES, backends_of(sources, backend), strict=True))
     sides: list[Side] = [
-        Recording(source) if is_recording(source) else Running(load_model(source, device=device), role, own_group)
-        for role, source, own_group in zip(ROLES, (reference_model, candidate_model), (None, model_group), strict=True)
+        Recording(own) if is_recording(own) else Running(load_model(own, backend=name, device=device), role, group)
+        for (own, role, name), group in zip(named, (None, model_group), strict=True)
     ]
     are_sharded = [side.module is not None and side.module.lockstep is not None for side in sides]
     is_file = isinstance(sides[0], Running) and sides[0].module is None
@@ -164,7 +168,7 @@ def locate(
         case, found = _search_worst_rows(search, options)
     if backward:
         found = with_gradients(found, search.modules, pairs or {}, case)
-    result = _location(title_of(reference_model, ROLES[0]), title_of(candidate_model, ROLES[1]), search.verdict, found)
+    result = _location(title_of(*named[0]), title_of(*named[1]), search.verdict, found)
     if folder is not None and not result.passed:
         write_reproducer(folder, search, case, found, str(result))
     return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,8 @@ from isoeval.locating.operations import Side, search_graphs
 from isoeval.locating.overflow import overflowing_layer
 from isoeval.locating.sharded import search_sharded
 from isoeval.locating.verdict import Verdict
+from isoeval.models.compression import compressed_alike
+from isoeval.models.deployed import FileCallee
 from isoeval.models.live import LiveCallee
 from isoeval.models.precision import in_float32
 from isoeval.recording.errors import layer_tolerance
@@ -34,8 +37,8 @@ _NOT_EAGER = "it is right when it runs layer by layer, so the fault is in its co
 _NOT_FOUND = "no layer is beyond the tolerance, so the errors add up, or the fault is in what the model returns"
 _OVERFLOW = "float16 ends at 65,504. Keep it in float32, or use bfloat16"
 _NOT_IN_FILE = (
-    "no operation is beyond the tolerance, so the errors add up, or an engine's optimisations change the result, "
-    "which load_model(file, optimization=0) would show"
+    "no operation is beyond the tolerance, so the errors add up, or an engine's optimisations change the result. "
+    "Where it has levels, load_model(file, optimization=0) would show that"
 )
 
 
@@ -76,13 +79,15 @@ class Search(NamedTuple):
         if self.sides[1].module is not None and (lockstep := self.sides[1].module.lockstep) is not None:
             return search_sharded(self.sides, self.names, case, result, lockstep)
         if len(self.modules) < 2:
+            if result.float32 is not None and (alike := self._compressed_alike()) is not None:
+                found = search_graphs((alike, self.sides[1]), alike, _in_float32(case, result.float32))
+                if not found.passed or result.passed:
+                    return found
             least = layer_tolerance(precision) if is_low(precision) else 0.0
             return search_graphs(self.sides, self.source, case.allowing(least))
         note = blind_spot(precision)
         if result.float32 is not None:
-            exact = dataclasses.replace(
-                case, criteria=case.criteria.in_float32(), agree=result.float32.passed, error=error_of(result.float32)
-            )
+            exact = _in_float32(case, result.float32)
             found = LayerSearch(in_float32(self.modules), self.names, exact).findings()
             if found.passed and not result.float32.passed:
                 found = self._miscompiled(found, exact, widened=True) or found
@@ -99,6 +104,15 @@ class Search(NamedTuple):
         least = layer_tolerance(precision) * (1 if result.float32 is None else 2)
         found = self._look_as_run(case.allowing(least))
         return found if found.is_compiled else found.with_note(note)
+
+    def _compressed_alike(self) -> Running | None:
+        """Return the reference with its weights rounded as the candidate's file has them, if that can be done."""
+        module, file = (side.callee if isinstance(side, Running) else None for side in self.sides)
+        if not (isinstance(module, LiveCallee) and isinstance(file, FileCallee) and file.compressed):
+            return None
+        side = copy.copy(self.sides[0])
+        vars(side)["callee"] = alike = compressed_alike(module, file.compressed)
+        return side if alike is not None and isinstance(side, Running) else None
 
     def _look_as_run(self, case: Case) -> Findings:
         search = LayerSearch(self.modules, self.names, case)
@@ -136,6 +150,10 @@ class Search(NamedTuple):
                     cause = f"the {ROLES[side]} overflows {where}: {_OVERFLOW}"
                     return found.with_cause(layer, cause, error=math.inf)
         return None
+
+
+def _in_float32(case: Case, result: Comparison) -> Case:
+    return dataclasses.replace(case, criteria=case.criteria.in_float32(), agree=result.passed, error=error_of(result))
 
 
 def _nearest_pair(found: Findings, side: int, path: str) -> tuple[str, str]:

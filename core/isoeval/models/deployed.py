@@ -66,6 +66,7 @@ class FileCallee:
         self.inputs = tuple(self._runner.inputs)
         stated = {spec.name: spec for spec in self._runner.outputs}
         self.outputs = tuple(choose(stated, chosen).values() if stated else map(TensorSpec, chosen or ()))
+        self.compressed = self._runner.compressed
         self.signature = _signature_of(self.inputs)
 
     def batch_axes(self, given: BatchAxes) -> BatchAxes:
@@ -193,8 +194,9 @@ class FileCallee:
         return Compiled(function, compiled.counts, compiled.seconds)
 
     def numerics(self) -> dict[str, Any]:
-        stated = {"weight_dtypes": self._runner.weight_dtype, "compute_dtypes": self._runner.compute_dtype}
-        return {"numeric_state": {}, **{key: [dtype] for key, dtype in stated.items() if dtype}}
+        stored, computed = min((own.dtype.name for own in self.compressed), default=None), self._runner.compute_dtype
+        stated = {"compressed_to": stored, "compute_dtypes": computed and [computed]}
+        return {"numeric_state": {}, **{key: value for key, value in stated.items() if value}}
 
     def provenance(self) -> dict[str, Any]:
         return {**self.numerics(), "weights": None, **self._origin}
@@ -221,7 +223,7 @@ class FileCallee:
         if source is not None:
             dtype, shape = source.tensors.describe(value)
             self._check_shape(spec, shape)
-            if spec.dtype not in (None, dtype):
+            if spec.dtype not in (None, dtype) and dtype != spec.quantised:
                 value, copy = self._cast_to(spec, source, value, dtype), False
         device = self.device if self._framework is self.backend else None
 

@@ -12,7 +12,7 @@ from isoeval.base.closeness import PRECISIONS, coarsest, is_low, is_rounding_of
 from isoeval.base.errors import IsoevalError, UnsupportedError
 from isoeval.base.host import is_float
 from isoeval.base.trees import flatten, map_leaves
-from isoeval.models.callees import Args, Casts, Kwargs
+from isoeval.models.callees import Args, Callee, Casts, Kwargs
 from isoeval.models.intercepting import Forward, attributes_kept, distinct_layers, intercepting, run_around
 from isoeval.models.live import LiveCallee
 from isoeval.models.weights import weights_of
@@ -32,7 +32,7 @@ def recorded_precision(provenance: Mapping[str, Any]) -> str:
 
     state, device = part(provenance, "numeric_state", dict), part(provenance, "device", str).partition(":")[0]
     found = [*part(provenance, "weight_dtypes", list), *part(provenance, "compute_dtypes", list)]
-    found += part(provenance, "casts", dict).values()
+    found += [*part(provenance, "casts", dict).values(), part(provenance, "compressed_to", str)]
     for key, dtype in part(state, "autocast", dict).items():
         found += [dtype] if key == device or (key not in ("cpu", "cuda") and device != "cpu") else []
     settings = part(state, "float32_precision", list)
@@ -43,8 +43,14 @@ def recorded_precision(provenance: Mapping[str, Any]) -> str:
     return coarsest(FULL, *(_SPELLINGS.get(name, name) for name in map(str, found)))
 
 
-def stated_precision(callee: LiveCallee) -> str:
-    """Return the precision that a run of a module would record."""
+def compressed_to(provenance: Mapping[str, Any]) -> str | None:
+    """Return the dtype of a model file's weights, if nothing else in its run has less precision than float32."""
+    dtype, rest = str(provenance.get("compressed_to")), recorded_precision({**provenance, "compressed_to": None})
+    return dtype if is_low(dtype) and not is_low(rest) else None
+
+
+def stated_precision(callee: Callee) -> str:
+    """Return the precision that a run of a model would record."""
     return recorded_precision({**callee.numerics(), "device": callee.device})
 
 

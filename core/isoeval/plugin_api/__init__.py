@@ -28,7 +28,7 @@ from isoeval.base.host import (
     feed_array,
     host_dtype,
 )
-from isoeval.base.patching import watching_calls
+from isoeval.base.patching import default_variable, watching_calls
 from isoeval.base.processes import is_running
 from isoeval.base.sampling import HostSamples, sample_positions
 from isoeval.base.signatures import signature_of
@@ -145,6 +145,7 @@ __all__ = [
     "chat_text",
     "checked_options",
     "chunks_of",
+    "default_variable",
     "dropout_settings",
     "dtype_name",
     "feed_array",

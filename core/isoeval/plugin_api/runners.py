@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from isoeval.base.errors import ModelError, UnsupportedError
+from isoeval.base.host import Array
 from isoeval.base.text import quoted
 from isoeval.plugin_api.defaults import optional
 from isoeval.plugin_api.modules import Compiled
@@ -22,18 +23,21 @@ class TensorSpec:
         dtype: A dtype's name, ``"str"``, or the engine's own type name for a non-tensor.
         shape: For each axis its length, or for a dynamic one a name or None.
         optional: Whether an input may be left out.
+        quantised: The integer dtype that the runner scales it to or from. An input may also be given as those integers.
     """
 
     name: str
     dtype: str | None = None
     shape: tuple[int | str | None, ...] | None = None
     optional: bool = False
+    quantised: str | None = None
 
     def __str__(self) -> str:
         axes = (
             "" if self.shape is None else f" [{', '.join('*' if axis is None else str(axis) for axis in self.shape)}]"
         )
-        return f"{self.dtype or 'any'}{axes}{', optional' * self.optional}"
+        quantised = f", quantised to {self.quantised}" if self.quantised else ""
+        return f"{self.dtype or 'any'}{axes}{', optional' * self.optional}{quantised}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,9 +115,9 @@ class Runner(Protocol):
 
     @property
     @optional
-    def weight_dtype(self) -> str | None:
-        """The float of 16 bits that its weights were compressed to, while it computes in more. By default None."""
-        return None
+    def compressed(self) -> Sequence[Array]:
+        """The constants that the file stores as floats of 16 bits, unless it is quantised. By default none."""
+        return ()
 
     @property
     @optional

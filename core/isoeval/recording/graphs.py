@@ -65,7 +65,7 @@ class Tracer:
     """
 
     def __init__(self, forced: Mapping[Key, Array], room: float, constants: Container[int] | None) -> None:
-        self.graph = Graph()
+        self.graph, self.sees_only_layers = Graph(), False
         self._forced, self._room, self._constants = forced, room, constants
         self._numbers: dict[int, tuple[Callable[[], Any], int]] = {}
         self._unused: set[int] = set()
@@ -110,7 +110,9 @@ class Tracer:
             return None
         # It is taken to come from all that nothing has read yet.
         sources, self._unused = tuple(sorted(self._unused)), set()
-        operation = dataclasses.replace(reader, name=UNSEEN)
+        operation, last = dataclasses.replace(reader, name=UNSEEN), self.graph.nodes[sources[-1]].operation
+        if self.sees_only_layers and last is not GIVEN:  # Such as the activation that a Keras layer applies.
+            operation = dataclasses.replace(last, name=f"the code after {last.name}")
         return self._remember(tensor, self._add(operation, sources, _floats_of(tensor, math.inf), True))
 
     def _add(

@@ -40,6 +40,7 @@ def record(
     data: Any,
     *,
     out: PathLike,
+    backend: str | None = None,
     weights: bool = False,
     samples: int = SAMPLES,
     inputs: Keys | Mapping[str, Key] | None = None,
@@ -54,9 +55,10 @@ def record(
     """Run a model on one batch and save what ``locate`` needs, for use where the model's framework is not installed.
 
     Args:
-        model: A module, an ONNX or ``.pt2`` file, or a source of one.
+        model: A module, a model file, or a source of one.
         data: Anything that ``evaluate`` accepts.
         out: A new or empty folder.
+        backend: A file's engine.
         weights: Whether to also store a module's weights, so that ``copy_weights`` can read them.
         samples: The maximum batch size. It is reduced if the recorded values would exceed 4 GiB.
         inputs: As for ``evaluate``.
@@ -79,7 +81,7 @@ def record(
     """
     folder, size = open_folder(out, "out", sync=False), whole_number(samples, "samples")
     folders.check_empty(folder)
-    side = Running(load_model(model, device=device), "model")
+    side = Running(load_model(model, backend=backend, device=device), "model")
     if side.callee.lockstep is not None:
         raise ModelError("A sharded model cannot be recorded. Record the unsharded one, and locate against that.")
     if weights and not side.layers:

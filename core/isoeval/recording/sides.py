@@ -14,7 +14,7 @@ from isoeval.models.deployed import FileCallee
 from isoeval.models.intercepting import weights_kept
 from isoeval.models.live import LiveCallee, as_module
 from isoeval.models.model import Model, loaded_of
-from isoeval.models.precision import FULL, stated_precision
+from isoeval.models.precision import stated_precision
 from isoeval.models.spreading import in_lockstep
 from isoeval.plugin_api import Layer
 from isoeval.ranks.group import Group
@@ -61,7 +61,7 @@ class Running:
     @property
     def precision(self) -> str:
         """The precision that the model is known to compute in."""
-        return FULL if self.module is None else stated_precision(self.module)
+        return stated_precision(self.callee)
 
     def result(self, args: Args, kwargs: Kwargs) -> Any:
         """Return the model's output as the user gets it."""

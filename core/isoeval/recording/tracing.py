@@ -72,6 +72,7 @@ class _Following:
         self._backend, self._layers, self._tracer = callee.backend, layers, tracer
         self._within, self._entering, self._counts = within, entering, dict.fromkeys(within, 0)
         self._has_operations = shows_operations(callee)
+        tracer.sees_only_layers = not self._has_operations
         self._parents = {path.rpartition(".")[0] for path in layers if path}
         required = *callee.backend.versions, *callee.backend.tensor_owner.versions
         self._libraries = {name.partition(".")[0] for name in required}

@@ -93,7 +93,8 @@ def precision_rows(result: Comparison) -> list[tuple[str, str]]:
         f"the {role}'s {result.precisions[role]} is {error:.1e} from its float32"
         for role, error in result.rounding_errors.items()
     ]
-    return [*(("" if n else "in float32", line) for n, line in enumerate(lines)), ("rounding", "; ".join(costs))]
+    rows = [("" if place else "in float32", line) for place, line in enumerate(lines)]
+    return [*rows, ("rounding", "; ".join(costs))] if costs else rows
 
 
 def shape_rows(result: Comparison) -> list[tuple[str, str]]:

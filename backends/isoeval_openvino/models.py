@@ -1,0 +1,94 @@
+"""Reading a model, and the names and types of its values."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from isoeval.plugin_api import CARRIERS, Array, ModelError, host_dtype
+from isoeval_onnx.files import external_files
+from isoeval_openvino.framework import core, ov
+from isoeval_openvino.plugin import is_ir
+
+DTYPES = {
+    **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
+    "boolean": "bool",
+    "bf16": "bfloat16",
+    "f8e4m3": "float8_e4m3fn",
+    "f8e5m2": "float8_e5m2",
+    "string": "str",
+}
+# On some CPUs OpenVINO would else choose bfloat16, or quantise the activations, by itself.
+EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
+
+
+def read(source: Path | tuple[bytes, ...]) -> tuple[Any, list[Path]]:
+    """Return the model in an IR or ONNX file, and the files that it was read from."""
+    if not isinstance(source, Path):
+        weights = ov.Tensor(np.frombuffer(b"".join(source[1:]), np.uint8).copy())
+        return core.read_model(source[0], weights) if is_ir(source[0][:256]) else core.read_model(
+            io.BytesIO(source[0])
+        ), []
+    with source.open("rb") as file:
+        if not is_ir(file.read(256)):
+            if source.suffix.lower() != ".onnx":
+                raise ModelError(f"{str(source)!r} is neither OpenVINO's IR nor an .onnx file. Give one of those.")
+            return core.read_model(source), [source, *external_files(source)]
+    if not (weights := source.with_suffix(".bin")).is_file():
+        raise ModelError(f"The weights of {str(source)!r} are missing. Put {weights.name!r} beside it.")
+    return core.read_model(source, weights), [source, weights]
+
+
+def names_of(ports: Sequence[Any], unnamed: str) -> list[str]:
+    """Return one name for each input or output. Converters leave several, or only a number of their own."""
+    names: list[str] = []
+    for place, port in enumerate(ports):
+        label = port.get_node().get_friendly_name().removesuffix("/sink_port_0")
+        free = {name for name in port.get_names() - set(names) if not re.fullmatch(r"Result_\d+", name)}
+        usable = (name for name in free if name == label or not name.isdigit())
+        default = f"{unnamed}_{place}" if len(ports) > 1 else unnamed
+        names.append(min(usable, key=lambda name: (name.isdigit(), name != label, name), default=default))
+    return names
+
+
+def dtype_of(value: Any) -> str:
+    """Return the dtype of a port or a tensor, or else OpenVINO's name for it."""
+    name = str(value.get_element_type().get_type_name())
+    return DTYPES.get(name, name)
+
+
+def is_quantised(nodes: Sequence[Any]) -> bool:
+    """Return whether some nodes round values to a few bits, or scale weights that are stored in a few."""
+    kinds = {node.get_type_name() for node in nodes}
+    stored = (node.get_element_type() for node in nodes if node.get_type_name() == "Constant")
+    is_scaled = "Multiply" in kinds and any(own.bitwidth <= 8 and own != ov.Type.boolean for own in stored)
+    return is_scaled or not kinds.isdisjoint(("FakeQuantize", "FakeConvert"))
+
+
+def infer(request: Any, arrays: Sequence[Array]) -> list[Array]:
+    """Run a request, and return copies of its outputs, whose buffers it uses again."""
+    held = [np.require(array, requirements=["C", "W", "A"]) for array in arrays]  # A request keeps no array alive.
+    for place, array in enumerate(held):
+        request.set_input_tensor(place, _tensor_of(array))
+    request.infer()
+    return [_array_of(tensor) for tensor in request.output_tensors]
+
+
+def _tensor_of(array: Array) -> Any:
+    if array.dtype.hasobject:
+        return ov.Tensor(array.astype(str))
+    if array.dtype.name not in CARRIERS:
+        return ov.Tensor(array, shared_memory=bool(array.ndim and array.size))
+    kind = next(own for own, name in DTYPES.items() if name == array.dtype.name)
+    return ov.Tensor(array.view(CARRIERS[array.dtype.name]), ov.Shape(array.shape), getattr(ov.Type, kind))
+
+
+def _array_of(tensor: Any) -> Array:
+    if (dtype := dtype_of(tensor)) == "str":
+        return np.array(tensor.str_data, object)
+    return np.array(tensor.data).view(host_dtype(dtype))  # It gives bfloat16's bits as float16.

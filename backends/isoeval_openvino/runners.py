@@ -1,0 +1,65 @@
+"""Running IR and ONNX files in OpenVINO, on the CPU."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from isoeval.plugin_api import Array, RunnerOptions, TensorSpec, checked_options, host_dtype
+from isoeval_openvino.framework import core
+from isoeval_openvino.models import DTYPES, EXACT, dtype_of, infer, is_quantised, names_of, read
+
+_HALVES = ("bfloat16", "float16")
+
+
+class OpenVinoRunners:
+    def load(self, source: Path | tuple[bytes, ...], options: RunnerOptions) -> OpenVinoRunner:
+        options.refuse("OpenVINO", "optimization", "keep_on_device", "profile", "save_optimized")
+        return OpenVinoRunner(source, options)
+
+
+class OpenVinoRunner:
+    def __init__(self, source: Path | tuple[bytes, ...], options: RunnerOptions) -> None:
+        properties = core.get_property("CPU", "SUPPORTED_PROPERTIES")
+        known = [name for name, access in properties.items() if access == "RW" and name != "INFERENCE_NUM_THREADS"]
+        own = checked_options(options.engine, known, "OpenVINO")
+        threads = {} if options.threads is None else {"INFERENCE_NUM_THREADS": options.threads}
+        model, self.files = read(source)
+        self.bounds: dict[str, range] = {}
+        self.inputs, self.outputs = self._specs(model.inputs, "input"), self._specs(model.outputs, "output")
+        nodes = model.get_ops()
+        halves = [node for node in nodes if node.get_type_name() == "Constant" and dtype_of(node) in _HALVES]
+        self.compressed = [] if is_quantised(nodes) else [own.data.view(host_dtype(dtype_of(own))) for own in halves]
+        self._is_stateful = bool(model.get_sinks())
+        self._compiled = core.compile_model(
+            model, "CPU", {**(EXACT if EXACT.keys().isdisjoint(own) else {}), **own, **threads}
+        )
+        used = DTYPES.get(self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name())
+        self.compute_dtype = used if used in _HALVES else None
+        self._request = self._compiled.create_infer_request()
+
+    def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None) -> dict[str, Array]:
+        if self._is_stateful:
+            self._request.reset_state()
+        results = infer(self._request, [inputs[spec.name] for spec in self.inputs])
+        return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}
+
+    def clone(self) -> OpenVinoRunner:
+        twin = copy.copy(self)
+        twin._request = self._compiled.create_infer_request()
+        return twin
+
+    def _specs(self, ports: Sequence[Any], unnamed: str) -> list[TensorSpec]:
+        shapes = (port.get_partial_shape() for port in ports)
+        return [
+            TensorSpec(name, dtype_of(port), tuple(map(self._length_of, shape)) if shape.rank.is_static else None)
+            for name, port, shape in zip(names_of(ports, unnamed), ports, shapes, strict=True)
+        ]
+
+    def _length_of(self, axis: Any) -> int | str | None:
+        if axis.is_static or axis.max_length < 0:
+            return axis.get_length() if axis.is_static else None
+        self.bounds[str(axis)] = range(max(axis.min_length, 1), axis.max_length + 1)
+        return str(axis)
