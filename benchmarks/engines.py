@@ -49,7 +49,21 @@ def on_litert(folder: Path) -> Figure:
     return side_by_side("LiteRT, MobileNetV2", model, bare, images, folder / "run", GOAL)
 
 
+def on_mlx(folder: Path) -> Figure:
+    import mlx.core as mx
+    from mlx import nn
+
+    layers = []
+    for before, after in ((3, 32), (32, 64), (64, 128)):
+        layers += [nn.Conv2d(before, after, 3, 2, 1), nn.BatchNorm(after), nn.ReLU()]
+    model = nn.Sequential(*layers, lambda x: x.mean((1, 2)), nn.Linear(128, 10)).eval()
+    images = np.random.default_rng(0).standard_normal((64, 224, 224, 3), "float32")
+    return side_by_side(
+        "MLX, a small CNN", model, lambda x: np.asarray(model(mx.array(x))), images, folder / "run", GOAL
+    )
+
+
 def figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
-        for measure in (on_openvino, on_litert):
+        for measure in (on_openvino, on_litert, on_mlx):
             yield measure(Path(folder))

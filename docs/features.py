@@ -1,4 +1,4 @@
-"""Run the conformance rules on some backends, and rewrite their columns in backends.md: python docs/features.py NAME..."""
+"""Run the rules on some backends, and rewrite their columns in backends.md: python docs/features.py NAME..."""
 
 import re
 import sys

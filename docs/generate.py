@@ -4,25 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from isoeval import get_backend
 from isoeval.plugin_api import DTYPES
-from isoeval.plugins.backend import CAPABILITIES, Backend
-from isoeval.plugins.registry import registered_specs
 from isoeval_conformance.rules import all_rules
 
 DOCS = Path(__file__).parent
-BACKENDS = (
-    "numpy",
-    "torch",
-    "paddle",
-    "onnx",
-    "megengine",
-    "jax",
-    "flax",
-    "keras",
-    "transformers",
-    "llama_cpp",
-    "openai",
-)
+WITH_TENSORS = ("numpy", "torch", "paddle", "jax", "mlx")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -34,20 +21,17 @@ def rules_table() -> str:
     return table(("id", "statement", "needs"), rows)
 
 
-def support_table() -> str:
-    specs = [spec for name in BACKENDS for spec in registered_specs() if spec.name == name]
-    rows = [(name, *("yes" * (name in spec.capabilities) for spec in specs)) for name in CAPABILITIES]
-    known = [Backend(spec).tensors.dtypes if "tensors" in spec.capabilities else () for spec in specs]
+def dtypes_table() -> str:
+    known = [get_backend(name).tensors.dtypes for name in WITH_TENSORS]
     dtypes: dict[tuple[str, ...], list[str]] = {}
     for dtype in DTYPES:
         dtypes.setdefault(tuple("yes" * (dtype in own) for own in known), []).append(dtype)
-    rows += [(", ".join(names), *marks) for marks, names in dtypes.items()]
-    return table(("capability or dtype", *BACKENDS), rows)
+    return table(("dtype", *WITH_TENSORS), [(", ".join(names), *marks) for marks, names in dtypes.items()])
 
 
 def pages() -> dict[Path, str]:
     """Return each page as it should be."""
-    parts = {DOCS / "rules.md": rules_table(), DOCS / "backends.md": support_table()}
+    parts = {DOCS / "rules.md": rules_table(), DOCS / "backends.md": dtypes_table()}
     return {page: filled(page.read_text(encoding="utf-8"), part) for page, part in parts.items()}
 
 

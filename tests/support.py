@@ -1,6 +1,7 @@
 """Helpers that tests in several folders share."""
 
 import os
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -46,6 +47,12 @@ def replace_plugin(folder, name, module, distribution="isoeval"):
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 0\n")
     entries = installed(distribution).read_text("entry_points.txt")
     (info / "entry_points.txt").write_text(entries.replace(f"isoeval_{name}.plugin", module))
+
+
+def assert_documented(report):
+    """Assert that the docs' table of backends has what the conformance rules have just shown."""
+    page = runpy.run_path(str(ROOT / "docs" / "features.py"))
+    assert page["columns"]()[report.subject] == page["column_of"](report), "Run: python docs/features.py NAME"
 
 
 def nn_of(framework):

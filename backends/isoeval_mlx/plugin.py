@@ -11,7 +11,6 @@ from isoeval_mlx.sources import INSTALL, is_name, opens
 
 @hookimpl
 def isoeval_backend() -> BackendSpec:
-    # It is no fallback, so that it comes before transformers, which opens any folder with a config.
     return BackendSpec(
         name="mlx",
         api_version=1,
@@ -27,6 +26,7 @@ def isoeval_backend() -> BackendSpec:
             "language": "isoeval_mlx.language:MlxLanguages",
         },
         opens=opens,
+        fallback=True,
     )
 
 

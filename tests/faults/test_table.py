@@ -66,5 +66,6 @@ def test_the_table():
     ]
     table = ROOT / "build" / "faults.md"
     table.parent.mkdir(exist_ok=True)
-    table.write_text(PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "\n".join(lines) + "\n")
+    before, after = PAGE.read_text().partition(MARK)[0], "".join(PAGE.read_text().partition("\n## OpenVINO")[1:])
+    table.write_text(before + MARK + "\n" + "\n".join(lines) + "\n" + after)
     assert (named, passed) == (len(FAULTS), len(RIGHT))

@@ -1,9 +1,7 @@
 import mlx.core as mx
-import pytest
 
 from isoeval_conformance import check_backend
-
-pytestmark = pytest.mark.engines
+from tests.support import assert_documented
 
 # Beside the rules of the capabilities that it does not declare.
 UNSUPPORTED = {
@@ -23,7 +21,9 @@ UNSUPPORTED = {
 
 def test_every_rule_that_applies_passes():
     mx.enable_compile()
-    results = check_backend("mlx", timeout=120).results
+    report = check_backend("mlx", timeout=120)
+    assert_documented(report)
+    results = report.results
     assert [result for result in results if result.status not in ("passed", "unsupported")] == []
     skipped = [result for result in results if result.status == "unsupported" and "[" not in result.id]
     assert {result.id for result in skipped if not result.reason.endswith("capability")} == UNSUPPORTED

@@ -10,7 +10,6 @@ import isoeval
 from isoeval_mlx.loading import mlx_lm
 from tests.mlx.checkpoints import TEXT, checkpoint, converted, edit_config
 
-pytestmark = pytest.mark.engines
 FOUR_BITS = {"quantize": True, "q_bits": 4, "dtype": "bfloat16"}
 
 

@@ -6,7 +6,6 @@ from mlx import nn
 
 import isoeval
 
-pytestmark = pytest.mark.engines
 tnn = torch.nn
 
 

@@ -8,7 +8,6 @@ from mlx import nn
 
 import isoeval
 
-pytestmark = pytest.mark.engines
 X = np.random.default_rng(0).standard_normal((6, 4), "float32")
 
 

@@ -5,8 +5,6 @@ import isoeval
 from examples.resnet18.models import photos, torch_net
 from tests.mlx.faults import CASES, MODELS, ResNet, bert, ported
 
-pytestmark = pytest.mark.engines
-
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_right_port_has_no_finding(model):
@@ -32,7 +30,6 @@ def test_the_float32_check_tells_a_fault_from_rounding(dtype):
     assert port.pooler.dense.weight.dtype == dtype
 
 
-@pytest.mark.pretrained
 def test_the_pretrained_resnet_agrees_on_photos():
     original, data = torch_net(), {"image": photos()["image"][::16]}
     port = ported(original, ResNet())

@@ -142,9 +142,9 @@ def module_backend(value: object, capability: str = "modules") -> Backend | None
 
 
 def language_backend(source: object) -> Backend | None:
-    """Return the backend that opens a name or an object as a language model, if any does."""
+    """Return the backend that opens a name or an object as a language model, if any does. Names break a tie."""
     specs = [spec for spec in registered_specs() if spec.opens is not None and spec.opens(source)]
-    return get_backend(min(specs, key=lambda spec: spec.fallback).name) if specs else None
+    return get_backend(min(specs, key=lambda spec: (spec.fallback, spec.name)).name) if specs else None
 
 
 @lru_cache(maxsize=1024)
