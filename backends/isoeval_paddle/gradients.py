@@ -11,6 +11,7 @@ import numpy as np
 from isoeval.plugin_api import Array, ModelError, Weight, host_dtype
 from isoeval_paddle.devices import PaddleDevices
 from isoeval_paddle.framework import paddle
+from isoeval_paddle.recurrent import step_by_step
 from isoeval_paddle.tensors import PaddleTensors
 
 _devices, _tensors = PaddleDevices(), PaddleTensors()
@@ -28,25 +29,16 @@ class PaddleGradients:
         weights: Sequence[Weight],
         seeds: Sequence[Any],
     ) -> list[Array | None]:
-        # In evaluation mode, the kernel of a recurrent layer keeps nothing for a backward pass.
-        recurrent = [layer for layer in module.sublayers(True) if isinstance(layer, paddle.nn.layer.rnn.RNNBase)]
-        before = [(layer, layer.could_use_cudnn) for layer in recurrent]
-        try:
-            for layer in recurrent:
-                layer.could_use_cudnn = False
-            with paddle.enable_grad():
-                leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-                results = [p for p in zip(function(module, leaves), seeds, strict=True) if not p[0].stop_gradient]
-                wanted = [*leaves, *(weight.tensor for weight in weights)]
-                trained = list({id(tensor): tensor for tensor in wanted if not tensor.stop_gradient}.values())
-                found = [None] * len(trained)
-                if results and trained:
-                    total = sum((output * seed).sum().astype("float32") for output, seed in results)
-                    found = paddle.grad(total, trained, allow_unused=True)
-                    found = list(map(_through_hooks, trained, found))
-        finally:
-            for layer, value in before:
-                layer.could_use_cudnn = value
+        with paddle.enable_grad(), step_by_step(module):
+            leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+            results = [p for p in zip(function(module, leaves), seeds, strict=True) if not p[0].stop_gradient]
+            wanted = [*leaves, *(weight.tensor for weight in weights)]
+            trained = list({id(tensor): tensor for tensor in wanted if not tensor.stop_gradient}.values())
+            found = [None] * len(trained)
+            if results and trained:
+                total = sum((output * seed).sum().astype("float32") for output, seed in results)
+                found = paddle.grad(total, trained, allow_unused=True)
+                found = list(map(_through_hooks, trained, found))
         arrays = {id(tensor): _on_host(gradient, tensor) for tensor, gradient in zip(trained, found, strict=True)}
         return [arrays.get(id(tensor)) for tensor in wanted]
 
@@ -58,7 +50,8 @@ class PaddleGradients:
             setattr(copies[id(parameter)], _ORIGINAL, parameter)
         if isinstance(optimizer, paddle.optimizer.Optimizer):
             shared = {id(value): value for value in vars(optimizer).values() if type(value).__name__ == "LayerHelper"}
-            memo = {**copies, **shared}
+            # Once it has taken a step, it keeps its learning rate under a program, which cannot be copied either.
+            memo = {**copies, **shared, **{id(program): program for program in optimizer._learning_rate_map}}
             stepper = copy.deepcopy(optimizer, memo)
             if not any(id(own) in copies for own in _parameters_of(optimizer)):
                 raise ModelError("An optimizer has none of its model's parameters. Give the reference's first.")

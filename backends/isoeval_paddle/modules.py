@@ -148,11 +148,12 @@ class PaddleModules(Modules):
         compiled = paddle.jit.to_static(function, **{"full_graph": True, **own})
 
         def counts() -> dict[str, int]:
-            # Only a whole graph keeps its programs.
+            if not own.get("full_graph", True):  # Only a whole graph keeps its programs.
+                return {}
             static = compiled.forward if isinstance(compiled, paddle.nn.Layer) else compiled
             programs = [program.main_program for program in static.program_cache.concrete_programs()]
             operations = sum(len(program.global_block().ops) for program in programs)
-            return {"graphs": len(programs), "operations": operations} if own.get("full_graph", True) else {}
+            return {"graphs": len(programs), "operations": operations}
 
         return Compiled(compiled, counts, seconds=0.5)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.layers import walk
+from isoeval_paddle.recurrent import step_by_step
 
 
 class PaddlePrecision:
@@ -30,6 +31,7 @@ def _computing_in(dtype: str, module: Any, stand_in: Callable[[Any], Any]) -> It
     core = paddle.base.core
     with ExitStack() as stack:
         stack.enter_context(paddle.amp.auto_cast(enable=False))
+        stack.enter_context(step_by_step(module))
         if (default := paddle.get_default_dtype()) != "float64":
             stack.callback(paddle.set_default_dtype, default)
             paddle.set_default_dtype(dtype)
@@ -39,11 +41,9 @@ def _computing_in(dtype: str, module: Any, stand_in: Callable[[Any], Any]) -> It
             switch(False)
         for own in {id(layer): vars(layer) for _, layer in walk("", module)}.values():
             changed = {name: _StandIns(own[name], stand_in) for name in ("_parameters", "_buffers")}
-            # The fused kernel of a recurrent layer has its own list of the weights.
-            for name, value in {**changed, "_dtype": dtype, "could_use_cudnn": False}.items():
-                if name in own:
-                    stack.callback(own.__setitem__, name, own[name])
-                    own[name] = value
+            for name, value in {**changed, "_dtype": dtype}.items():
+                stack.callback(own.__setitem__, name, own[name])
+                own[name] = value
         yield
 
 

@@ -107,8 +107,9 @@ class TorchRunner:
         schema = module.forward.schema
         self.inputs = [TensorSpec(arg.name, optional=arg.has_default_value()) for arg in schema.arguments[1:]]
         returned = schema.returns[0].type
-        parts = returned.elements() if returned.kind() == "TupleType" else [returned]
-        if all(part.kind() == "TensorType" for part in parts) and "NamedTuple" not in str(returned):
+        # A named tuple is of the same kind as a plain one, and does not tell the names that its results will have.
+        parts = returned.elements() if str(returned).startswith("Tuple[") else [returned]
+        if all(part.kind() == "TensorType" for part in parts):
             self.outputs = [TensorSpec(name) for name in named_leaves(tuple(parts))]
         if (self._options.optimization or 0) >= 2:
             module = _jit.freeze(module)
