@@ -2,6 +2,7 @@
 
 import ast
 import copy
+from collections import Counter
 from dataclasses import dataclass
 
 OPPOSITES = {ast.Eq: ast.NotEq, ast.Is: ast.IsNot, ast.In: ast.NotIn, ast.Lt: ast.GtE, ast.Gt: ast.LtE}
@@ -11,19 +12,28 @@ OPPOSITES |= {after: before for before, after in OPPOSITES.items()}
 
 @dataclass(frozen=True)
 class Mutant:
+    """``name`` does not shift when other lines change. ``lines`` are its statement's, or None outside a function."""
+
+    name: str
     line: int
-    change: str
+    lines: range | None
     source: str
 
 
 def mutants_of(source):
     """Yield each mutant of a module. Annotations, docstrings, imports and the texts of errors are left alone."""
-    tree = ast.parse(source)
+    tree, seen = ast.parse(source), Counter()
+    statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
     for node, put in places(tree):
         for other in changes(node):
+            around = [own for own in statements if own.lineno <= node.lineno <= own.end_lineno]
+            functions = [own.name for own in around if isinstance(own, ast.FunctionDef)]
+            name = f"{'.'.join(functions) or 'module'}: {difference(ast.unparse(node), ast.unparse(other))}"
+            seen[name] += 1
+            lines = range(around[-1].lineno, around[-1].end_lineno + 1) if functions else None
             put(other)
-            yield Mutant(node.lineno, difference(ast.unparse(node), ast.unparse(other)), ast.unparse(tree))
-        put(node)
+            yield Mutant(name if seen[name] == 1 else f"{name} ({seen[name]})", node.lineno, lines, ast.unparse(tree))
+            put(node)
 
 
 def places(parent):
