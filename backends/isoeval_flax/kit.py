@@ -74,7 +74,17 @@ class FlaxKit:
             "embedding": nnx.Embed(5, 3, rngs=rngs),
             "prelu": nnx.PReLU(),
             "shared": nnx.Sequential(shared, shared),
+            "dropout": nnx.Dropout(0.25, rngs=rngs),
+            "channel dropout": nnx.Dropout(0.25, broadcast_dims=(1, 2), rngs=rngs),
+            "attention with dropout": nnx.MultiHeadAttention(3, 6, dropout_rate=0.25, rngs=rngs),
         }
+
+    def typed_model(self, weight: Array) -> Any:
+        if weight.dtype == "float64" and not jax.config.jax_enable_x64:
+            return None
+        fc = nnx.Linear(*weight.shape[::-1], use_bias=False, rngs=nnx.Rngs(0))
+        fc.kernel = nnx.Param(jax.numpy.array(weight.T))
+        return nnx.Dict(block=nnx.Dict(fc=fc))
 
 
 def _filled(model: Any, weights: Mapping[str, Array]) -> Any:

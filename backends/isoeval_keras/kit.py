@@ -86,6 +86,8 @@ class KerasKit:
             "layer norm": (nn.LayerNormalization((1, 2), epsilon=1e-3), (2, 3, 4)),
             "embedding": (nn.Embedding(5, 3), (2, 4)),
             "leaky relu": (nn.LeakyReLU(0.25), (2, 4)),
+            "dropout": (nn.Dropout(0.25), (2, 4)),
+            "channel dropout": (nn.Dropout(0.25, noise_shape=(None, 1, 1, None)), image),
         }
         for layer, shape in layers.values():
             layer.build(shape)

@@ -45,6 +45,16 @@ class OnnxKit:
         onnx.save(_model_of(helper.make_graph(nodes, "two", [z, a], [y, b], [factor])), folder / "two.onnx")
         return {"an ONNX file": folder / "two.onnx"}
 
+    def typed_files(self, weights: Mapping[str, Array], folder: Path) -> dict[str, Path]:
+        # ONNX Runtime has no complex numbers, and gives NumPy no bfloat16.
+        paths = {dtype: folder / f"{dtype}.onnx" for dtype in weights if dtype not in ("complex64", "bfloat16")}
+        for dtype, path in paths.items():
+            weight = numpy_helper.from_array(weights[dtype], "weight")
+            x, y = (helper.make_tensor_value_info(name, weight.data_type, (n, 3)) for name, n in (("x", 5), ("y", 7)))
+            node = helper.make_node("Concat", ["weight", "x"], ["y"], axis=0)
+            onnx.save(_model_of(helper.make_graph([node], "typed", [x], [y], [weight])), path)
+        return paths
+
     def threads_used(self, run: Callable[[], Any]) -> int:
         with mock.patch.object(ort, "InferenceSession", wraps=ort.InferenceSession) as sessions:
             run()

@@ -18,7 +18,10 @@ Weights = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class Sample:
-    """A layer. Without ``shapes`` its weights are not checked, and without ``compute`` it is not run."""
+    """A layer. Without ``shapes`` its weights are not checked, and without ``compute`` it is not run.
+
+    A setting of None is one that the layer must not have.
+    """
 
     built_as: str
     kind: str
@@ -27,6 +30,7 @@ class Sample:
     inputs: tuple[tuple[int, ...], ...] = ()
     compute: Callable[..., Any] | None = None
     operation: str | None = None
+    training: Mapping[str, float] | None = None
 
 
 def _grouped_conv(w: Weights, x: Array) -> Any:
@@ -65,6 +69,11 @@ def _lstm(w: Weights, x: Array) -> Any:
         cell = forget * cell + enter * np.tanh(gates[:, 8:12])
         steps.append(hidden := leave * np.tanh(cell) @ w["weight_hr_l0"].T)
     return np.stack(steps, 1)
+
+
+def _dropout(built_as: str, rate: float, shared_axes: int) -> Sample:
+    training = {"dropout": rate, "axes that share a mask": shared_axes, "samples share a mask": False}
+    return Sample(built_as, "other", training=training)
 
 
 _IMAGE, _AFFINE = ((2, 4, 5, 6),), {"weight": (4,), "bias": (4,)}
@@ -203,5 +212,62 @@ CATALOGUE = {
         "other",
         {},
         {"kept": (3,)},
+    ),
+    "conv 1d": Sample(
+        "Conv1d(2, 3, 4, stride=3, padding=1)",
+        "conv",
+        {"kernel size": 4, "stride": 3, "padding": 1},
+        {"weight": (3, 2, 4), "bias": (3,)},
+    ),
+    "transposed conv 3d": Sample(
+        "ConvTranspose3d(2, 3, (1, 2, 3), padding=(0, 1, 2))",
+        "conv_transpose",
+        {"kernel size": (1, 2, 3), "padding": (0, 1, 2), "output padding": 0},
+        {"weight": (2, 3, 1, 2, 3), "bias": (3,)},
+    ),
+    "batch norm": Sample(
+        "BatchNorm3d(4, eps=0.1, momentum=0.25), where the momentum is the weight of the new batch",
+        "batch_norm",
+        {"epsilon": 0.1, "batch statistics": False},
+        {**_AFFINE, "running_mean": (4,), "running_var": (4,)},
+        training={"momentum": 0.25, "running statistics": False},
+    ),
+    "plain embedding": Sample(
+        "Embedding(7, 2)", "embedding", {"max norm": 0, "zeroed padding index": "none"}, {"weight": (7, 2)}
+    ),
+    "deep gru": Sample(
+        "GRU(3, 2, num_layers=2, dropout=0.25)",
+        "recurrent",
+        {},
+        {
+            f"{name}_l{number}": shape
+            for number, width in enumerate((3, 2))
+            for name, shape in {"weight_ih": (6, width), "weight_hh": (6, 2), "bias_ih": (6,), "bias_hh": (6,)}.items()
+        },
+        training={"dropout": 0.25},
+    ),
+    "attention with dropout": Sample(
+        "MultiheadAttention(6, 3, dropout=0.25)", "attention", {"heads": 3}, training={"dropout": 0.25}
+    ),
+    "dropout": _dropout("Dropout(0.25)", 0.25, 0),
+    "alpha dropout": _dropout("AlphaDropout(0.25)", 0.25, 0),
+    "channel dropout": _dropout("Dropout2d(0.25)", 0.25, 2),
+    "channel dropout 3d": _dropout("Dropout3d(0.75)", 0.75, 3),
+    "pool with a divisor": Sample("AvgPool2d(2, divisor_override=3)", "other", {"divisor": 3}),
+    "pool without a divisor": Sample("AvgPool3d((1, 2, 3))", "other", {"kernel size": (1, 2, 3), "divisor": "none"}),
+    "upsample to a size": Sample(
+        "Upsample(size=(4, 6))",
+        "other",
+        {"interpolation": "nearest", "align corners": False, "align mode": 0, "output size": (4, 6)},
+    ),
+    "upsample by factors": Sample("Upsample(scale_factor=(2, 3))", "other", {"scale factor": (2, 3)}),
+    "softplus": Sample("Softplus(2, 15)", "other", {"beta": 2, "threshold": 15}),
+    "soft shrink": Sample("Softshrink(0.25)", "other", {"lambda": 0.25, "threshold": None}),
+    "hard shrink": Sample("Hardshrink(0.75)", "other", {"lambda": 0.75, "threshold": None}),
+    "hard tanh": Sample("Hardtanh(-2, 3)", "other", {"minimum": -2, "maximum": 3}, training={}),
+    "pixel shuffle": Sample("PixelShuffle(2)", "other", {"upscale factor": 2}),
+    "pixel unshuffle": Sample("PixelUnshuffle(3)", "other", {"downscale factor": 3}),
+    "own class": Sample(
+        "a user's module with the attribute stride = 2, which may mean anything", "other", {"stride": None}, {}
     ),
 }

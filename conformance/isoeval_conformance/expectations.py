@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -81,3 +82,12 @@ def expect_refusal(kind: type[Exception], call: Callable[..., Any], /, *args: An
         expect(isinstance(error, kind) and bool(str(error)), summary_of(error), wanted)
         return error
     raise Violation(f"no error, and the result {shown(result)}", wanted)
+
+
+@contextmanager
+def library_needed() -> Iterator[None]:
+    """Make the rule unsupported if the kit imports a library that is not installed."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise NotApplicable(f"its kit needs {error.name}, which is not installed") from None

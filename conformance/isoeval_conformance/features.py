@@ -46,20 +46,26 @@ EVIDENCE = {
     "accumulate, write and memoize": Evidence("tensors", "ACC WRITE CACHE"),
     "choose a device": Evidence("devices", "DEVICE", "MODULE-009"),
     "evaluate a module": Evidence(
-        "modules", "MODULE-010", "MODULE-001 MODULE-002 MODULE-003 MODULE-004 MODULE-008 MODULE-013 MODULE-014"
+        "modules",
+        "MODULE-010",
+        "MODULE-001 MODULE-002 MODULE-003 MODULE-004 MODULE-008 MODULE-013 MODULE-014 MODULE-015",
     ),
     "evaluate a model file": Evidence("runners", "RUN-004", "RUN"),
     "compile a module": Evidence("modules.compile", "MODULE-011"),
     "data loaders": Evidence("loaders", "LOADER"),
     "metric objects": Evidence("metrics", "METRIC"),
     "copy_weights": Evidence(
-        "modules", "MODULE-006", "MODULE-005 MODULE-007 LAYER-001 LAYER-002 LAYER-004 CROSS-003 CROSS-004"
+        "modules", "MODULE-006", "MODULE-005 MODULE-007 LAYER-001 LAYER-002 LAYER-004 LAYER-006 CROSS-003 CROSS-004"
     ),
-    "locate to the layer": Evidence("modules", "MODULE-012", "CALL LAYER OPERATION-005"),
-    "locate to the operation": Evidence("operations.watch", "OPERATION-001", "OPERATION-002 OPERATION-003"),
+    "locate to the layer": Evidence("modules", "MODULE-012", "CALL LAYER OPERATION-005 MODULE-017"),
+    "locate to the operation": Evidence(
+        "operations.watch", "OPERATION-001", "OPERATION-002 OPERATION-003 OPERATION-007 OPERATION-008"
+    ),
     "locate to a file's node": Evidence("operations.stepper", "OPERATION-004"),
-    "locate in the backward pass": Evidence("gradients", "GRADIENT-001", "GRADIENT-002"),
-    "compare_training": Evidence("gradients.trainer", "GRADIENT-003"),
+    "locate in the backward pass": Evidence("gradients", "GRADIENT-001", "GRADIENT-002 GRADIENT-004"),
+    "compare_training": Evidence("gradients.trainer", "GRADIENT-003", "GRADIENT-005"),
+    "extract a layer": Evidence("modules.export", "MODULE-016"),
+    "extract a file's nodes": Evidence("operations.subgraph", "OPERATION-006"),
     "the check in float32": Evidence("precision", "PRECISION-002", "PRECISION"),
     "cache_module": Evidence("caching", "GUARD-001", "GUARD"),
     "compare_lm": Evidence("language", "LANGUAGE"),

@@ -89,3 +89,8 @@ def model_outputs(weights: dict[str, Array], x: Array) -> Array:
 def host_dtypes() -> list[str]:
     """Return the dtypes that NumPy can hold here. An older ml_dtypes lacks some."""
     return [dtype for dtype in DTYPES if dtype not in CARRIERS or hasattr(ml_dtypes, dtype)]
+
+
+def floats_among(dtypes: Sequence[str]) -> list[str]:
+    """Return those of the dtypes that a model's weights may have."""
+    return [dtype for dtype in ("float16", "bfloat16", "float32", "float64") if dtype in dtypes]

@@ -124,8 +124,31 @@ class ModulesKit(Protocol):
         """For ``precision``: return modules that return their input of shape (2, 4), rounded to 16 bits."""
 
     @optional
+    def typed_model(self, weight: Array) -> Any:
+        """Return a module that holds the module ``block``, which holds ``fc``: a linear layer without a bias.
+
+        ``fc`` has this ``[out, in]`` weight, in the array's dtype, a float of 16 to 64 bits. Return None for a dtype
+        that the framework's layers do not hold.
+        """
+
+    @optional
+    def compiled_models(self, make: Callable[[], Any]) -> Mapping[str, Any]:
+        """Return a model from ``make()`` compiled in each way that users do it, with the quickest compiler."""
+
+    @optional
+    def quantised_linear(self, weight: Array) -> Any:
+        """For ``precision``: return a linear layer with this ``[out, in]`` weight, packed in 8 bits."""
+
+    @optional
     def sgd(self, parameters: Sequence[Any]) -> Any:
         """For ``gradients``: return an optimizer that subtracts half of each parameter's gradient."""
+
+    @optional
+    def roundabouts(self) -> Mapping[str, Callable[[Any], Any]]:
+        """For ``operations``: return functions that copy a (2, 4) tensor in unusual ways, such as in place or in parts.
+
+        The values pass through each operation that reads them, in turn, and the tensor stays as it is.
+        """
 
 
 class CachingKit(Protocol):
@@ -157,6 +180,14 @@ class CachingKit(Protocol):
         """Return mutations of a square float32 tensor that the framework tracks, however few values they touch."""
 
     @optional
+    def tensor_moves(self) -> Mapping[str, Callable[[Any], Any]]:
+        """Return ways to give a square float32 tensor other memory or another layout, without writing to its values."""
+
+    @optional
+    def holding_gradient(self, gradient: Array) -> Any:
+        """Return a tensor in which a backward pass has left this gradient."""
+
+    @optional
     def odd_models(self) -> Mapping[str, Callable[[int], Any]]:
         """Return models with unusual state, for inputs of shape (n, 4), as functions of a number that sets it."""
 
@@ -173,6 +204,18 @@ class RunnersKit(Protocol):
 
         The 2 is a trainable weight.
         """
+
+    @optional
+    def typed_files(self, weights: Mapping[str, Array], folder: Path) -> Mapping[str, Path]:
+        """Write a model for each dtype that the format has, and return them by dtype.
+
+        Each holds that dtype's weight, of shape (2, 3). It takes (5, 3) of the dtype, and returns the weight's rows
+        followed by the input's.
+        """
+
+    @optional
+    def bounded_files(self, folder: Path) -> Mapping[str, Path]:
+        """Write a model that doubles a float32 input of shape (n, 3), and states that n is from 3 to 9."""
 
     @optional
     def threads_used(self, run: Callable[[], Any]) -> int:
@@ -226,6 +269,10 @@ class CollectivesKit(Protocol):
         ``data`` only shares its weight. ``tensor`` splits the output, and returns it as a sharded tensor; ``local``
         returns this rank's part as a plain one. ``sum`` splits the input, and returns a sharded sum of the parts.
         """
+
+    @optional
+    def gathering_model(self, weights: Mapping[str, Array]) -> Any:
+        """Return the ``ModulesKit`` model with its weights spread over the ranks; ``conv`` and ``fc`` gather theirs."""
 
 
 class MetricsKit(Protocol):

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 import isoeval
-from isoeval.plugin_api import Array, Launch, Tensors
+from isoeval.plugin_api import Array, Launch, Reproducer, Tensors
+from isoeval.plugins.backend import CAPABILITIES
 from isoeval_conformance import inputs
 from isoeval_conformance.expectations import NotApplicable, expect_bits, expect_equal, shown
 from isoeval_conformance.kit import CheckedKit
@@ -98,6 +99,21 @@ class Subject:
     def require_mutable(self) -> None:
         if not self.kit.mutable:
             raise NotApplicable("its tensors cannot change in place")
+
+    def require_member(self, capability: str, name: str) -> None:
+        """Make the rule unsupported if the backend leaves an optional method to its default."""
+        method = getattr(getattr(self.backend, capability), name)
+        if getattr(method, "__func__", None) is getattr(CAPABILITIES[capability], name):
+            raise NotApplicable(f"it has no {capability}.{name}()")
+
+    def outputs_of(self, reproducer: Reproducer) -> list[Array]:
+        """Run a reproducer's code on its files and inputs."""
+        folder = self.folder()
+        for name, data in reproducer.files.items():
+            (folder / name).write_bytes(data)
+        variables: dict[str, Any] = {"np": np, "folder": folder, "inputs": dict(reproducer.inputs)}
+        exec(reproducer.code, variables)
+        return [np.asarray(output) for output in variables["outputs"]]
 
     def plain_tensors(self, dtypes: list[str] | None = None) -> Iterator[tuple[Any, Array]]:
         """Yield contiguous tensors of each dtype and shape, with their values."""

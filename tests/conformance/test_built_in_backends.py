@@ -18,7 +18,7 @@ NO_MODULES = (
 )
 EXPECTED_GAPS = {
     "numpy": (*NO_MODULES, "LOADER", "METRIC", "RUN", "TRANSFER", "REDUCE"),
-    "torch": ("CROSS-004[tiny]",),
+    "torch": ("CROSS-004[tiny]", "OPERATION-006", "PRECISION-007"),
     "paddle": (
         "CROSS-004[tiny]",
         "TENSOR-001[float8",
@@ -26,6 +26,11 @@ EXPECTED_GAPS = {
         "OPERATION-004",
         "SHARD-002",
         "SHARD-003",
+        "SHARD-004",
+        "OPERATION-006",
+        "PRECISION-006",
+        "PRECISION-007",
+        "RUN-014",
     ),
 }
 
@@ -43,9 +48,8 @@ def test_every_rule_passes_or_is_for_something_that_the_backend_lacks(name):
 
 def test_the_onnx_backend_passes_the_rules_of_its_capabilities():
     results = check_backend("onnx").results
-    assert {result.status for result in results if result.id.startswith(("RUN", "PLUGIN", "OPERATION-004"))} == {
-        "passed"
-    }
+    own = [result for result in results if result.id.startswith(("RUN", "PLUGIN", "OPERATION-004", "OPERATION-006"))]
+    assert [result.id for result in own if result.status != "passed"] == ["RUN-014"]  # ONNX states no bounds.
 
 
 def test_the_jax_backend_passes_the_rules_of_its_capabilities():

@@ -102,6 +102,25 @@ FAULTS = {
     "torch:sharding:TakesGathersForSums": ["SHARD-001"],
     "torch:sharding:TakesFsdpForTensorParallelism": ["SHARD-002"],
     "torch:sharding:ForgetsPlainParts": ["SHARD-003"],
+    "torch:sharding:NamesNoGatheringLayers": ["SHARD-004"],
+    "torch:modules:ReportsEveryCall": ["MODULE-015"],
+    "torch:modules:ExportsTheFirstResult": ["MODULE-016"],
+    "torch:modules:CompilesAnyPart": ["MODULE-017"],
+    "torch:modules:InvertsMomentum": ["LAYER-005"],
+    "torch:modules:ReadsFloat32": ["LAYER-006"],
+    "onnx:operations:CutsOutOneNode": ["OPERATION-006"],
+    "torch:operations:HidesEmbeddings": ["OPERATION-007"],
+    "torch:operations:ReplacesTheFirstResult": ["OPERATION-008"],
+    "torch:gradients:TransposesGradients": ["GRADIENT-004"],
+    "torch:gradients:TrainsOnStoredStatistics": ["GRADIENT-005"],
+    "torch:precision:KeepsFloat32Copies": ["PRECISION-006"],
+    "torch:precision:ReadsPackedIntegers": ["PRECISION-007"],
+    "torch:caching:WatchesOnlyAddresses": ["GUARD-015"],
+    "torch:caching:FindsNoGradients": ["GUARD-016"],
+    "torch:caching:CopiesHooks": ["GUARD-017"],
+    "torch:runners:StatesFloat32": ["RUN-013"],
+    "torch:runners:ForgetsBounds": ["RUN-014"],
+    "torch:loaders:LoadsInOrder": ["LOADER-008"],
     "torch:tensors:DropsTheNegativeBit": ["TENSOR-005"],
     "torch:tensors:SharesReadOnlyMemory": ["TENSOR-007", "TENSOR-008"],
     "torch:tensors:MisreadsBigEndian": ["TENSOR-007"],
@@ -139,11 +158,16 @@ FAULTS = {
 @pytest.mark.parametrize(
     "fault", [pytest.param(own, marks=pytest.mark.llama if ":language:" in own else pytest.mark.slow) for own in FAULTS]
 )
-def test_a_fault_is_caught_by_its_rule(fault, plant):
+def test_a_fault_is_caught_by_its_rule(fault, plant, failures_in_fork):
     # PLUGIN-003 is the control: the faulty backend loads, so the others fail for the fault's own sake.
     rules, nproc = [*FAULTS[fault], "PLUGIN-003"], 3 if fault.startswith("numpy") else 2
-    results = check_backend(plant(fault), rules=rules, nproc=nproc, raise_on_failure=False).results
-    assert sorted(result.id for result in results if result.status == "failed") == sorted(FAULTS[fault])
+    backend = plant(fault)
+    if backend == "torch" and not any(id.startswith(("PLUGIN", "RANK", "SHARD", "CROSS")) for id in FAULTS[fault]):
+        failed = failures_in_fork(rules)
+    else:
+        results = check_backend(backend, rules=rules, nproc=nproc, raise_on_failure=False).results
+        failed = [result.id for result in results if result.status == "failed"]
+    assert sorted(failed) == sorted(FAULTS[fault])
 
 
 def test_every_rule_has_a_fault_that_fails_it():

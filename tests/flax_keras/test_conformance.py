@@ -11,11 +11,23 @@ OWN = (
     "OPERATION-005",
     "GRADIENT-001",
     "GRADIENT-002",
+    "GRADIENT-004",
 )
 # The rules for what a framework lacks: gradients on outputs, files, adapters, copies to a device, or shortcuts.
+OF_BOTH = ("MODULE-003", "MODULE-015", "MODULE-016", "MODULE-017", "CROSS-004[tiny]")
 GAPS = {
-    "flax": ("MODULE-003", "RUN", "CROSS-004[tiny]"),
-    "keras": ("MODULE-003", "MODULE-009", "MODULE-013", "MODULE-014", "CALL-005", "RUN-012", "CROSS-004[tiny]"),
+    "flax": (*OF_BOTH, "RUN"),
+    "keras": (
+        *OF_BOTH,
+        "MODULE-009",
+        "MODULE-013",
+        "MODULE-014",
+        "LAYER-006",
+        "CALL-005",
+        "RUN-012",
+        "RUN-013",
+        "RUN-014",
+    ),
 }
 
 

@@ -37,9 +37,17 @@ class CachingKit:
     def set_epsilon(self, model: Any, epsilon: float) -> None:
         model.norm._epsilon = epsilon
 
+    def holding_gradient(self, gradient: Array) -> Any:
+        tensor = paddle.to_tensor(0 * gradient, stop_gradient=False)
+        (tensor * paddle.to_tensor(gradient)).sum().backward()
+        return tensor
+
     def tensor_changes(self) -> dict[str, Callable[[Any], Any]]:
+        return {"x[333, 77] = 2": lambda x: x.__setitem__((333, 77), 2), **self.tensor_moves()}
+
+    def tensor_moves(self) -> dict[str, Callable[[Any], Any]]:
         return {
-            "x[333, 77] = 2": lambda x: x.__setitem__((333, 77), 2),
+            "x.flatten_()": lambda x: x.flatten_(),
             "x.data = x.clone()": lambda x: setattr(x, "data", x.clone()),
             "x.data = x.T": lambda x: setattr(x, "data", x.T),
         }

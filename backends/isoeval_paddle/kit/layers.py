@@ -7,6 +7,7 @@ from typing import Any
 
 from isoeval.plugin_api import Array
 from isoeval_paddle.framework import paddle
+from isoeval_paddle.kit.tensors import TensorsKit
 
 nn = paddle.nn
 
@@ -55,7 +56,40 @@ class LayersKit:
             "upsample": nn.Upsample(scale_factor=2, mode="BILINEAR", align_corners=True),
             "shared": nn.Sequential(shared, shared),
             "buffers": buffers,
+            "conv 1d": nn.Conv1D(2, 3, 4, stride=3, padding=1),
+            "transposed conv 3d": nn.Conv3DTranspose(2, 3, (1, 2, 3), padding=(0, 1, 2)),
+            "batch norm": nn.BatchNorm3D(4, epsilon=0.1, momentum=0.75),
+            "plain embedding": nn.Embedding(7, 2),
+            "deep gru": nn.GRU(3, 2, num_layers=2, dropout=0.25),
+            "attention with dropout": nn.MultiHeadAttention(6, 3, dropout=0.25),
+            "dropout": nn.Dropout(0.25),
+            "alpha dropout": nn.AlphaDropout(0.25),
+            "channel dropout": nn.Dropout2D(0.25),
+            "channel dropout 3d": nn.Dropout3D(0.75),
+            "pool with a divisor": nn.AvgPool2D(2, divisor_override=3),
+            "pool without a divisor": nn.AvgPool3D((1, 2, 3)),
+            "upsample to a size": nn.Upsample(size=(4, 6)),
+            "upsample by factors": nn.Upsample(scale_factor=(2, 3)),
+            "softplus": nn.Softplus(2, 15),
+            "soft shrink": nn.Softshrink(0.25),
+            "hard shrink": nn.Hardshrink(0.75),
+            "hard tanh": nn.Hardtanh(-2, 3),
+            "pixel shuffle": nn.PixelShuffle(2),
+            "pixel unshuffle": nn.PixelUnshuffle(3),
+            "own class": _Strided(),
         }
+
+    def typed_model(self, weight: Array) -> Any:
+        fc = nn.Linear(weight.shape[1], weight.shape[0], bias_attr=False)
+        fc.to(dtype=weight.dtype.name)
+        fc.weight.set_value(TensorsKit().tensor(weight.T.copy()))
+        return nn.Sequential(("block", nn.Sequential(("fc", fc))))
+
+
+class _Strided(nn.Layer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stride = 2
 
 
 class _Block(nn.Layer):

@@ -77,6 +77,25 @@ class ModulesKit:
         model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
         return {"a static model": (paddle.jit.to_static(model, full_graph=True, backend=None), "0")}
 
+    def compiled_models(self, make: Callable[[], Any]) -> dict[str, Any]:
+        return {"paddle.jit.to_static": paddle.jit.to_static(make(), full_graph=True, backend=None)}
+
+    def roundabouts(self) -> dict[str, Callable[[Any], Any]]:
+        return {
+            "splits and joins": lambda x: paddle.concat(x.split(2)),
+            "takes the values of a maximum": lambda x: x[None].topk(1, 0)[0][0],
+            "passes it by keyword": lambda x: paddle.nn.functional.relu(x=x),
+            "negates it twice": lambda x: 0 - (-x),
+            "adds it in place": lambda x: _filled(paddle.zeros_like(x), lambda result: result.add_(x)),
+            "assigns it": lambda x: _filled(x.new_zeros([2, 4]), lambda result: result.__setitem__(..., x)),
+            "takes only a dtype from it": lambda x: paddle.zeros([4]).type_as(x) + paddle.zeros([4]).to(x) + x,
+        }
+
+
+def _filled(result: Any, fill: Callable[[Any], Any]) -> Any:
+    fill(result)
+    return result
+
 
 class _Adapter(nn.Layer):
     is_merged = False

@@ -11,6 +11,7 @@ from unittest import mock
 from isoeval.plugin_api import Array
 from isoeval_paddle.framework import paddle
 from isoeval_paddle.kit.modules import ModulesKit
+from isoeval_paddle.kit.tensors import TensorsKit
 
 
 class RunnersKit(ModulesKit):
@@ -28,6 +29,12 @@ class RunnersKit(ModulesKit):
         specs = [paddle.static.InputSpec([5, 3], "float32", name) for name in "za"]
         paddle.jit.save(_TwoInputs(), str(folder / "two"), specs)
         return {"an inference model": folder / "two.json"}
+
+    def typed_files(self, weights: Mapping[str, Array], folder: Path) -> dict[str, Path]:
+        for dtype, array in weights.items():
+            specs = [paddle.static.InputSpec([5, 3], dtype, "x")]
+            paddle.jit.save(_Joining(TensorsKit().tensor(array)), str(folder / dtype), specs)
+        return {dtype: folder / f"{dtype}.json" for dtype in weights}
 
     def threads_used(self, run: Callable[[], Any]) -> int:
         # A predictor does not tell its threads, so this reads them from what it is made of.
@@ -50,3 +57,12 @@ class _TwoInputs(paddle.nn.Layer):
 
     def forward(self, z: Any, a: Any) -> tuple[Any, Any]:
         return z - a, self.factor * z + a
+
+
+class _Joining(paddle.nn.Layer):
+    def __init__(self, weight: Any) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+
+    def forward(self, x: Any) -> Any:
+        return paddle._C_ops.concat([self.weight, x], 0)  # paddle.concat refuses uint8 in a static graph.

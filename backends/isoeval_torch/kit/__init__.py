@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from isoeval.plugin_api import Array
@@ -34,6 +34,15 @@ class TorchKit(TensorsKit, LayersKit, CachingKit, LoadersKit, RunnersKit, Metric
             "barrier": lambda: dist.barrier(group),
             "functional all_reduce": lambda: functional.all_reduce(torch.ones(1), "sum", group) + 1,
         }
+
+    def gathering_model(self, weights: Mapping[str, Array]) -> Any:
+        from torch.distributed import fsdp
+
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+        model = self.model(weights)
+        for path in ("conv", "fc", ""):
+            fsdp.fully_shard(model.get_submodule(path), mesh=mesh)
+        return model
 
     def sharded_models(self, weight: Array) -> dict[str, Any]:
         from torch.distributed import fsdp, tensor

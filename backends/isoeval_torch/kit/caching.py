@@ -49,9 +49,17 @@ class CachingKit:
     def set_epsilon(self, model: Any, epsilon: float) -> None:
         model.norm.eps = epsilon
 
+    def holding_gradient(self, gradient: Array) -> torch.Tensor:
+        tensor = torch.ones(gradient.shape, requires_grad=True)
+        (tensor * torch.tensor(gradient)).sum().backward()  # type: ignore[no-untyped-call]
+        return tensor
+
     def tensor_changes(self) -> dict[str, Callable[[Any], Any]]:
+        return {"x[333, 77] += 1": lambda x: x[333, 77].add_(1), **self.tensor_moves()}
+
+    def tensor_moves(self) -> dict[str, Callable[[Any], Any]]:
         return {
-            "x[333, 77] += 1": lambda x: x[333, 77].add_(1),
+            "x.data = x[:2]": lambda x: setattr(x, "data", x[:2]),
             "x.data = x.clone()": lambda x: setattr(x, "data", x.clone()),
             "x.data = x.T": lambda x: setattr(x, "data", x.T),
             "x.data = x.view(int32)": lambda x: setattr(x, "data", x.view(torch.int32)),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 from isoeval.plugin_api import Array
 from isoeval_torch.framework import torch
+from isoeval_torch.kit.tensors import TensorsKit
 
 nn = torch.nn
 
@@ -54,7 +56,39 @@ class LayersKit:
             "upsample": nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True),
             "shared": nn.Sequential(shared, shared),
             "buffers": buffers,
+            "conv 1d": nn.Conv1d(2, 3, 4, stride=3, padding=1),
+            "transposed conv 3d": nn.ConvTranspose3d(2, 3, (1, 2, 3), padding=(0, 1, 2)),
+            "batch norm": nn.BatchNorm3d(4, eps=0.1, momentum=0.25),
+            "plain embedding": nn.Embedding(7, 2),
+            "deep gru": nn.GRU(3, 2, num_layers=2, dropout=0.25),
+            "attention with dropout": nn.MultiheadAttention(6, 3, dropout=0.25),
+            "dropout": nn.Dropout(0.25),
+            "alpha dropout": nn.AlphaDropout(0.25),
+            "channel dropout": nn.Dropout2d(0.25),
+            "channel dropout 3d": nn.Dropout3d(0.75),
+            "pool with a divisor": nn.AvgPool2d(2, divisor_override=3),
+            "pool without a divisor": nn.AvgPool3d((1, 2, 3)),
+            "upsample to a size": nn.Upsample(size=(4, 6)),
+            "upsample by factors": nn.Upsample(scale_factor=(2, 3)),
+            "softplus": nn.Softplus(2, 15),
+            "soft shrink": nn.Softshrink(0.25),
+            "hard shrink": nn.Hardshrink(0.75),
+            "hard tanh": nn.Hardtanh(-2, 3),
+            "pixel shuffle": nn.PixelShuffle(2),
+            "pixel unshuffle": nn.PixelUnshuffle(3),
+            "own class": _Strided(),
         }
+
+    def typed_model(self, weight: Array) -> torch.nn.Module:
+        fc = nn.Linear(weight.shape[1], weight.shape[0], bias=False)
+        fc.weight.data = TensorsKit().tensor(weight)
+        return nn.Sequential(OrderedDict(block=nn.Sequential(OrderedDict(fc=fc))))
+
+
+class _Strided(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stride = 2
 
 
 class _Block(torch.nn.Module):

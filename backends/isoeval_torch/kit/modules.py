@@ -74,6 +74,32 @@ class ModulesKit:
             "a compiled model": (torch.compile(nn.Sequential(nn.Linear(4, 4), nn.ReLU()), backend="eager"), "0"),
         }
 
+    def compiled_models(self, make: Callable[[], Any]) -> dict[str, Any]:
+        in_place, by_forward = make(), make()
+        in_place.compile(backend="eager")
+        by_forward.forward = torch.compile(by_forward.forward, backend="eager")
+        return {
+            "torch.compile(model)": torch.compile(make(), backend="eager"),
+            "model.compile()": in_place,
+            "torch.compile(model.forward)": by_forward,
+        }
+
+    def roundabouts(self) -> dict[str, Callable[[Any], Any]]:
+        return {
+            "splits and joins": lambda x: torch.cat(x.split(1)),
+            "takes the values of a maximum": lambda x: x[None].max(0).values,
+            "passes it by keyword": lambda x: torch.clone(input=x),
+            "reads a property": lambda x: x.T.mT,
+            "adds it in place": lambda x: _filled(torch.zeros_like(x), lambda result: result.add_(x)),
+            "assigns it": lambda x: _filled(x.new_zeros(2, 4), lambda result: result.__setitem__(..., x)),
+            "takes only a dtype from it": lambda x: torch.zeros(4).type_as(x) + torch.zeros(4).to(x) + x,
+        }
+
+
+def _filled(result: torch.Tensor, fill: Callable[[torch.Tensor], Any]) -> torch.Tensor:
+    fill(result)
+    return result
+
 
 class _Adapter(torch.nn.Module):
     is_merged = False

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
+from isoeval.plugin_api import Array
 from isoeval_torch.framework import torch
 
 HALF = torch.bfloat16
@@ -24,6 +26,12 @@ class PrecisionKit:
             "writes in place": _in_place,
         }
         return {name: _Narrowing(forward) for name, forward in forwards.items()}
+
+    def quantised_linear(self, weight: Array) -> Any:
+        quantization, layer = import_module("torchao.quantization"), torch.nn.Linear(*weight.shape[::-1])
+        layer.weight.data = torch.tensor(weight)
+        quantization.quantize_(layer, quantization.Int8WeightOnlyConfig())
+        return layer
 
 
 class _Narrowing(torch.nn.Module):

@@ -246,3 +246,46 @@ def unusual_state_gives_no_stale_result(subject: Subject) -> None:
                 expected = isoeval.fingerprint(model(x))
                 with isoeval.cache_module(model, store):
                     expect_equal([isoeval.fingerprint(model(x)) for _ in range(2)], [expected] * 2)
+
+
+@rule("GUARD-015", *NEEDS, call="caching.watch_memory(tensors)()")
+def moved_memory_is_seen(subject: Subject) -> None:
+    """watch_memory holds while tensors stay as they are, and fails once one has other memory or another layout."""
+    for name, move in subject.kit.tensor_moves().items():
+        subject.given(f"ones of shape (4, 4) among others, and {name}")
+        others = [subject.tensor(array_of("int8", shape)) for shape in ((0, 2), (), (3,))]
+        holds = subject.backend.caching.watch_memory([*others, tensor := subject.tensor(np.ones((4, 4), "float32"))])
+        before = holds()
+        move(tensor)
+        expect_equal({"holds before": before, "after": holds()}, {"holds before": True, "after": False})
+
+
+@rule("GUARD-016", *NEEDS, call="caching.gradient_of(tensor)")
+def held_gradients_are_found(subject: Subject) -> None:
+    """gradient_of gives the gradient that a backward pass has left in a tensor, and None for a tensor without one."""
+    subject.require_member("caching", "gradient_of")
+    caching, gradient = subject.backend.caching, model_inputs()
+    subject.given("a tensor that holds a gradient")
+    found = caching.gradient_of(subject.kit.holding_gradient(gradient))
+    expect(found is not None, "None", "its gradient")
+    subject.expect_tensor(found, gradient)
+    subject.given("a plain tensor, and a result of the kit's model")
+    plain = subject.tensor(gradient)
+    expect_equal([caching.gradient_of(tensor) for tensor in (plain, new_model(subject)(plain))], [None, None])
+
+
+@rule("GUARD-017", *NEEDS, call="caching.hooks_of(layer), and model(x) once it is cached")
+def replaced_layers_and_new_hooks_are_seen(subject: Subject) -> None:
+    """hooks_of gives the containers that a later hook lands in, and a replaced layer gives a new result."""
+    model = new_model(subject)
+    subject.given("the hooks of fc, before and after one is registered")
+    containers = subject.backend.caching.hooks_of(model.fc)
+    before = sum(map(len, containers))
+    subject.kit.hook(model, "fc", lambda: None)
+    expect_equal({"new hooks": sum(map(len, containers)) - before}, {"new hooks": 1})
+    model, other = new_model(subject), new_model(subject, _doubled())
+    subject.given("the kit's model, after its fc was replaced by that of another")
+    with isoeval.cache_module(model):
+        expect_outputs(subject, model, model_weights())
+        model.fc = other.fc
+        expect_outputs(subject, model, _doubled())

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from isoeval.plugin_api import Array
-from isoeval_conformance.expectations import expect_close, expect_equal
+from isoeval_conformance import nested
+from isoeval_conformance.expectations import expect, expect_close, expect_equal
 from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
 from isoeval_conformance.rule import rule
 from isoeval_conformance.rules.modules import NEEDS, expect_outputs, new_model, weights_in, where_supported
@@ -85,3 +86,53 @@ def steps_change_only_the_copy(subject: Subject) -> None:
         for name, weight in weights_in(subject, twin).items():
             expect_close(weight.read(), model_weights()[name] - (1 if name == "fc.bias" else 0))
         expect_outputs(subject, model, model_weights())
+
+
+@rule("GRADIENT-004", "gradients", *NEEDS, call="gradients.backward(model, function, [image], weights, [seed])")
+def nested_gradients_are_true(subject: Subject) -> None:
+    """The nested model's gradients, arranged in the canonical layout, give NumPy's slope along a random direction."""
+    subject.given("the kit's nested model")
+    model, modules, random = (
+        subject.kit.nested_model(nested.weights()),
+        subject.backend.modules,
+        np.random.default_rng(0),
+    )
+    weights, (image, tokens) = weights_in(subject, model), map(subject.kit.tensor, nested.inputs())
+    exact = {name: array.astype("float64") for name, array in nested.weights().items()}
+    seed = random.normal(size=nested.outputs(exact).shape).astype("float32")
+    with modules.inference(model):
+        _, *gradients = subject.backend.gradients.backward(
+            model,
+            lambda own, x: [modules.as_function(own)(x[0], tokens)],
+            [image],
+            list(weights.values()),
+            [subject.kit.tensor(seed)],
+        )
+    for (name, weight), gradient in zip(weights.items(), gradients, strict=True):
+        subject.given(f"the gradient of {name} in the kit's nested model")
+        direction, found = random.normal(size=weight.shape), weight.arrange(np.asarray(gradient))
+        expect_equal(found.shape, weight.shape)
+        ahead, behind = (nested.outputs({**exact, name: exact[name] + step * direction}) for step in (1e-6, -1e-6))
+        slope, expected = float((found * direction).sum()), float(((ahead - behind) * seed).sum() / 2e-6)
+        expect(abs(slope - expected) <= 1e-2 * (1 + abs(expected)), f"a slope of {slope:.4g}", f"{expected:.4g}")
+
+
+@rule("GRADIENT-005", "gradients", *NEEDS, call="gradients.trainer(model, optimizer), then the copy's result")
+def copies_train_on_batch_statistics(subject: Subject) -> None:
+    """The copy's batch norm uses the batch's statistics in any mode, unless it is frozen within a training model."""
+    weights, x = model_weights(), model_inputs()
+    windows = np.lib.stride_tricks.sliding_window_view(x, (2, 2), axis=(2, 3))
+    pixels = np.einsum("ncyxij,ocij->onyx", windows, weights["conv.weight"]).reshape(2, -1)
+    of_batch = {
+        **weights,
+        "norm.running_mean": pixels.mean(1) + weights["conv.bias"],
+        "norm.running_var": pixels.var(1),
+    }
+    for frozen, expected in (("drop", of_batch), ("", of_batch), ("norm", weights)):
+        model = new_model(subject)
+        subject.given(f"the kit's model with {frozen or 'every layer'} in evaluation mode")
+        subject.kit.freeze(model, frozen)
+        with where_supported():
+            twin, _ = subject.backend.gradients.trainer(model, subject.kit.sgd)
+        expect_outputs(subject, twin, expected)
+        expect_outputs(subject, model, weights)

@@ -8,6 +8,7 @@ import isoeval
 from isoeval_conformance import nested
 from isoeval_conformance.catalogue import CATALOGUE
 from isoeval_conformance.expectations import NotApplicable, expect_bits, expect_close, expect_equal
+from isoeval_conformance.inputs import array_of, floats_among
 from isoeval_conformance.rule import rule
 from isoeval_conformance.rules.modules import NEEDS, expect_weights, weights_in
 from isoeval_conformance.subject import Subject
@@ -85,3 +86,30 @@ def each_kind_is_canonical(subject: Subject) -> None:
             result = subject.run(module, *(np.moveaxis(x, 1, axis) for x in inputs))
             found = subject.kit.values(result[0] if isinstance(result, tuple) else result)
             expect_close(np.moveaxis(found, axis, 1), sample.compute(values, *inputs))
+
+
+@rule("LAYER-005", *NEEDS, call="modules.layers(layer)[0].training")
+def training_settings_are_canonical(subject: Subject) -> None:
+    """Dropout rates, shared masks and a batch norm's momentum have their canonical names and meanings."""
+    layers = {name: own for name, own in subject.kit.layer_samples().items() if CATALOGUE[name].training is not None}
+    if not layers:
+        raise NotApplicable("its kit builds no layer of the catalogue that has settings for training")
+    for name, module in layers.items():
+        subject.given(CATALOGUE[name].built_as)
+        found, expected = subject.backend.modules.layers(module)[0].training, CATALOGUE[name].training
+        expect_equal({key: found.get(key) for key in expected} if expected else dict(found), expected)
+
+
+@rule("LAYER-006", *NEEDS, call="weight.read(), weight.write(array), weight.arrange(array)")
+def weights_keep_their_dtype(subject: Subject) -> None:
+    """A nested weight that is not square is read and written bit for bit, in each float of 16 to 64 bits."""
+    for dtype in floats_among(subject.dtypes):
+        subject.given(f"the kit's typed model, with a {dtype} weight of shape (5, 3)")
+        first, second = (array_of(dtype, (5, 3), seed) for seed in (0, 1))
+        if (model := subject.kit.typed_model(first)) is None:
+            continue
+        expect_weights(subject, model, {"block.fc.weight": first}, f"(the typed one, in {dtype})")
+        weights_in(subject, model)["block.fc.weight"].write(np.asfortranarray(second))
+        weight = weights_in(subject, model)["block.fc.weight"]
+        expect_bits(weight.read(), second)
+        expect_bits(weight.arrange(subject.kit.values(weight.tensor)), second)

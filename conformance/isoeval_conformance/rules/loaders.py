@@ -108,3 +108,20 @@ def parts_are_true(subject: Subject) -> None:
     if (stream := loaders.take_stream_apart(subject.kit.stream(_SAMPLES, 4))) is not None and stream.load is not None:
         expected = {"stacks": True, "batch_size": 4, "workers": 0, "shuffles": False, "own_loop": None}
         expect_equal({name: getattr(stream, name) for name in expected}, expected)
+
+
+@rule("LOADER-008", "loaders", call="loaders.take_apart(), load(), and the load() of a stream's parts")
+def parts_load_what_is_asked(subject: Subject) -> None:
+    """The parts load the samples that are asked for, a stream's in any batch size, and collate them like the loader."""
+    loaders = subject.backend.loaders
+
+    def labels_of(batches: Any) -> list[list[int]]:
+        return [isoeval.convert(batch[1], "numpy").reshape(-1).tolist() for batch in batches]
+
+    subject.given("the samples 7 and 1, and then 4, of a shuffled loader")
+    parts = loaders.take_apart(loader := subject.kit.loader(_SAMPLES, 4, "shuffled", 0))
+    expect_equal(labels_of(loaders.load(loader, [[7, 1], [4]], parts.collate) if parts else []), [[7, 1], [4]])
+    subject.given("a stream of 11 samples in batches of 4, loaded in batches of 6")
+    stream = loaders.take_stream_apart(subject.kit.stream(_SAMPLES, 4))
+    if stream is not None and stream.load is not None and stream.collate is not None:
+        expect_equal(labels_of(stream.load(stream.collate, 6, 0)), [list(range(6)), list(range(6, 11))])

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 
 import isoeval
 from isoeval.plugin_api import named_leaves
-from isoeval_conformance.expectations import NotApplicable, expect_close, expect_equal
+from isoeval_conformance.expectations import expect_close, expect_equal, library_needed
 from isoeval_conformance.rule import rule
 from isoeval_conformance.subject import Subject
 
@@ -18,7 +15,7 @@ from isoeval_conformance.subject import Subject
 def metric_objects_are_copied(subject: Subject) -> None:
     """A metric object sees each sample once, with the outputs first, starts empty, and is left as it was."""
     subject.given("an accuracy that has seen one wrong sample, on 8 samples of which 6 are right")
-    with _library_needed():
+    with library_needed():
         metric, value_of = subject.kit.used_accuracy(3)
     data = np.eye(3, dtype="float32")[[0, 1, 2, 0, 1, 2, 0, 1]], np.array([0, 1, 2, 0, 1, 2, 1, 0])
     run = isoeval.evaluate(lambda scores: scores, data, metrics={"own": metric}, batch_size=3)
@@ -30,7 +27,7 @@ def metric_objects_are_copied(subject: Subject) -> None:
 @rule("METRIC-002", "metrics", "tensors", call="metrics.empty_copy(metric), then its update() and compute()")
 def copies_state_what_they_take(subject: Subject) -> None:
     """The copy of a metric object names its required parameters and its class axis, and takes them in that order."""
-    with _library_needed():
+    with library_needed():
         samples = subject.kit.metric_samples()
     for name, (metric, batch, class_axis, value) in samples.items():
         subject.given(name)
@@ -39,11 +36,3 @@ def copies_state_what_they_take(subject: Subject) -> None:
         expect_equal((list(twin.parameters), twin.class_axis), (list(batch), class_axis))
         twin.update(*batch.values())
         expect_close(np.array([float(leaf) for leaf in named_leaves(twin.compute()).values()]), np.array([value]))
-
-
-@contextmanager
-def _library_needed() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise NotApplicable(f"its kit takes metric objects from {error.name}, which is not installed") from None

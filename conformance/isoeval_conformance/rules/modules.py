@@ -11,7 +11,7 @@ import numpy as np
 
 import isoeval
 from isoeval.plugin_api import Array, Weight
-from isoeval_conformance.expectations import NotApplicable, expect, expect_bits, expect_close, expect_equal
+from isoeval_conformance.expectations import NotApplicable, Violation, expect, expect_bits, expect_close, expect_equal
 from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
 from isoeval_conformance.rule import rule
 from isoeval_conformance.subject import Subject
@@ -252,3 +252,67 @@ def inference_leaves_ordinary_tensors(subject: Subject) -> None:
     """A tensor that is made in inference, such as a table that the module keeps, can be trained with later."""
     result = subject.run(new_model(subject), model_inputs())
     expect_equal({"can be trained with": subject.kit.can_train_with(result)}, {"can be trained with": True})
+
+
+@rule("MODULE-015", *NEEDS, call="model(x) within modules.watch_training_calls(on_call)")
+def training_calls_are_seen(subject: Subject) -> None:
+    """A module that is called in training mode is reported before it computes. Others, and later calls, are not."""
+    subject.require_member("modules", "watch_training_calls")
+    modules, x, seen = subject.backend.modules, subject.tensor(model_inputs()), list[Any]()
+    model, frozen, later = (new_model(subject) for _ in range(3))
+    subject.kit.freeze(frozen, "")
+
+    def freeze(module: Any) -> None:
+        seen.append(module)
+        subject.kit.freeze(module, "")
+
+    subject.given("a model in evaluation mode, and one that trains until on_call switches it")
+    with suppress(InterruptedError), modules.watch_training_calls(freeze):
+        frozen(x)
+        expect_equal({"reports in evaluation mode": len(seen)}, {"reports in evaluation mode": 0})
+        result = model(x)
+        raise InterruptedError
+    expect_close(subject.kit.values(result), model_outputs(model_weights(), model_inputs()))
+    seen.clear()
+    later(x)
+    expect_equal({"reports after the block": len(seen)}, {"reports after the block": 0})
+
+
+@rule("MODULE-016", *NEEDS, call="modules.export(model, function, inputs, False), then the reproducer's code")
+def exports_run_by_themselves(subject: Subject) -> None:
+    """An exported function of a module gives each of its results from its own files. The module stays as it was."""
+    model, modules = subject.kit.model(model_weights()), subject.backend.modules
+    x, offset = model_inputs(), np.arange(8, dtype="float32")
+    subject.given("the kit's model, in a function of two inputs with two results")
+
+    def function(image: Any, added: Any) -> list[Any]:
+        result = modules.as_function(model)(image)
+        return [result, result + added]
+
+    with where_supported(), modules.inference(model):
+        reproducer = modules.export(model, function, {"x": x, "offset": offset}, False)
+    expected = model_outputs(model_weights(), x)
+    expect_close(np.array(subject.outputs_of(reproducer)), np.stack([expected, expected + offset]))
+    expect_weights(subject, model, model_weights(), "after its export")
+
+
+@rule("MODULE-017", *NEEDS, call="modules.compile_part(model, layer)")
+def parts_are_compiled_like_their_model(subject: Subject) -> None:
+    """A layer of a compiled model is compiled alone, with its own result. One that was not compiled gives None."""
+    subject.require_member("modules", "compile_part")
+    modules, weights, x = subject.backend.modules, model_weights(), model_inputs().reshape(-1)[:24].reshape(3, 8)
+
+    def last_of(model: Any) -> Any:
+        return next(layer.module for layer in modules.layers(model) if layer.path == "fc")
+
+    for name, model in subject.kit.compiled_models(lambda: new_model(subject)).items():
+        plain = new_model(subject)
+        subject.given(f"fc of a plain model, as a part of that and of the kit's model after {name}")
+        expect_equal([modules.compile_part(outer, last_of(plain)) for outer in (plain, model)], [None, None])
+        subject.given(f"fc of the kit's model after {name}")
+        with modules.inference(model):
+            compiled = modules.compile_part(model, last_of(model))
+            if compiled is None:
+                raise Violation("None", "a compiled function")
+            result = compiled(subject.tensor(x))
+        expect_close(subject.kit.values(result), x @ weights["fc.weight"].T + weights["fc.bias"])

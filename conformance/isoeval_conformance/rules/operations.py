@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 import isoeval
-from isoeval.plugin_api import Array, OnOperation, Operation
+from isoeval.plugin_api import Array, OnOperation, Operation, RunnerOptions
+from isoeval_conformance import nested
 from isoeval_conformance.expectations import NotApplicable, expect, expect_close, expect_equal
 from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
 from isoeval_conformance.rule import rule
@@ -130,3 +131,75 @@ def recordings_name_a_fault(subject: Subject) -> None:
         subject.given(f"a recording of the kit's model, and a model with another bias in {path}")
         expect_equal([finding.layer for finding in isoeval.locate(folder, candidate).findings], [path])
     expect_equal(isoeval.locate(folder, new_model(subject)).findings, ())
+
+
+@rule("OPERATION-006", "operations", "runners", call="operations.subgraph(file, inputs, first, last), then its code")
+def nodes_are_cut_out(subject: Subject) -> None:
+    """A file's nodes from one to another run by themselves, and give what the last one gives within the file."""
+    subject.require_member("operations", "subgraph")
+    x = subject.tensor(model_inputs()) if "tensors" in subject.backend.capabilities else model_inputs()
+    for kind, path in subject.model_files.items():
+        given = {subject.backend.runners.load(path, RunnerOptions()).inputs[0].name: x}
+        with where_supported():
+            chain = _chain_of(partial(subject.backend.operations.stepper(path, "cpu"), given), x)
+        for (first, _), (last, made) in ((chain[0], chain[0]), (chain[1], chain[-1])):
+            subject.given(f"{kind}: the nodes from {first.node!r} to {last.node!r}")
+            with where_supported():
+                reproducer = subject.backend.operations.subgraph(path, given, first.node, last.node)
+            expect_close(subject.outputs_of(reproducer)[0], _values(made[0]))
+
+
+@rule("OPERATION-007", "operations", *NEEDS, call="model(image, tokens) within operations.watch(on_operation)")
+def nested_operations_form_chains(subject: Subject) -> None:
+    """The operations of the nested model lead from each input through attention to its result, which stays the same."""
+    subject.given("the kit's nested model")
+    model, modules = subject.kit.nested_model(nested.weights()), subject.backend.modules
+    inputs, results = [subject.kit.tensor(array) for array in nested.inputs()], list[Any]()
+
+    def run(on_operation: OnOperation) -> None:
+        watch = subject.backend.operations.watch
+        with where_supported(), modules.inference(model), modules.layer_by_layer(), watch(on_operation):
+            results.append(modules.as_function(model)(*inputs))
+
+    for name, x in zip(("image", "tokens"), inputs, strict=True):
+        made = [tensor for _, outputs in _chain_of(run, x) for tensor in outputs]
+        expect(any(own is results[-1] for own in made), f"a chain from {name} that breaks off", "one up to the result")
+        expect_close(_values(results[-1]), nested.outputs(nested.weights()))
+
+
+@rule("OPERATION-008", "operations", *NEEDS, call="function(x) within operations.watch(on_operation)")
+def unusual_results_can_be_replaced(subject: Subject) -> None:
+    """The results of an operation that works in place, or gives several tensors, can be replaced too."""
+    array = np.arange(1, 9, dtype="float32").reshape(2, 4)
+    for name, function in subject.kit.roundabouts().items():
+        subject.given(f"a function that {name}, with each result that depends on its input doubled")
+        dependent, names = [subject.tensor(array)], list[str]()
+        with where_supported(), subject.backend.operations.watch(partial(_doubled, dependent, names)):
+            result = function(dependent[0])
+        expect(bool(names), "no operation read the input", "at least one")
+        expect_close(_values(result), array * 2 ** len(names))
+
+
+def _doubled(
+    dependent: list[Any], names: list[str], operation: Operation, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> Sequence[Any]:
+    if not any(tensor is known for tensor in inputs for known in dependent):
+        return outputs
+    replaced = [tensor * 2 for tensor in outputs]
+    dependent += [*outputs, *replaced]
+    names.append(operation.name)
+    return replaced
+
+
+def _chain_of(run: Callable[[OnOperation], Any], x: Any) -> list[tuple[Operation, Sequence[Any]]]:
+    """Return the operations that depend on a tensor, with their results."""
+    dependent, chain = [x], []
+
+    def note(operation: Operation, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+        if any(tensor is known for tensor in inputs for known in dependent):
+            dependent.extend(outputs)
+            chain.append((operation, outputs))
+        return outputs
+
+    run(note)
+    return chain

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from isoeval.plugin_api import UnsupportedError, host_dtype
-from isoeval_conformance.expectations import NotApplicable, expect_close, expect_equal, shown
+from isoeval_conformance.expectations import (
+    NotApplicable,
+    expect,
+    expect_bits,
+    expect_close,
+    expect_equal,
+    library_needed,
+    shown,
+)
 from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
 from isoeval_conformance.rule import rule
 from isoeval_conformance.rules.modules import expect_outputs, new_model, weights_in
@@ -98,3 +106,38 @@ def float64_is_computed_in_float64(subject: Subject) -> None:
     expect_equal((one.dtype.name, bool(0 < np.abs(other - one).max() < 1e-8 * np.abs(one).max())), ("float64", True))
     subject.given("the kit's model after in_float64")
     expect_outputs(subject, model, model_weights())
+
+
+@rule("PRECISION-006", *NEEDS, call="precision.float32_weights(model)")
+def float32_copies_are_real(subject: Subject) -> None:
+    """Within float32_weights a model holds float32 copies of its tensors, and then, also after an error, its own."""
+    precision, random = subject.backend.precision, np.random.default_rng(0)
+    for dtype in [dtype for dtype in ("float16", "bfloat16") if dtype in subject.dtypes]:
+        subject.given(f"the kit's typed model, in {dtype}")
+        weight, x = random.normal(size=(5, 3)).astype(host_dtype(dtype)), random.standard_normal((2, 3), "float32")
+        subject.require_member("precision", "float32_weights")
+        if (model := subject.kit.typed_model(weight)) is None:
+            continue
+        (own,) = precision.tensors_of(model)
+        with suppress(InterruptedError), precision.float32_weights(model), subject.backend.modules.inference(model):
+            held, result = weights_in(subject, model)["block.fc.weight"].read(), model(subject.kit.tensor(x))
+            raise InterruptedError
+        expect_bits(held, weight.astype("float32"))
+        expect_close(subject.kit.values(result), x @ held.T, 1e-5)
+        expect(precision.tensors_of(model)[0] is own, "another tensor afterwards", "its own")
+        expect_bits(weights_in(subject, model)["block.fc.weight"].read(), weight)
+
+
+@rule("PRECISION-007", *NEEDS, call="modules.layers(layer), precision.packed_weights(layer)")
+def packed_weights_are_read(subject: Subject) -> None:
+    """A quantised layer says so, and gives its packed weight with its bits, and its values within their rounding."""
+    subject.require_member("precision", "packed_weights")
+    subject.given("the kit's quantised linear layer, with a weight of shape (16, 32)")
+    weight = np.random.default_rng(0).standard_normal((16, 32), "float32")
+    with library_needed():
+        module = subject.kit.quantised_linear(weight)
+    layer = subject.backend.modules.layers(module)[0]
+    expect_equal((layer.kind, layer.quantised, "weight" in layer.weights), ("linear", True, False))
+    ((_, stored),) = subject.backend.precision.packed_weights(module)
+    expect_equal({"bits": stored.format.bits, "dtype": stored.read().dtype.name}, {"bits": 8, "dtype": "float32"})
+    expect_close(stored.read(), weight, 2**-7)

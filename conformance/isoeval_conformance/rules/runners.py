@@ -14,12 +14,14 @@ from typing import Any
 import numpy as np
 
 import isoeval
-from isoeval.plugin_api import Array, RunnerOptions, named_leaves
+from isoeval.plugin_api import Array, RunnerOptions, host_dtype, named_leaves
 from isoeval.plugins.registry import registered_specs
 from isoeval_conformance.expectations import expect, expect_bits, expect_close, expect_equal, expect_refusal
 from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
 from isoeval_conformance.rule import rule
 from isoeval_conformance.subject import Subject
+
+_RARE_TYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", "float16", "bfloat16", "float64", "complex64")
 
 
 def _files(subject: Subject, doing: str) -> Iterator[Path]:
@@ -221,3 +223,30 @@ def threads_reach_the_engine(subject: Subject) -> None:
     threads_used = subject.kit.threads_used
     for path in _files(subject, "threads=1, and threads=3"):
         expect_equal({"threads": [threads_used(partial(run, path, count)) for count in (1, 3)]}, {"threads": [1, 3]})
+
+
+@rule("RUN-013", "runners", call="runners.load(file, options).run(inputs, None)")
+def rare_types_keep_their_bits(subject: Subject) -> None:
+    """A file whose input, weight and output have a rare dtype states that dtype, and keeps every bit."""
+    subject.given("the kit's typed files")
+    values = np.arange(-7, 14).reshape(7, 3) * 5
+    arrays = {dtype: values.astype(host_dtype(dtype)) for dtype in _RARE_TYPES}
+    files = subject.kit.typed_files({dtype: array[:2].copy() for dtype, array in arrays.items()}, subject.folder())
+    for dtype, path in files.items():
+        subject.given(f"a file that puts a weight of {dtype} before its input")
+        runner = subject.backend.runners.load(path, RunnerOptions())
+        expect_equal({spec.dtype or dtype for spec in (*runner.inputs, *runner.outputs)}, {dtype})
+        expect_bits(isoeval.convert(_load(subject, path)(arrays[dtype][2:]), "numpy"), arrays[dtype])
+
+
+@rule("RUN-014", "runners", call="runner.bounds, isoeval.evaluate(file, x)")
+def bounds_are_kept(subject: Subject) -> None:
+    """A file whose batch axis has bounds states them, and evaluate keeps within them for any number of samples."""
+    x = np.arange(60, dtype="float32").reshape(20, 3)
+    subject.given("the kit's bounded files")
+    for kind, path in subject.kit.bounded_files(subject.folder()).items():
+        subject.given(f"{kind}, which takes 3 to 9 samples, and 20 samples in batches of 18")
+        runner = subject.backend.runners.load(path, RunnerOptions())
+        axis = (runner.inputs[0].shape or (None,))[0]
+        expect_equal({"bounds": getattr(runner, "bounds", {}).get(axis)}, {"bounds": range(3, 10)})
+        expect_bits(isoeval.evaluate(path, x, batch_size=18, device=subject.device).read(_output(subject, path)), 2 * x)

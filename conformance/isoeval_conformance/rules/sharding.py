@@ -85,3 +85,16 @@ def outputs_are_joined_and_taken_apart(subject: Subject) -> None:
         expect_close(np.asarray(whole), expected, 1e-5)
         doubled = part.wrap(backend.tensors.from_host(2 * _host(subject, part.tensor)))
         expect_close(_host(subject, sharding.joined(doubled)), 2 * expected, 1e-5)
+
+
+@rule("SHARD-004", "sharding", "modules", on_ranks=True, call="sharding.ranks_of(module).gathering")
+def gathering_layers_are_named(subject: Subject) -> None:
+    """The layers within a model that gather their own weights are named, and the weights stay sharded."""
+    subject.given("the kit's gathering model")
+    model = subject.kit.gathering_model(model_weights())
+    found = subject.backend.sharding.ranks_of(model)
+    layers, gathering = subject.backend.modules.layers(model), found.gathering if found else ()
+    expect_equal([layer.path for layer in layers if any(layer.module is own for own in gathering)], ["conv", "fc"])
+    expect_equal(
+        [layer.path for layer in layers if "weight" in layer.weights and not layer.weights["weight"].is_sharded], []
+    )

@@ -77,3 +77,8 @@ class ReportsCopies(OnnxOperations):
     def stepper(self, source, device):
         run = super().stepper(source, device)
         return lambda inputs, note: run(inputs, lambda step, read, made: note(step, [x.copy() for x in read], made))
+
+
+class CutsOutOneNode(OnnxOperations):
+    def subgraph(self, source, inputs, first, last):
+        return super().subgraph(source, inputs, first, first)

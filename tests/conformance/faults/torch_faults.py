@@ -1,11 +1,13 @@
 import copy
 import dataclasses
+import os
+import sys
 from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 import torch
 
-from isoeval.plugin_api import Compiled, RanksLostError
+from isoeval.plugin_api import Compiled, RanksLostError, watching_calls
 from isoeval_torch import layers, loaders, runners
 from isoeval_torch.caching import TorchCaching
 from isoeval_torch.collectives import TorchCollectives
@@ -419,3 +421,106 @@ class TakesFsdpForTensorParallelism(TorchSharding):
 class ForgetsPlainParts(TorchSharding):
     def tracking(self):
         return nullcontext()
+
+
+class NamesNoGatheringLayers(TorchSharding):
+    def ranks_of(self, module):
+        return super().ranks_of(module)._replace(gathering=())
+
+
+class ReportsEveryCall(TorchModules):
+    def watch_training_calls(self, on_call):
+        return watching_calls(torch.nn.Module, "__call__", lambda module, *_: on_call(module))
+
+
+class ExportsTheFirstResult(TorchModules):
+    def export(self, module, function, inputs, compiled):
+        return super().export(module, lambda *tensors: function(*tensors)[:1], inputs, compiled)
+
+
+class CompilesAnyPart(TorchModules):
+    def compile_part(self, module, part):
+        return part
+
+
+InvertsMomentum = changing_layers(lambda layer: {"training": {name: 1 - own for name, own in layer.training.items()}})
+
+
+def read_as_float32(weight):
+    return dataclasses.replace(weight, read=lambda: weight.read().astype("float32"))
+
+
+ReadsFloat32 = changing_layers(lambda layer: {"weights": {r: read_as_float32(w) for r, w in layer.weights.items()}})
+
+
+def changing_reports(change):
+    def watch(self, on_operation):
+        return TorchOperations.watch(self, lambda *report: change(on_operation, *report))
+
+    return type("Operations", (TorchOperations,), {"watch": watch})
+
+
+HidesEmbeddings = changing_reports(
+    lambda tell, own, read, made: made if own.name == "embedding" else tell(own, read, made)
+)
+ReplacesTheFirstResult = changing_reports(lambda tell, own, read, made: [tell(own, read, made)[0], *made[1:]])
+
+
+class TransposesGradients(TorchGradients):
+    def backward(self, *arguments):
+        return [own.T if own is not None and own.ndim == 2 else own for own in super().backward(*arguments)]
+
+
+class TrainsOnStoredStatistics(TorchGradients):
+    def trainer(self, module, optimizer):
+        return copy.deepcopy(module), None
+
+
+class KeepsFloat32Copies(TorchPrecision):
+    def float32_weights(self, module):
+        return nullcontext(module.float())
+
+
+class ReadsPackedIntegers(TorchPrecision):
+    def __init__(self):
+        sys.path.append(os.path.join(sys.prefix, "torchao"))
+
+    def packed_weights(self, module):
+        return [
+            (own, dataclasses.replace(w, read=own.qdata.float().numpy)) for own, w in super().packed_weights(module)
+        ]
+
+
+class WatchesOnlyAddresses(TorchCaching):
+    def watch_memory(self, tensors):
+        before = [tensor.data_ptr() for tensor in tensors]
+        return lambda: [tensor.data_ptr() for tensor in tensors] == before
+
+
+class FindsNoGradients(TorchCaching):
+    def gradient_of(self, tensor):
+        return None
+
+
+class CopiesHooks(TorchCaching):
+    def hooks_of(self, module):
+        return list(map(dict, super().hooks_of(module)))
+
+
+class StatesFloat32(runners.TorchRunners):
+    def load(self, source, options):
+        runner = super().load(source, options)
+        runner.outputs = [dataclasses.replace(spec, dtype="float32") for spec in runner.outputs]
+        return runner
+
+
+class ForgetsBounds(runners.TorchRunners):
+    def load(self, source, options):
+        runner = super().load(source, options)
+        runner.bounds = {}
+        return runner
+
+
+class LoadsInOrder(TorchLoaders):
+    def load(self, loader, batches, collate):
+        return super().load(loader, list(map(sorted, batches)), collate)
