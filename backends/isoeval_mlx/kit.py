@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx import nn
+from mlx import nn, optimizers
 
 from isoeval.plugin_api import Array, host_dtype
 from isoeval_conformance import llama
@@ -59,6 +59,9 @@ class MlxKit:
 
     def model(self, weights: Mapping[str, Array]) -> Any:
         return _filled(_Model(), weights)
+
+    def sgd(self, parameters: Any) -> Any:
+        return optimizers.SGD(0.5)
 
     def nested_model(self, weights: Mapping[str, Array]) -> Any:
         return _filled(_Nested(), weights)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import io
+import os
 import re
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ import numpy as np
 
 from isoeval.plugin_api import CARRIERS, Array, ModelError, host_dtype
 from isoeval_onnx.files import external_files
-from isoeval_openvino.framework import core, ov
+from isoeval_openvino.framework import core, ov, plain_errors
 from isoeval_openvino.plugin import is_ir
 
 DTYPES = {
@@ -27,21 +30,33 @@ DTYPES = {
 EXACT = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
 
 
+@plain_errors()
 def read(source: Path | tuple[bytes, ...]) -> tuple[Any, list[Path]]:
     """Return the model in an IR or ONNX file, and the files that it was read from."""
     if not isinstance(source, Path):
-        weights = ov.Tensor(np.frombuffer(b"".join(source[1:]), np.uint8).copy())
-        return core.read_model(source[0], weights) if is_ir(source[0][:256]) else core.read_model(
-            io.BytesIO(source[0])
-        ), []
+        if not is_ir(source[0][:256]):
+            return core.read_model(io.BytesIO(source[0])), []
+        return core.read_model(source[0], ov.Tensor(np.frombuffer(b"".join(source[1:]), np.uint8).copy())), []
     with source.open("rb") as file:
         if not is_ir(file.read(256)):
             if source.suffix.lower() != ".onnx":
                 raise ModelError(f"{str(source)!r} is neither OpenVINO's IR nor an .onnx file. Give one of those.")
-            return core.read_model(source), [source, *external_files(source)]
+            return _read_onnx(files := [source, *external_files(source)]), files
     if not (weights := source.with_suffix(".bin")).is_file():
         raise ModelError(f"The weights of {str(source)!r} are missing. Put {weights.name!r} beside it.")
     return core.read_model(source, weights), [source, weights]
+
+
+def _read_onnx(files: Sequence[Path]) -> Any:
+    if not any(file.is_symlink() for file in files[1:]):
+        return core.read_model(files[0])
+    # OpenVINO refuses external data behind a link, which is how Hugging Face's cache has it.
+    with tempfile.TemporaryDirectory(prefix="isoeval-") as folder:
+        for file in files:
+            copy = folder / Path(os.path.abspath(file)).relative_to(os.path.abspath(files[0].parent))
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        return core.read_model(Path(folder, files[0].name))
 
 
 def names_of(ports: Sequence[Any], unnamed: str) -> list[str]:
@@ -70,6 +85,7 @@ def is_quantised(nodes: Sequence[Any]) -> bool:
     return is_scaled or not kinds.isdisjoint(("FakeQuantize", "FakeConvert"))
 
 
+@plain_errors()
 def infer(request: Any, arrays: Sequence[Array]) -> list[Array]:
     """Run a request, and return copies of its outputs, whose buffers it uses again."""
     held = [np.require(array, requirements=["C", "W", "A"]) for array in arrays]  # A request keeps no array alive.

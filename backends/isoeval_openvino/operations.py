@@ -8,7 +8,7 @@ from typing import Any
 
 from isoeval.plugin_api import Array, OnOperation, Operation, Step, Stepper, UnsupportedError, step_through
 from isoeval_onnx.files import module_in
-from isoeval_openvino.framework import core, ov
+from isoeval_openvino.framework import core, ov, plain_errors
 from isoeval_openvino.models import EXACT, infer, is_quantised, names_of, read
 
 Key = tuple[int, int]
@@ -48,6 +48,7 @@ class _Alone:
         self._types = [port.get_element_type() for port in inputs]
         self._compiled_for: list[Any] | None = None
 
+    @plain_errors()
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         wanted = [(array.shape, array.tolist() if _is_setting(array) else None) for array in arrays]
         if wanted != self._compiled_for:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from isoeval.plugin_api import Array, RunnerOptions, TensorSpec, checked_options, host_dtype
-from isoeval_openvino.framework import core
+from isoeval_openvino.framework import core, plain_errors
 from isoeval_openvino.models import DTYPES, EXACT, dtype_of, infer, is_quantised, names_of, read
 
 _HALVES = ("bfloat16", "float16")
@@ -17,7 +17,8 @@ _HALVES = ("bfloat16", "float16")
 class OpenVinoRunners:
     def load(self, source: Path | tuple[bytes, ...], options: RunnerOptions) -> OpenVinoRunner:
         options.refuse("OpenVINO", "optimization", "keep_on_device", "profile", "save_optimized")
-        return OpenVinoRunner(source, options)
+        with plain_errors():
+            return OpenVinoRunner(source, options)
 
 
 class OpenVinoRunner:

@@ -232,3 +232,33 @@ def test_loading_reports_no_usage(onnx_file, tmp_path):
     """
     assert run_python(code, onnx_file, tmp_path).stdout == ""
     assert list(tmp_path.iterdir()) == []
+
+
+def test_external_data_is_read_behind_links_and_named_when_missing(onnx_file, tmp_path):
+    (blobs := tmp_path / "blobs").mkdir()
+    onnx.save(onnx.load(onnx_file), blobs / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    for name in ("m.onnx", "m.data"):
+        (tmp_path / name).symlink_to(blobs / name)
+    assert isoeval.compare(onnx_file, tmp_path / "m.onnx", data=X, backend=("onnx", "openvino")).passed
+    (blobs / "m.data").unlink()
+    with pytest.raises(isoeval.ModelError, match=r"m\.data"):
+        isoeval.load_model(blobs / "m.onnx", backend="openvino")
+
+
+def test_detections_of_a_file_for_one_sample_are_ragged_rows():
+    x = ops.parameter([1, 4], np.float32, name="x")
+    found = ops.gather(x, ops.gather(ops.non_zero(ops.relu(x)), 1, 0), 1)
+    rows = isoeval.evaluate(saved(ov.Model([found], [x])), X).read("outputs/output")
+    assert [row.tolist() for row in rows] == [row[row > 0].tolist() for row in X]
+
+
+def test_a_constant_whose_rounding_costs_much_is_blamed_on_the_compression():
+    class Waves(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (x[:, :3] * torch.tensor([123.456, 234.567, 345.678])).cos()
+
+    net = Waves(4, 3)
+    model = ov.convert_model(net, example_input=torch.from_numpy(X))
+    result = isoeval.compare(net, saved(model, compress=True), data=X)
+    assert (result.passed, "it may be all that differs" in str(result)) == (False, True)
+    assert isoeval.compare(net, saved(model), data=X).passed

@@ -113,3 +113,10 @@ def test_ropes_base_is_named():
 def test_a_quantised_layer_is_not_overwritten():
     with pytest.raises(isoeval.ModelError, match="quantised"):
         isoeval.copy_weights(Original(tnn.Linear(64, 4)), Port(nn.QuantizedLinear(64, 4)))
+
+
+def test_an_epsilon_is_named_though_the_original_has_its_own_name_for_it():
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    found = isoeval.locate(LlamaRMSNorm(8, 1e-6), nn.RMSNorm(8, 1e-3), np.arange(16, dtype="float32").reshape(2, 8) / 9)
+    assert found.findings[0].causes[0] == "epsilon 1e-06 vs 0.001"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import threading
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

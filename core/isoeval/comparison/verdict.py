@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -88,10 +89,7 @@ def judge(reference: Side, candidate: Side, criteria: Criteria) -> Comparison:
     command = next_command(*provenances) if unexplained else None
     if unexplained and state == "same" and not criteria.one_loader and provenances[0].get("input_stage") == digests.RAW:
         notes.append("the inputs were compared before collating. Check that both sides tokenise or transform alike")
-    for role, dtype in zip(ROLES, map(compressed_to, provenances), strict=True):
-        if dtype is not None:
-            hides = "" if criteria.is_checked_in_float32 else ". A smaller fault shows only with float32 weights"
-            notes.append(f"the {role}'s weights are compressed to {dtype}, which the default limit allows for{hides}")
+    notes += _compression_notes(provenances, agree, criteria)
     assumed = coarsest(*(limits[name].precision for name in fields if limits[name].by_precision))
     if is_low(assumed) and not criteria.is_checked_in_float32:
         notes.append(blind_spot(assumed))
@@ -110,6 +108,16 @@ def blind_spot(precision: str) -> str:
     return (
         f"without a check in float32, {precision} hides a fault that moves the outputs by under {size} of their scale"
     )
+
+
+def _compression_notes(provenances: Sequence[Mapping[str, Any]], agree: bool, criteria: Criteria) -> Iterator[str]:
+    for role, dtype in zip(ROLES, map(compressed_to, provenances), strict=True):
+        fact = f"the {role}'s weights are compressed to {dtype}"
+        if dtype is not None and criteria.is_checked_in_float32:
+            yield f"{fact}, which the default limit allows for"
+        elif dtype is not None:
+            doubt = "a smaller fault would pass" if agree else "it may be all that differs"
+            yield f"{fact}. That rounding could not be repeated on the other side, so {doubt}: check a float32 file too"
 
 
 def _common(one: Array, other: Array) -> Array:

@@ -21,7 +21,7 @@ from isoeval.locating.pairs import LayerTree
 from isoeval.plugin_api import Layer
 from isoeval.recording.errors import layer_tolerance
 from isoeval.recording.held import gap_on_device, held
-from isoeval.recording.settings import settings_of
+from isoeval.recording.settings import epsilon_of, settings_of
 from isoeval.tensors.fingerprint import fingerprint
 from isoeval.tensors.on_device import reducing_backend
 from isoeval.weights.names import is_within, outer_paths
@@ -57,13 +57,21 @@ class Inspector:
         one, other = self._sides[0].layers[path], self._sides[1].layers[partner]
         leaves = self._sides[0].is_leaf(path) and self._sides[1].is_leaf(partner)
         clues = [f"{one.operation} vs {other.operation}"] if leaves and one.operation != other.operation else []
+        ours, theirs = epsilon_of(one), epsilon_of(other)
+        if (
+            settings_of(one).keys().isdisjoint(settings_of(other))
+            and ours
+            and theirs
+            and not same_setting(ours, theirs)
+        ):
+            clues = [f"epsilon {ours:g} vs {theirs:g}"]  # Two classes for one norm, each with its own name for that.
         clues += settings_that_differ(one, other, certain=False)
         if one.kind == other.kind == "other" and not one.settings and None not in (one.module, other.module):
-            theirs = vars(other.module)
+            attributes = vars(other.module)
             for name, value in vars(one.module).items():
-                plain = type(value) in (bool, int, float, str) and type(theirs.get(name)) is type(value)
-                if plain and name[0] != "_" and name != "training" and value != theirs[name]:
-                    clues.append(f"{name} {value} vs {theirs[name]}")
+                plain = type(value) in (bool, int, float, str) and type(attributes.get(name)) is type(value)
+                if plain and name[0] != "_" and name != "training" and value != attributes[name]:
+                    clues.append(f"{name} {value} vs {attributes[name]}")
         return clues
 
     def source_of(self, path: str, partner: str) -> str | None:

@@ -39,7 +39,14 @@ def in_fixed_batches(
         rows = np.arange(start, start + max(wanted, sizes[0])).clip(max=count - 1)
         outputs = call({**inputs, **{name: array.take(rows, batched[name]) for name, array in arrays.items()}})
         parts.append(_first_rows(outputs, len(rows), wanted, axes))
-    return {name: np.concatenate([part[name][0] for part in parts], axis) for name, (_, axis) in parts[0].items()}
+    return {name: _joined([part[name][0] for part in parts], axis) for name, (_, axis) in parts[0].items()}
+
+
+def _joined(parts: Sequence[Any], axis: int) -> Any:
+    """Return the calls' results as one array, or as a list of rows if their shapes differ, as detections do."""
+    if len({(*part.shape[:axis], *part.shape[axis + 1 :]) for part in parts}) == 1:
+        return np.concatenate(parts, axis)
+    return [row for part in parts for row in np.moveaxis(part, axis, 0)]
 
 
 def _first_rows(outputs: Mapping[str, Any], size: int, wanted: int, axes: BatchAxes) -> dict[str, tuple[Any, int]]:

@@ -16,6 +16,12 @@ def settings_of(layer: Layer) -> dict[str, Any]:
     return {**_numbers_named(layer, _EPSILON), **layer.settings}
 
 
+def epsilon_of(layer: Layer) -> float | None:
+    """Return a layer's epsilon, whatever it calls it, if it has just one."""
+    found = [value for name, value in settings_of(layer).items() if _EPSILON.fullmatch(name)]
+    return found[0] if len(found) == 1 else None
+
+
 def training_settings_of(layer: Layer) -> dict[str, Any]:
     """Return the settings that must be equal only for training."""
     return dict(layer.training) or _numbers_named(layer, _DROPOUT)
