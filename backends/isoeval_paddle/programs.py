@@ -43,7 +43,7 @@ def check_weights(path: Path, weights: list[TensorSpec]) -> None:
         for weight in sorted(weights, key=lambda weight: weight.name):
             try:
                 shape = _skip_header(file)
-            except (struct.error, ValueError, IndexError):
+            except (struct.error, ValueError):
                 shape = None
             if shape is None or (None not in (weight.shape or ()) and math.prod(shape) != _size_of(weight)):
                 raise ModelError(f"{str(path)!r} is damaged or of another model: it does not hold {weight.name!r}.")

@@ -11,7 +11,6 @@ from isoeval_torch.framework import torch
 from isoeval_torch.tensors import TorchTensors
 
 _tensors = TorchTensors()
-_COPIED = ("defaults", "state", "param_groups")
 
 
 class TorchGradients:
@@ -43,7 +42,7 @@ class TorchGradients:
                 raise ModelError("An optimizer has none of its model's parameters. Give the reference's first.")
             twin, stepper = copy.deepcopy((module, optimizer), copies)
             # Copying keeps only what torch's own optimizers hold. A scheduler's wrapper of step is the original's.
-            lost = {name: value for name, value in vars(optimizer).items() if name not in ("step", *_COPIED)}
+            lost = {name: value for name, value in vars(optimizer).items() if name != "step"}
             vars(stepper).update(copy.deepcopy(lost, copies))
         else:
             twin = copy.deepcopy(module, copies)

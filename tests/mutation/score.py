@@ -51,8 +51,8 @@ def summary_of(backend, counts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["torch", "paddle"])
-    parser.add_argument("--per-file", type=int, default=5)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--per-file", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=2027)
     parser.add_argument("--files", nargs="+", help="only these files of the backend, such as layers.py")
     parser.add_argument("--only", type=Path, help="an earlier output, whose missed mutants are tried again")
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())

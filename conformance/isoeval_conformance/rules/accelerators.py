@@ -143,6 +143,7 @@ def _scores(subject: Subject) -> Iterator[tuple[Any, Array, int, Array]]:
         for shape, axis, odd in [
             ((9, 5), 1, np.nan),
             ((3, 2000), 1, 100),
+            ((1, 6), 1, 100),
             ((2, 4, 3), 2, 100),
             ((2, 4, 3, 5), 1, np.nan),
         ]:

@@ -89,12 +89,13 @@ def outputs_are_joined_and_taken_apart(subject: Subject) -> None:
 
 @rule("SHARD-004", "sharding", "modules", on_ranks=True, call="sharding.ranks_of(module).gathering")
 def gathering_layers_are_named(subject: Subject) -> None:
-    """The layers within a model that gather their own weights are named, and the weights stay sharded."""
+    """The layers within a model that gather their own weights are named, share no batch, and stay sharded."""
     subject.given("the kit's gathering model")
     model = subject.kit.gathering_model(model_weights())
     found = subject.backend.sharding.ranks_of(model)
     layers, gathering = subject.backend.modules.layers(model), found.gathering if found else ()
     expect_equal([layer.path for layer in layers if any(layer.module is own for own in gathering)], ["conv", "fc"])
+    expect_equal({"ranks with this batch": len(found.same_batch) if found else 0}, {"ranks with this batch": 1})
     expect_equal(
         [layer.path for layer in layers if "weight" in layer.weights and not layer.weights["weight"].is_sharded], []
     )

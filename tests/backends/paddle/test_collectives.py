@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -44,3 +45,21 @@ def test_ranks_are_started_without_importing_paddle():
         print(json.dumps([len(collectives.commands(["x"], 2, ".")), collectives.current(), "paddle" in sys.modules]))
     """
     assert json.loads(run_python(code).stdout) == [2, None, False]
+
+
+@pytest.mark.parametrize("launched", [False, True])
+def test_paddle_is_started_quietly_on_gloo_with_its_launchers_variables_or_torchruns(launched, monkeypatch, capsys):
+    from isoeval_paddle.framework import paddle
+
+    def start():
+        print("Paddle lists its flags here.")
+        raise InterruptedError
+
+    own = {"PADDLE_TRAINERS_NUM": "5", "PADDLE_DISTRI_BACKEND": "nccl"} if launched else {}
+    monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "7", **own})
+    monkeypatch.setattr(paddle.distributed, "init_parallel_env", start)
+    with pytest.raises(InterruptedError):
+        collectives.join(Launch("torchrun", 1, 3, 1), 5)
+    names = "PADDLE_TRAINERS_NUM", "PADDLE_MASTER", "PADDLE_DISTRI_BACKEND", "GLOG_minloglevel"
+    expected = ["5", None] if launched else ["3", "127.0.0.1:7"]
+    assert ([os.environ.get(name) for name in names], capsys.readouterr().out) == ([*expected, "gloo", "2"], "")

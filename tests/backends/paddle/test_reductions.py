@@ -46,3 +46,7 @@ def test_a_widened_part_is_within_the_bound_or_as_small_as_it_can_be(part, size,
     own.best_classes(scores, 1)
     own.hash_rows(scores, 2, key)
     assert set(sizes) == {size}
+
+
+def test_a_part_in_float64_fits_in_a_gibibyte():
+    assert 8 * reductions._PART <= 2**30

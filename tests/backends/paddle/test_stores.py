@@ -75,3 +75,12 @@ def test_a_port_that_is_taken_meanwhile_is_tried_again_a_few_times(error, monkey
         failures[:] = [error] * count
         with pytest.raises(expected):
             stores.serve(HOST, tries=3)
+
+
+def test_a_connection_over_ipv6_is_found():
+    try:
+        server = socket.create_server(("::1", 0), family=socket.AF_INET6)
+    except OSError:
+        pytest.skip("this host has no IPv6 loopback")
+    with server, socket.create_connection(server.getsockname()[:2]):
+        assert server.getsockname()[1] in [port for _, port in stores._connections()]

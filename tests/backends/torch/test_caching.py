@@ -136,3 +136,11 @@ def test_the_samples_for_a_device_show_a_change_in_any_part(shape):
         assert read() == before
         part += 1
         assert read() != before
+
+
+def test_the_samples_for_a_device_keep_every_bit_beside_a_narrower_dtype():
+    steps = torch.tensor([2**40])
+    read = _device_samples([torch.ones(1).half(), steps])
+    before = read()
+    steps += 1
+    assert read() != before

@@ -77,3 +77,14 @@ def test_an_export_has_named_weights_no_pickled_inputs_and_compiles_on_request(c
     program = torch.export.load(io.BytesIO(reproducer.files["layer.pt2"]))
     assert (sorted(program.state_dict), program.example_inputs) == (["layer.bias", "layer.weight"], None)
     assert ("torch.compile(" in reproducer.code) is compiled
+
+
+def test_a_forward_that_was_only_replaced_is_not_taken_for_a_compiled_one():
+    self = layer = nn.Linear(3, 2)
+    layer.forward = lambda x: nn.Linear.forward(self, x)
+    assert compiling.compile_part(layer, layer) is None
+
+
+def test_a_lazy_module_has_its_compiler_before_its_first_call():
+    model = torch.compile(part := nn.LazyLinear(2), backend="eager")
+    assert compiling.compile_part(model, part) is not None

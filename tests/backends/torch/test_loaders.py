@@ -111,6 +111,12 @@ def test_a_stream_on_fewer_workers_has_another_seed(started):
     assert [own.generator.initial_seed() == torch.initial_seed() for own in started] == [True, False]
 
 
+def test_the_largest_seed_wraps_around(started):
+    loader = data.DataLoader(Stream(), num_workers=2, generator=torch.Generator().manual_seed(2**64 - 1))
+    list(loaders.take_stream_apart(loader).load(list, 3, 1))
+    assert started[0].generator.initial_seed() == 0
+
+
 def sharded_by_accelerate(loader):
     from accelerate.data_loader import prepare_data_loader
 

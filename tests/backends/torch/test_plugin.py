@@ -44,3 +44,15 @@ def test_an_archive_is_recognised_by_a_folder_in_its_first_name(name, expected):
         archive.writestr(name, "////")
     assert spec.recognises(file.getvalue()) is expected
     assert not spec.recognises(b"XX" + file.getvalue()[2:])
+
+
+def test_a_program_is_known_by_its_ending():
+    assert ".pt2" in spec.suffixes
+
+
+def test_only_the_name_of_the_first_member_counts():
+    member = zipfile.ZipInfo("a")
+    member.extra = b"\x01\xca\x01\x00/"
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(member, "/")
+    assert not spec.recognises(file.getvalue())

@@ -117,6 +117,20 @@ def test_fsdp_gathers_its_weights_as_stored_while_the_layer_computes_in_float32(
     assert (after.dtype, len(layer._forward_hooks), len(layer._forward_pre_hooks)) == (torch.float32, 1, 1)
 
 
+def test_fsdp_frees_the_weights_that_it_has_gathered(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.gathered = [self.weight]
+            return super().forward(x)
+
+    net = fully_shard(nn.Sequential(layer := fully_shard(Keeping(2, 2).to(HALF), mesh=mesh)), mesh=mesh)
+    with torch.no_grad(), in_float32(net):
+        net(torch.ones(2))
+    assert layer.gathered[0].untyped_storage().size() == 0
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 def test_fsdp_that_narrows_the_weights_itself_is_refused(mesh, dtype):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -155,3 +169,14 @@ def test_torchaos_formats_are_named_and_read(config, expected, monkeypatch):
     assert stored.read() == pytest.approx(weight.numpy(), abs=weight.abs().max().item() / 7)
     with pytest.raises(UnsupportedError):
         precision.packed_weights(nn.Sequential(layer))
+
+
+def test_the_hooks_around_an_fsdp_layer_see_tensors_as_they_are_stored(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    layer, stored, seen = fully_shard(nn.Linear(2, 2), mesh=mesh), torch.ones(1, dtype=HALF), []
+    for register in (layer.register_forward_pre_hook, layer.register_forward_hook):
+        register(lambda *_: seen.append(stored.dtype))
+    with torch.no_grad(), in_float32(layer):
+        layer(torch.ones(2))
+    assert seen == [HALF, HALF]

@@ -49,3 +49,7 @@ def test_no_widened_part_is_larger_than_the_bound(monkeypatch):
         with Noting():
             reduce()
         assert sizes == [12] * 3
+
+
+def test_a_part_in_float64_fits_in_a_gibibyte():
+    assert 8 * reductions._PART <= 2**30

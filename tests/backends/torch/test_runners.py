@@ -2,6 +2,7 @@ import io
 import json
 import logging
 import sys
+import warnings
 import zipfile
 from typing import NamedTuple
 
@@ -144,9 +145,11 @@ def test_a_profile_has_the_runs_of_its_runner_and_closing_frees_the_model(progra
     assert (hasattr(runner, "module"), hasattr(twin, "module")) == (False, True)
 
 
-@pytest.mark.filterwarnings("error")
 def test_loading_warns_of_nothing(script):
-    assert [spec.name for spec in load(script).inputs] == ["input"]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        load(script, optimization=3)
+    assert caught == []
 
 
 def test_the_module_of_an_outputs_class_is_imported_or_asked_for(tmp_path, monkeypatch):

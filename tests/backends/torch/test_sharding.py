@@ -84,7 +84,8 @@ def test_a_part_that_was_changed_is_a_part_no_more(mesh):
 
 def test_another_part_gets_the_layout_of_the_whole_without_a_collective(mesh):
     whole = DTensor.from_local(torch.ones(2, 3).T, mesh, [Shard(0)], shape=torch.Size([5, 2]), stride=(1, 5))
-    twin = sharding.part_of(whole).wrap(torch.ones(3, 2))
+    with sharding.watch(lambda *_: pytest.fail("It made a collective.")):
+        twin = sharding.part_of(whole).wrap(torch.ones(3, 2))
     assert (twin.shape, twin.stride(), twin.placements) == (whole.shape, whole.stride(), whole.placements)
 
 
