@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -23,6 +23,10 @@ class FlaxPrecision:
     def cast(self, tensor: Any, dtype: str) -> Any:
         return tensor.astype(dtype)
 
+    def without_tf32(self) -> AbstractContextManager[None]:
+        exact: AbstractContextManager[None] = jax.default_matmul_precision("highest")
+        return exact
+
     @contextmanager
     def in_float32(self, module: Any, stand_in: Callable[[Any], Any]) -> Iterator[None]:
         def read(own_hook: Any, variable: Any, value: Any) -> Any:
@@ -30,7 +34,7 @@ class FlaxPrecision:
             return value if _paused.get() or isinstance(value, jax.core.Tracer) else stand_in(value)
 
         with ExitStack() as undo:
-            undo.enter_context(jax.default_matmul_precision("highest"))
+            undo.enter_context(self.without_tf32())
             for _, inner in nnx.iter_modules(module):
                 if low_dtype_of(inner):
                     undo.callback(vars(inner).update, dtype=inner.dtype)

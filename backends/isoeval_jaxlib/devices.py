@@ -9,8 +9,16 @@ def _name(device: Any) -> str:
     return "cpu" if device.platform == "cpu" else f"{device.platform.replace('gpu', 'cuda')}:{device.id}"
 
 
+def host() -> Any:
+    """Return the CPU, or the default device where ``JAX_PLATFORMS`` leaves the CPU out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return jax.local_devices()[0]
+
+
 def _devices() -> dict[str, Any]:
-    return {"cpu": jax.devices("cpu")[0]} | {_name(d): d for d in jax.local_devices() if d.platform != "cpu"}
+    return {"cpu": host()} | {_name(d): d for d in jax.local_devices() if d.platform != "cpu"}
 
 
 class JaxDevices:
@@ -27,3 +35,7 @@ class JaxDevices:
     def synchronize(self, device: str) -> None:
         for array in _devices()[device].client.live_arrays():
             array.block_until_ready()
+
+    def numeric_state(self) -> dict[str, Any]:
+        precision = jax.config.jax_default_matmul_precision
+        return {"matmul_precision": precision, "tf32": [precision not in ("highest", "float32")]}  # On a GPU.

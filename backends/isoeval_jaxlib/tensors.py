@@ -17,6 +17,7 @@ from isoeval.plugin_api import (
     feed_array,
     host_dtype,
 )
+from isoeval_jaxlib.devices import host
 
 
 class JaxTensors:
@@ -42,7 +43,7 @@ class JaxTensors:
         if dtype_name(array.dtype) not in self.dtypes:
             raise UnsupportedError(f"JAX has no {array.dtype}. Cast the array to another dtype.")
         with jax.enable_x64(True):
-            return jax.device_put(array.astype(host_dtype(dtype_name(array.dtype)), order="C"), jax.devices("cpu")[0])
+            return jax.device_put(array.astype(host_dtype(dtype_name(array.dtype)), order="C"), host())
 
     def clone(self, tensor: Any) -> Any:
         self.describe(tensor)

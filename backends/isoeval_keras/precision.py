@@ -24,7 +24,7 @@ class KerasPrecision:
         return keras.ops.cast(keras.ops.stop_gradient(tensor), dtype)
 
     @contextmanager
-    def in_float32(self, module: Any, stand_in: Callable[[Any], Any]) -> Iterator[None]:
+    def without_tf32(self) -> Iterator[None]:
         with ExitStack() as undo:
             if engine == "jax":
                 undo.enter_context(import_module("jax").default_matmul_precision("highest"))
@@ -32,6 +32,11 @@ class KerasPrecision:
                 cudnn = import_module("torch").backends.cudnn  # Its convolutions use TF32 by default.
                 undo.callback(setattr, cudnn, "enabled", cudnn.enabled)
                 cudnn.enabled = False
+            yield
+
+    @contextmanager
+    def in_float32(self, module: Any, stand_in: Callable[[Any], Any]) -> Iterator[None]:
+        with self.without_tf32(), ExitStack() as undo:
             for layer in {id(own.module): own.module for own in describe(module) if own.compute_dtype}.values():
                 undo.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
                 layer.dtype_policy = "float32"

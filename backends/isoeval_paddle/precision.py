@@ -22,23 +22,33 @@ class PaddlePrecision:
     def in_float32(self, module: Any, stand_in: Callable[[Any], Any]) -> AbstractContextManager[None]:
         return _computing_in("float32", module, stand_in)
 
+    def without_tf32(self) -> AbstractContextManager[None]:
+        return _without_tf32()
+
     def in_float64(self, module: Any) -> AbstractContextManager[None]:
         return _computing_in("float64", module, lambda own: own.astype("float64") if own.is_floating_point() else own)
 
 
 @contextmanager
-def _computing_in(dtype: str, module: Any, stand_in: Callable[[Any], Any]) -> Iterator[None]:
+def _without_tf32() -> Iterator[None]:
     core = paddle.base.core
+    with ExitStack() as undo:
+        for library in ("cublas", "cudnn") if paddle.is_compiled_with_cuda() else ():
+            switch = getattr(core, f"set_{library}_switch")
+            undo.callback(switch, getattr(core, f"get_{library}_switch")())
+            switch(False)
+        yield
+
+
+@contextmanager
+def _computing_in(dtype: str, module: Any, stand_in: Callable[[Any], Any]) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(paddle.amp.auto_cast(enable=False))
         stack.enter_context(step_by_step(module))
         if (default := paddle.get_default_dtype()) != "float64":
             stack.callback(paddle.set_default_dtype, default)
             paddle.set_default_dtype(dtype)
-        for library in ("cublas", "cudnn") if paddle.is_compiled_with_cuda() else ():
-            switch = getattr(core, f"set_{library}_switch")
-            stack.callback(switch, getattr(core, f"get_{library}_switch")())
-            switch(False)
+        stack.enter_context(_without_tf32())
         for own in {id(layer): vars(layer) for _, layer in walk("", module)}.values():
             changed = {name: _StandIns(own[name], stand_in) for name in ("_parameters", "_buffers")}
             for name, value in {**changed, "_dtype": dtype}.items():

@@ -91,7 +91,12 @@ def _settings(loader: Any, workers: int, seed_offset: int = 0) -> dict[str, Any]
     settings = {name: getattr(loader, name) for name in names if hasattr(loader, name)}
     # Without a generator of its own, starting a loader draws from the user's global one.
     seed = ((loader.generator or torch).initial_seed() + seed_offset) % 2**64
-    return {**settings, "num_workers": workers, "generator": torch.Generator().manual_seed(seed)}
+    return {**settings, "num_workers": workers, "generator": _generator().manual_seed(seed)}
+
+
+def _generator() -> torch.Generator:
+    """Return a generator for a loader, which draws its seed into a tensor on the default device."""
+    return torch.Generator(torch.get_default_device())
 
 
 def _is_loader(data: object) -> bool:
@@ -132,7 +137,7 @@ class _ReadyBatches(io.IterableDataset[Any]):
 def _replay(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     """Run a subclass's ``__iter__`` on a copy of the loader whose base class only yields the given batches."""
     ready = _ReadyBatches(batches, loader.dataset)
-    plain = io.DataLoader(ready, batch_size=None, collate_fn=lambda batch: batch, generator=torch.Generator())
+    plain = io.DataLoader(ready, batch_size=None, collate_fn=lambda batch: batch, generator=_generator())
     twin = copy.copy(loader)
     vars(twin).update(vars(plain), batch_size=loader.batch_size)
     yield from twin

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -39,6 +39,9 @@ class TorchPrecision:
 
     def in_float32(self, module: torch.nn.Module, stand_in: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
         return _computing_in(torch.float32, module, _Widening(self.tensors_of(module), stand_in, _TO_FLOAT32))
+
+    def without_tf32(self) -> AbstractContextManager[None]:
+        return without_tf32()
 
     def in_float64(self, module: torch.nn.Module) -> AbstractContextManager[None]:
         def stand_in(tensor: Tensor) -> Tensor:
@@ -138,6 +141,7 @@ class _Widening(torch.overrides.TorchFunctionMode):
         self._stand_in = stand_in
         # Buffers are small, and the module may write to them.
         self._buffers: dict[tuple[int, int], Tensor] = {}
+        self._addressed: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -151,9 +155,15 @@ class _Widening(torch.overrides.TorchFunctionMode):
         is_written = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
         is_bits = name == "view" and isinstance(args[-1], torch.dtype)
         kept = len(args) if is_bits else int(is_written and bool(args) and id(args[0]) not in self._own)
-        args = (*args[:kept], *map(self._widened, args[kept:]))
+        given, args = next(iter(args), None), (*args[:kept], *map(self._widened, args[kept:]))
         kwargs = {key: value if key == "out" else self._widened(value) for key, value in kwargs.items()}
-        with _without_autocast():  # The module may have turned it on itself.
+        if name == "data_ptr" and args[0] is not given:  # A kernel, such as Triton's, reads that memory later.
+            self._addressed.append(args[0])
+        with _without_autocast() as stack:  # The module may have turned it on itself, and so with these others.
+            if torch.backends.cudnn.enabled:
+                stack.enter_context(without_tf32())
+            if name == "scaled_dot_product_attention":
+                stack.enter_context(_with_plain_attention())
             return func(*args, **kwargs)
 
     def _widened(self, value: Any) -> Any:
@@ -170,6 +180,13 @@ class _Widening(torch.overrides.TorchFunctionMode):
         if (key := (id(value), 0 if value.is_inference() else value._version)) not in self._buffers:
             self._buffers[key] = self._stand_in(value)
         return self._buffers[key]
+
+
+def _with_plain_attention() -> AbstractContextManager[Any]:
+    """Allow the kernel for any dtype, if the module has allowed only others. FlashAttention has only 16 bits."""
+    cuda: Any = torch.backends.cuda
+    attention = torch.nn.attention
+    return nullcontext() if cuda.math_sdp_enabled() else attention.sdpa_kernel(attention.SDPBackend.MATH)
 
 
 def _without_autocast() -> ExitStack:

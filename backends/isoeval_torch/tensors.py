@@ -61,6 +61,8 @@ class TorchTensors:
 
     def clone(self, tensor: torch.Tensor) -> torch.Tensor:
         _checked_dtype(tensor)
+        if tensor.is_cuda:  # Else the stream that made it, such as a loader's, could use its memory again too early.
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
         return tensor.detach().clone()
 
     def strides(self, tensor: torch.Tensor) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Copies to and from a CUDA device, through pinned memory and overlapped with compute. Others get plain copies."""
+"""Copies to and from a CUDA device for ``overlap=True``, through pinned memory. Other devices get plain copies."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class TorchTransfers:
     def upload(self, tensor: torch.Tensor, device: str, dtype: str) -> Callable[[], torch.Tensor]:
         tensor, wanted = tensor.detach(), getattr(torch, dtype)
         if not (tensor.is_cpu and device.startswith("cuda")):
-            copy = tensor.clone()
+            copy = _tensors.clone(tensor)
             return lambda: copy.to(device, wanted)  # On the model's thread, since MPS cannot be used from two.
         # torch's allocator lends a pinned buffer again only when the copies from it have ended.
         staged = tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
@@ -50,7 +50,7 @@ class TorchTransfers:
 
         def arrived() -> Array:
             copied.synchronize()
-            return _tensors.to_host(staged)
+            return _tensors.to_host(staged).copy()  # A view would keep the memory pinned.
 
         return arrived
 

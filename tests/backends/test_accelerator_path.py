@@ -8,9 +8,9 @@ import pytest
 
 import isoeval
 from isoeval import evaluate
-from isoeval.cache.hashing import BLOCK_WORDS, row_digests
 from isoeval.plugin_api import host_dtype
 from isoeval.tensors import on_device
+from isoeval.tensors.device_hash import BLOCK_WORDS, row_digests
 from tests.cache.nets import frozen
 from tests.support import classifier, samples
 
@@ -18,15 +18,6 @@ RANDOM = np.random.default_rng(0)
 SCORES = (RANDOM.integers(-6, 7, (37, 5, 11)) / 2).astype("float32")
 LABELS = np.where(RANDOM.random((37, 5)) < 0.2, -100, RANDOM.integers(11, size=(37, 5)))
 METRICS = [f"{name},ignore=-100" for name in ("accuracy", "top3", "f1", "confusion", "cross_entropy,shift=1")]
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def device(request, framework, monkeypatch):
-    if request.param not in isoeval.get_backend(framework).devices.available():
-        pytest.skip(f"{framework} sees no GPU")
-    if request.param == "cpu":
-        monkeypatch.setattr(on_device, "_HOST", None)
-    return request.param
 
 
 @pytest.fixture
@@ -47,10 +38,12 @@ def log(framework, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("outputs", [None, False])
-def test_metrics_and_rows_are_those_of_the_host(framework, device, dtype, outputs):
+@pytest.mark.parametrize("overlap", [None, True])
+def test_metrics_and_rows_are_those_of_the_host(framework, device, dtype, outputs, overlap):
     data = {"x": SCORES.astype(host_dtype(dtype)), "labels": LABELS}
     expected = evaluate(lambda x: x, data, metrics=METRICS).metrics
-    run = evaluate(lambda x: x, data, metrics=METRICS, backend=framework, device=device, batch_size=8, outputs=outputs)
+    options = {"backend": framework, "device": device, "batch_size": 8, "outputs": outputs, "overlap": overlap}
+    run = evaluate(lambda x: x, data, metrics=METRICS, **options)
     if outputs is False:
         expected["cross_entropy"] = pytest.approx(expected["cross_entropy"], rel=1e-6)
     else:
@@ -58,19 +51,30 @@ def test_metrics_and_rows_are_those_of_the_host(framework, device, dtype, output
     assert run.metrics == expected
 
 
-def test_only_shares_come_back_and_none_is_waited_for_before_the_next_call(framework, device, log):
+def test_by_default_no_copy_is_left_running(framework, device, log):
+    net, (x, labels) = classifier(framework), samples()
+    evaluate(
+        net, (x, labels), metrics=["accuracy", "top2", "cross_entropy"], device=device, batch_size=4, outputs=False
+    )
+    assert isoeval.locate(net, copy.deepcopy(net), x, device=device)
+    isoeval.ResultsAccumulator().update(preds=isoeval.convert(x, framework, device=device))
+    assert log == []
+
+
+def test_with_overlap_only_shares_come_back_and_none_is_waited_for_before_the_next_call(framework, device, log):
     def model(x):
         log.append(("call", None))
         return x
 
     data, options = (SCORES[:32], LABELS[:32]), {"backend": framework, "device": device, "batch_size": 8}
-    evaluate(model, data, metrics=["accuracy,ignore=-100"], outputs=False, **options)
+    evaluate(model, data, metrics=["accuracy,ignore=-100"], outputs=False, overlap=True, **options)
     assert Counter(event for event in log if event[1]) == {("up", (8, 5, 11)): 4, ("down", (8, 5)): 4}
     order = " ".join(kind for kind, _ in log if kind in ("call", "wait"))
     assert order == "call wait call call wait call wait wait"
 
 
-def test_a_model_and_a_loader_that_refill_buffers_and_then_fail(framework, device, tmp_path):
+@pytest.mark.parametrize("overlap", [None, True])
+def test_a_model_and_a_loader_that_refill_buffers_and_then_fail(framework, device, tmp_path, overlap):
     result = isoeval.convert(np.zeros((4, 2), "float32"), framework, device=device)
 
     def model(x):
@@ -85,7 +89,15 @@ def test_a_model_and_a_loader_that_refill_buffers_and_then_fail(framework, devic
         raise OSError("the disk is gone")
 
     with pytest.raises(OSError, match="disk"):
-        evaluate(model, batches(), backend=framework, device=device, out=tmp_path, postprocess=lambda y, _: y)
+        evaluate(
+            model,
+            batches(),
+            backend=framework,
+            device=device,
+            out=tmp_path,
+            postprocess=lambda y, _: y,
+            overlap=overlap,
+        )
     run, numbers = isoeval.open_run(tmp_path), (np.arange(20) // 4).tolist()
     assert [run.read("dense")[:, 0].tolist(), run.read("rows")[:, 0].tolist(), run.read("labels").tolist()] == [
         numbers
@@ -187,8 +199,8 @@ def test_locate_follows_a_layer_that_works_in_place(framework, device):
 
 
 @pytest.mark.parametrize("width", [3, 2**17])
-def test_an_accumulator_waits_for_a_batch_only_at_the_next(framework, device, log, width):
-    rows, accumulator = RANDOM.random((40, width), "float32"), isoeval.ResultsAccumulator(40)
+def test_an_accumulator_with_overlap_waits_for_a_batch_only_at_the_next(framework, device, log, width):
+    rows, accumulator = RANDOM.random((40, width), "float32"), isoeval.ResultsAccumulator(40, overlap=True)
     buffer, labels = isoeval.convert(rows[:8].copy(), framework, device=device), np.zeros(8, "int64")
     for index in np.split(np.arange(40)[::-1].copy(), 5):
         buffer[:], labels[:] = isoeval.convert(rows[index], framework, device=device), index

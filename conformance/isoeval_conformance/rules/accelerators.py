@@ -14,6 +14,7 @@ from isoeval.plugin_api import Array, host_dtype
 from isoeval_conformance.expectations import NotApplicable, expect, expect_bits, expect_equal, shown
 from isoeval_conformance.inputs import array_of
 from isoeval_conformance.rule import rule
+from isoeval_conformance.rules.modules import where_supported
 from isoeval_conformance.subject import Subject
 
 _FLOATS = ("float32", "float64", "float16", "bfloat16")
@@ -133,6 +134,52 @@ def differences_are_measured(subject: Subject) -> None:
         expected = np.array([np.abs(other - a).max(), a.min(), a.max(), (a * a).sum(), ((other - a) ** 2).sum()])
         holds = np.isnan(found[-1]) if np.isnan(a).any() else np.allclose(found, expected, 1e-5)
         expect(bool(holds), shown(found), shown(expected))
+
+
+@rule("REDUCE-005", "reductions", "transfers", "tensors", call="reductions.joined_words(tensors)")
+def words_are_joined(subject: Subject) -> None:
+    """Tensors of any widths and layouts are joined into their bits in C order."""
+    _require_reducing(subject)
+    reductions = subject.backend.reductions
+    pairs = [
+        (x, array) for x, array in subject.views() if array.size and array.itemsize > 1 and reductions.can_reduce(x)
+    ]
+    subject.given("views of each dtype that it reduces")
+    with where_supported():
+        found = reductions.joined_words([tensor for tensor, _ in pairs])
+    subject.expect_tensor(found, np.frombuffer(b"".join(array.tobytes() for _, array in pairs), "int16"))
+
+
+@rule("REDUCE-006", "reductions", "transfers", "tensors", call="reductions.line_differences(reference, candidate)")
+def lines_are_measured(subject: Subject) -> None:
+    """Each row's differences are those of NumPy in float64, and a NaN shows in its row."""
+    for tensor, a, other, b in _matrices(subject):
+        with where_supported():
+            found, d = subject.kit.values(subject.backend.reductions.line_differences(tensor, other)), b - a
+        expected = np.stack([np.abs(d).max(1), a.min(1), a.max(1), (a * a).sum(1), (a * d).sum(1), (d * d).sum(1)], 1)
+        clean = ~np.isnan(expected[:, -1])
+        holds = found.shape == expected.shape and np.allclose(found[clean], expected[clean], 1e-6, 1e-4)
+        expect(holds and bool(np.isnan(found[~clean, -1]).all()), shown(found), shown(expected))
+
+
+@rule("REDUCE-007", "reductions", "transfers", "tensors", call="reductions.divergences(reference, candidate)")
+def divergences_are_precise(subject: Subject) -> None:
+    """Each row's KL divergence from the reference has the precision of float64, for any dtype."""
+    for tensor, a, other, b in _matrices(subject):
+        with where_supported():
+            found = subject.kit.values(subject.backend.reductions.divergences(tensor, other))
+        p, q = (side - np.log(np.exp(side).sum(1, keepdims=True)) for side in (a, b))
+        expected = (np.exp(p) * (p - q)).sum(1)
+        is_close = found.shape == expected.shape and np.allclose(found, expected, 1e-10, 1e-12, equal_nan=True)
+        expect(is_close, shown(found), shown(expected))
+
+
+def _matrices(subject: Subject) -> Iterator[tuple[Any, Array, Any, Array]]:
+    """Yield a matrix of scores and another in float32, each as a tensor and in float64."""
+    for tensor, scores, _, _ in _scores(subject):
+        if scores.ndim == 2:
+            other = np.random.default_rng(1).integers(-40, 40, scores.shape) / 8
+            yield tensor, scores, subject.tensor(other.astype("float32")), other
 
 
 def _scores(subject: Subject) -> Iterator[tuple[Any, Array, int, Array]]:

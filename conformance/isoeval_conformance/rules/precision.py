@@ -141,3 +141,15 @@ def packed_weights_are_read(subject: Subject) -> None:
     ((_, stored),) = subject.backend.precision.packed_weights(module)
     expect_equal({"bits": stored.format.bits, "dtype": stored.read().dtype.name}, {"bits": 8, "dtype": "float32"})
     expect_close(stored.read(), weight, 2**-7)
+
+
+@rule("PRECISION-008", *NEEDS, call="model(x) within precision.without_tf32()")
+def tf32_can_be_turned_off(subject: Subject) -> None:
+    """Within without_tf32 a model has the precision of float32. Afterwards, also after an error, all is as it was."""
+    model, x, modules = new_model(subject), model_inputs(), subject.backend.modules
+    before = modules.numeric_state()
+    with suppress(InterruptedError), subject.backend.precision.without_tf32():
+        result = subject.run(model, x)
+        raise InterruptedError
+    expect_close(subject.kit.values(result), model_outputs(model_weights(), x), 1e-5)
+    expect_equal(modules.numeric_state(), before)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,11 @@ from isoeval.base.scales import Scale
 _BLOCK = 64 * 1024
 _PROFILED_ROWS = 64
 _COSINE_ROUNDING = 1e-6
+# Smaller arrays are measured sooner than they are copied to a device.
+ON_DEVICE_FROM = 1024**2
+
+# Returns what ``Reductions.line_differences`` does, for two matrices on the host, or None if it cannot.
+LineStatistics = Callable[[Array, Array], Array | None]
 
 
 class Differences:
@@ -27,9 +32,18 @@ class Differences:
         rule: The reference's scale, or a ``Tolerance``. With None, errors are fractions of the largest value.
         equal_nan: Whether NaNs at the same position on both sides count as equal.
         scores: Whether each row holds class scores.
+        on_device: Measures large arrays, so that only the lines which decide a sample's error are read here.
     """
 
-    def __init__(self, samples: int, rule: Scale | Tolerance | None, equal_nan: bool, scores: bool = False) -> None:
+    def __init__(
+        self,
+        samples: int,
+        rule: Scale | Tolerance | None,
+        equal_nan: bool,
+        scores: bool = False,
+        on_device: LineStatistics | None = None,
+    ) -> None:
+        self._on_device = on_device
         self.max_abs = 0.0
         self.elements = 0
         self.nan = np.zeros(3, np.int64)  # In the reference, in the candidate, and in the same place in both.
@@ -102,10 +116,36 @@ class Differences:
         self.elements += reference.size
         axis = -1 if self._scale is None else self._scale.axis
         with np.errstate(all="ignore"):
+            if self._compared_on_device(reference, candidate, start):
+                return
             for first, a, b in blocks_of(reference, candidate, axis, whole_lines=self._scores):
                 self._compare_block(a, b, slice(start + first, start + first + len(a)))
 
-    def _compare_block(self, a: Array, b: Array, samples: slice) -> None:
+    def _compared_on_device(self, reference: Array, candidate: Array, start: int) -> bool:
+        """Add large samples of ordinary numbers with a device's help, to the same result. Return whether it could."""
+        scale, width = self._scale, reference.shape[-1]
+        is_large = reference.ndim > 2 and reference.size >= ON_DEVICE_FROM and width <= 4 * _BLOCK
+        if self._on_device is None or scale is None or scale.axis != -1 or not is_large:
+            return False
+        found = self._on_device(reference.reshape(-1, width), candidate.reshape(-1, width))
+        if found is None or not np.isfinite(found).all() or found[:, 1].min() <= MASK_CEILING:
+            return False
+        self.max_abs = max(self.max_abs, float(found[:, 0].max()))
+        self._largest = max(self._largest, float(np.abs(found[:, 1:3]).max()))
+        self._sums[:, 0] += found[:, 3:].sum(axis=0)
+        step = max(_BLOCK // width, 1)
+        for row, gaps in enumerate(found[:, 0].reshape(len(reference), -1)):
+            order, sample = np.argsort(-gaps), slice(start + row, start + row + 1)
+            a, b = (side[row].reshape(1, -1, width) for side in (reference, candidate))
+            for first in range(0, len(order), step):
+                # No scale is below the smallest, so the remaining lines cannot raise the sample's error.
+                if first and gaps[order[first]] / scale.smallest <= self._errors[1, start + row]:
+                    break
+                lines = order[first : first + step]
+                self._compare_block(as_numbers(a[:, lines]), as_numbers(b[:, lines]), sample, with_sums=False)
+        return True
+
+    def _compare_block(self, a: Array, b: Array, samples: slice, with_sums: bool = True) -> None:
         """Add the lines (see ``Scale``) of several samples, or of part of one large sample."""
         unequal = _unequal_integers(a, b)
         common = np.result_type(a, b, np.float32 if unequal is None else np.float64)
@@ -136,6 +176,8 @@ class Differences:
         np.fmax(self._errors[:, samples], (errors, shares), out=self._errors[:, samples])
         if self._scores:
             self._count_flips(given[0][:, 0], given[1][:, 0], np.broadcast_to(scales, a.shape)[:, 0], is_finite)
+        if not with_sums:
+            return
         if lowest <= MASK_CEILING < a.real.max() < -MASK_CEILING / 16:
             masks = (a.real <= MASK_CEILING) & ((a + signed).real <= MASK_CEILING)
             a, signed = np.where(masks, 0, a), np.where(masks, 0, signed)

@@ -21,6 +21,7 @@ from isoeval.cache.keys import contents_of
 from isoeval.cache.locks import LOCK
 from isoeval.cache.memory import MemoryCache
 from isoeval.plugins.backend import Backend
+from isoeval.tensors.copies import wait_for
 from isoeval.tensors.fingerprint import new_hasher
 from isoeval.tensors.leaves import tensor_backend
 
@@ -230,6 +231,7 @@ class Engine:
         for place, flight in led.items():
             if flight.close():
                 flight.value = self._copy(values[place])
+                wait_for(values[place])  # The threads that wait for it may have streams of their own.
 
     def _get(self, name: str) -> Any:
         return self._if_valid(name, self.store.get(name, ABSENT))

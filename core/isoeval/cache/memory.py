@@ -14,6 +14,7 @@ from isoeval.base.protocols import CacheStats
 from isoeval.base.sizes import Size, parse_size
 from isoeval.cache.copies import copy_tree, size_of
 from isoeval.cache.locks import LOCK
+from isoeval.tensors.copies import wait_for
 
 
 def checked_key(key: object) -> str:
@@ -72,10 +73,12 @@ class MemoryCache:
         """Store a copy of a tree under ``key``, replacing any existing entry."""
         checked_key(key)
         if self._weak:
+            wait_for(value)
             self._lend(key, value)
             return
         size = size_of(value)
         entry = (copy_tree(value), size) if size <= self._max_bytes else None
+        wait_for(value)  # A hit may read it on another stream.
         with LOCK:
             self._held.pop(key, None)
             if entry is not None:

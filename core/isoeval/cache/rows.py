@@ -10,11 +10,12 @@ import numpy as np
 from isoeval.base.closeness import MASK_CEILING, default_tolerance
 from isoeval.base.errors import DataError, IsoevalError
 from isoeval.base.host import as_numbers, dtype_name, feed_array, is_float
+from isoeval.base.numerics import recorded_precision
 from isoeval.base.text import summary_of
 from isoeval.base.trees import flatten, items_of, kind_of, leaf_paths, map_leaves, rebuild
-from isoeval.cache.hashing import row_digests
 from isoeval.cache.keys import attachments_of, feed_argument, feed_structure, placement
 from isoeval.plugins.backend import Backend
+from isoeval.tensors.device_hash import row_digests
 from isoeval.tensors.leaves import is_listlike_array, shape_of, tensor_backend
 from isoeval.tensors.on_device import reducing_backend
 
@@ -112,8 +113,10 @@ def are_close(backend: Backend, one: Any, other: Any) -> bool:
     leaves = [[backend.tensors.to_host(leaf) for leaf in flatten(tree)[0] if leaf is not None] for tree in (one, other)]
     if [leaf.shape for leaf in leaves[0]] != [leaf.shape for leaf in leaves[1]]:
         return False
-    on_host = all(backend.device_of(leaf) == "cpu" for leaf in flatten(one)[0] if leaf is not None)
-    noise = 0.0 if on_host else _TF32_NOISE
+    device = max((backend.device_of(leaf) for leaf in flatten(one)[0] if leaf is not None), default="cpu")
+    # Under autocast, a float32 result has the noise of 16 bits.
+    precision = recorded_precision({"numeric_state": backend.modules.numeric_state(), "device": device})
+    noise = default_tolerance(precision) if precision in ("float16", "bfloat16") else _TF32_NOISE * (device != "cpu")
     for ours, theirs in zip(*leaves, strict=True):
         dtype = dtype_name(ours.dtype)
         tolerance = max(default_tolerance(dtype), noise) if is_float(dtype) or ours.dtype.kind == "c" else 0

@@ -11,9 +11,10 @@ import xxhash
 from isoeval.base.host import Array
 from isoeval.base.sampling import HostSamples
 from isoeval.base.threads import map_on_threads
-from isoeval.cache.hashing import hash_tensor
 from isoeval.cache.keys import placement
 from isoeval.plugins.backend import Backend
+from isoeval.tensors.device_hash import hash_together
+from isoeval.tensors.on_device import reducing_backend
 
 _PART_BYTES = 1024**2
 
@@ -25,11 +26,11 @@ class TensorCheck:
         self._glances = [_glance_at(backend, own, is_full) for backend, own in tensors.items()]
         # Asking a framework for a tensor's memory takes longer than hashing most, so views of it are kept.
         self._parts: list[list[Array]] = []
-        self._others: list[tuple[Backend, Any]] = []
+        self._others: dict[Backend, list[Any]] = {}
         room = 0
         for backend, tensor in ((backend, tensor) for backend, own in tensors.items() for tensor in own):
             if (memory := _memory_of(backend, tensor)) is None:
-                self._others.append((backend, tensor))
+                self._others.setdefault(backend, []).append(tensor)
                 continue
             for start in range(0, len(memory), _PART_BYTES):
                 if room <= 0:
@@ -46,8 +47,8 @@ class TensorCheck:
 
     def _read(self) -> list[bytes]:
         hasher = xxhash.xxh3_128()
-        for backend, tensor in self._others:
-            hash_tensor(backend, tensor, hasher, on_device=True)
+        for backend, tensors in self._others.items():
+            hash_together(backend, tensors, hasher.update)
         return [hasher.digest(), *map_on_threads(self._digest_of_part, len(self._parts))]
 
     def _digest_of_part(self, number: int) -> bytes:
@@ -59,7 +60,7 @@ class TensorCheck:
 
 def _memory_of(backend: Backend, tensor: Any) -> Array | None:
     """Return a view of a tensor's bytes, if they are on the host and in one piece."""
-    if backend.device_of(tensor) != "cpu":
+    if backend.device_of(tensor) != "cpu" or reducing_backend(tensor):
         return None
     array, again = backend.tensors.to_host(tensor), backend.tensors.to_host(tensor)
     ordered = array.transpose(np.argsort(array.strides)[::-1])

@@ -14,6 +14,7 @@ from isoeval.comparison.checks import check_models
 from isoeval.comparison.criteria import Criteria
 from isoeval.comparison.gates import Limits
 from isoeval.comparison.live import LiveSides
+from isoeval.comparison.on_device import statistics_beside
 from isoeval.comparison.pairing import FieldChoice
 from isoeval.comparison.results import Comparison
 from isoeval.comparison.sides import Backends, Side, backends_of, is_model_source, open_side, title_of
@@ -164,6 +165,7 @@ def compare(
         sides[role] = Side(title_of(given[role], role, backends[role]), run)
     only = None if limit is None else sides[(models or ["reference"])[0]].run.index[:limit]
     criteria = Criteria(limits, fields, equal_nan, check_inputs, mask, drops, metrics, only, len(models) == 2, by=by)
+    criteria = dataclasses.replace(criteria, on_device=statistics_beside(peers))
     can_rerun = len(models) == 2 or (models and not isinstance(data, Iterator))
     if can_rerun and not drops and all(job.stores_outputs for job in jobs.values()):
         live = LiveSides(

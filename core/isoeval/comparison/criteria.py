@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from isoeval.base.differences import LineStatistics
 from isoeval.base.host import Array
 from isoeval.comparison.gates import Limits
 from isoeval.comparison.limits import Stated
@@ -24,6 +25,7 @@ class Criteria:
         precision: The precision that the sides computed in, if it is known more accurately than from their provenance.
         measured: The tolerances that were measured, by field.
         is_checked_in_float32: Whether another comparison shows if the two are the same function.
+        on_device: Measures large outputs on a model's accelerator.
     """
 
     tolerance: Stated | Mapping[str, Stated] | None = None
@@ -39,6 +41,7 @@ class Criteria:
     measured: Mapping[str, float] = field(default_factory=dict)
     by: By | None = None
     is_checked_in_float32: bool = False
+    on_device: LineStatistics | None = None
 
     def against_itself(self, precision: str | None = None, *, is_checked_in_float32: bool = False) -> Criteria:
         """Return the criteria for two runs of one model: the same mask, and none of the user's other choices."""
@@ -48,6 +51,7 @@ class Criteria:
             mask=self.mask,
             precision=precision,
             is_checked_in_float32=is_checked_in_float32,
+            on_device=self.on_device,
         )
 
     @property
@@ -59,4 +63,6 @@ class Criteria:
         tolerance = None if isinstance(self.tolerance, str) else self.tolerance
         if isinstance(tolerance, Mapping):
             tolerance = {name: limit for name, limit in tolerance.items() if not isinstance(limit, str)}
-        return Criteria(tolerance, self.fields, self.equal_nan, False, self.mask, precision="float32")
+        return Criteria(
+            tolerance, self.fields, self.equal_nan, False, self.mask, precision="float32", on_device=self.on_device
+        )

@@ -13,9 +13,10 @@ import numpy as np
 
 from isoeval.base.closeness import Tolerance
 from isoeval.base.columns import TEXT_DTYPES, Field, Rows, is_dense
-from isoeval.base.differences import Differences
+from isoeval.base.differences import Differences, LineStatistics
 from isoeval.base.host import Array, as_numbers, is_float, is_inexact
 from isoeval.base.masks import real_part
+from isoeval.base.numerics import recorded_precision
 from isoeval.base.scales import Scale
 from isoeval.base.text import counted
 from isoeval.comparison.hints import hints_for
@@ -23,7 +24,6 @@ from isoeval.comparison.masks import Mask
 from isoeval.comparison.results import FieldComparison
 from isoeval.comparison.sides import Side
 from isoeval.evaluation.run import sections_of
-from isoeval.models.precision import recorded_precision
 
 _WINDOW_BYTES = 8 * 1024**2
 _WORST_SHOWN = 10
@@ -83,6 +83,7 @@ def compare_field(
     tolerance: float | Tolerance,
     precision: str,
     equal_nan: bool,
+    on_device: LineStatistics | None,
 ) -> FieldComparison:
     """Compare two fields on the samples that both sides have. ``precision`` is the lowest used to compute them."""
     kinds = reference.field, candidate.field
@@ -100,7 +101,7 @@ def compare_field(
     rule: Scale | Tolerance | None = tolerance if isinstance(tolerance, Tolerance) else None
     if are_floats and not is_plain and tolerance:
         rule = Scale(reference.spread(index), precision)
-    found, steps = Differences(len(index), rule, equal_nan, are_scores), dict[int, int]()
+    found, steps = Differences(len(index), rule, equal_nan, are_scores, on_device), dict[int, int]()
     step = min(reference.rows_at_once, candidate.rows_at_once)
     for part in np.split(index, np.searchsorted(index, np.union1d(reference.shard_starts, candidate.shard_starts))):
         for start in range(0, len(part), step):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from isoeval.base.closeness import PRECISIONS, coarsest, is_low, limit_for
 from isoeval.base.errors import UnsupportedError, is_system_failure
+from isoeval.base.numerics import compressed_to
 from isoeval.base.text import counted, first_line
 from isoeval.comparison.criteria import Criteria
 from isoeval.comparison.live import LiveSides, Samples, worst_samples
@@ -23,7 +24,7 @@ from isoeval.models.compression import compressed_alike, with_rounded_weights
 from isoeval.models.deployed import FileCallee
 from isoeval.models.intercepting import intercepting
 from isoeval.models.live import LiveCallee
-from isoeval.models.precision import FULL, compressed_to, in_float32, in_float64, observed_precision, with_rounding
+from isoeval.models.precision import FULL, in_float32, in_float64, observed_precision, with_rounding
 from isoeval.models.routing import Routes
 
 REFERENCE, CANDIDATE = ROLES

@@ -60,7 +60,8 @@ def compare_fields(
 
 def _compare(readers: Sequence[FieldReader], index: Array, limit: Limit, criteria: Criteria) -> FieldComparison:
     one, other = readers
-    found = compare_field(one, other, index, limit.tolerance, limit.precision, criteria.equal_nan or one.flat)
+    equal_nan = criteria.equal_nan or one.flat
+    found = compare_field(one, other, index, limit.tolerance, limit.precision, equal_nan, criteria.on_device)
     bias = PRECISIONS[limit.precision].tolerance / 2
     is_blind = is_low(limit.precision) and not limit.is_stated and not criteria.is_checked_in_float32
     if is_blind and found.passed and found.scaled_error > bias / 2:

@@ -16,6 +16,7 @@ from isoeval.base.columns import Field, Rows
 from isoeval.base.differences import Differences
 from isoeval.base.errors import DataError
 from isoeval.base.host import Array
+from isoeval.base.numerics import recorded_precision
 from isoeval.base.references import is_reference
 from isoeval.base.trees import UNNAMED, flatten, items_of, kind_of
 from isoeval.data.array_files import is_array_file, load_arrays
@@ -25,7 +26,6 @@ from isoeval.evaluation.run import Run, open_run, sections_of
 from isoeval.models.files import as_bytes, is_model_file, is_model_path
 from isoeval.models.loading import module_within
 from isoeval.models.model import Model
-from isoeval.models.precision import recorded_precision
 from isoeval.store.blocks import BlockShard
 from isoeval.store.manifest import Manifest
 from isoeval.store.sections import Sections

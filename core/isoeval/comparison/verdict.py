@@ -11,6 +11,7 @@ import numpy as np
 
 from isoeval.base.closeness import PRECISIONS, coarsest, is_low
 from isoeval.base.host import Array
+from isoeval.base.numerics import compressed_to, recorded_precision
 from isoeval.base.text import counted, first_few, some_quoted
 from isoeval.base.trees import is_unnamed
 from isoeval.comparison.criteria import Criteria
@@ -23,7 +24,7 @@ from isoeval.comparison.pairing import Pairing, pair_fields
 from isoeval.comparison.results import Comparison, FieldComparison
 from isoeval.comparison.sides import ROLES, Side
 from isoeval.data import digests
-from isoeval.models.precision import FULL, compressed_to, recorded_precision
+from isoeval.models.precision import FULL
 
 
 def judge(reference: Side, candidate: Side, criteria: Criteria) -> Comparison:

@@ -90,8 +90,8 @@ def evaluate(
             commas, or a file with one on each line.
         limit: Evaluate only the first ``limit`` samples.
         batch_axis: The batch axis of the inputs and outputs, or a dict from their names to axes.
-        overlap: With True, your dataset, iterable and ``preprocess`` may run ahead on another thread. By default only
-            isoeval's own readers do, and with False nothing does.
+        overlap: With True, your dataset, iterable and ``preprocess`` may run ahead on another thread, and copies to
+            and from a GPU do not block. By default only isoeval's own readers run ahead, and with False nothing does.
         generate: True or the options of generation, for a Hub model or a server. The output is then ``text``.
         model_group: For a model that communicates by its own code, the process group of the ranks that work on one
             batch together. FSDP2 and DTensor need none.

@@ -1,6 +1,6 @@
 """The model's part of the pipeline: to the device, through the model, and back to the host.
 
-Nothing here waits for a device: a copy is started, and a function is returned that waits for it.
+Each copy is a function that gives its result, so that with ``overlap=True`` nothing here waits for a device.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ from isoeval.models.modes import call_in_evaluation_mode
 from isoeval.models.spreading import CollectiveGuard
 from isoeval.store.sections import OWN_SECTION, SHARES
 from isoeval.tensors.batches import to_column
-from isoeval.tensors.leaves import copy_tensors, shape_of
+from isoeval.tensors.copies import Copies
+from isoeval.tensors.leaves import copy_tensors, shape_of, tensor_backend
 from isoeval.tensors.on_device import is_accelerator, reducing_backend
 
 # In a run without outputs, each sample's highest score. Right or wrong alone would say little of the model.
@@ -56,13 +57,13 @@ class Rows(NamedTuple):
     sections: Columns
 
 
-def to_device(steps: Iterable[Step], model: LoadedModel) -> Iterator[Uploaded]:
+def to_device(steps: Iterable[Step], model: LoadedModel, copies: Copies) -> Iterator[Uploaded]:
     """Cast and copy each batch's inputs for the model. The first batch's are checked against its parameters."""
     callee = model.callee
     for number, step in enumerate(steps):
         if not number and callee.is_live and callee.signature is not None:
             check_arguments(step, callee.signature)
-        yield Uploaded(step, callee.upload(step.args, step.kwargs))
+        yield Uploaded(step, callee.upload(step.args, step.kwargs, copies))
 
 
 class Forward:
@@ -73,6 +74,7 @@ class Forward:
         samples_left: How many samples this rank has yet to compute, if that is known.
         needs_outputs: Whether the outputs have to reach the host, or only each sample's share of the metrics.
         notes_top_score: Whether the rows get the field ``TOP_SCORE``.
+        output_device: The accelerator that the first outputs were on, if the model was given its inputs on the host.
     """
 
     def __init__(
@@ -88,7 +90,8 @@ class Forward:
         self.samples_left: int | None = None
         self.needs_outputs, self.notes_top_score = True, False
         self.meter = SpeedMeter(model.callee.backend, model.callee.device)
-        self.guard = CollectiveGuard()
+        self.guard, self.copies = CollectiveGuard(), Copies()
+        self.output_device: str | None = None
         self.is_on_device = is_accelerator(model.callee.backend, model.callee.device)
         self._model, self._schema, self._postprocess, self._scorers = model, schema, postprocess, scorers
         self._outputs, self._is_settled = OutputSchema(choice, schema.options.axes, with_extras), False
@@ -100,7 +103,7 @@ class Forward:
 
     def rows(self, step: Step) -> Rows:
         """Return a batch's rows, which may be views of what the model or the data reuses."""
-        return self.with_shares(self.start(next(to_device([step], self._model)))())
+        return self.with_shares(self.start(next(to_device([step], self._model, self.copies)))())
 
     def with_shares(self, rows: Rows) -> Rows:
         """Return rows with each sample's share of the built-in metrics. From a device they come with it."""
@@ -118,6 +121,7 @@ class Forward:
         result = self._result(self._model, batch)
         if not self._is_settled:
             result = self._settle(step._replace(data=data), result)
+            self._note_device(self._outputs.fields(result, rows).values())
         return self._to_host(step, self._outputs.fields(result, rows))
 
     def _result(self, model: LoadedModel, batch: Uploaded) -> Any:
@@ -154,11 +158,16 @@ class Forward:
         _check_axis_names(self._schema, step, self._outputs.names)
         return result
 
+    def _note_device(self, outputs: Iterable[Any]) -> None:
+        devices = (backend.device_of(value) for value in outputs if (backend := tensor_backend(value)))
+        if self._model.callee.device == "cpu":
+            self.output_device = next((device for device in devices if device != "cpu"), None)
+
     def _result_for(self, step: Step, picks: Array) -> Any:
         """Return the result for some of a batch's rows, without the model's callbacks, dump or compiler."""
         step = rows_of(step, picks, self._schema.options, with_data=self._postprocess is not None)
         bare = LoadedModel(self._model.name, self._model.callee)
-        return self._result(bare, Uploaded(step, bare.callee.upload(step.args, step.kwargs)))
+        return self._result(bare, Uploaded(step, bare.callee.upload(step.args, step.kwargs, self.copies)))
 
     def _to_host(self, step: Step, outputs: dict[str, Any]) -> Callable[[], Rows]:
         rows, wanted, names = len(step.indices), step.wanted, list(outputs)
@@ -181,8 +190,8 @@ class Forward:
         downloads = {}
         for name, backend in on_device.items():
             if self.needs_outputs:
-                downloads[name] = backend.transfers.download(outputs[name])
-            fields[f"outputs/{name}"] = DeviceScores(backend, outputs[name], downloads.get(name))
+                downloads[name] = self.copies.download(backend, outputs[name])
+            fields[f"outputs/{name}"] = DeviceScores(backend, outputs[name], downloads.get(name), self.copies)
         shares = self._scorers.start(fields)
 
         def finished() -> Rows:

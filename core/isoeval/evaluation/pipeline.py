@@ -39,6 +39,7 @@ from isoeval.ranks.heartbeat import Heartbeat
 from isoeval.ranks.link import mark_announced
 from isoeval.store.manifest import Manifest
 from isoeval.store.sections import OWN_SECTION, SHARES, Sections
+from isoeval.tensors.copies import Copies
 
 
 def run_evaluation(job: Evaluation, to: Destination) -> Run:
@@ -58,6 +59,7 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
             metrics = MetricAccumulator(job.metrics, classes_of(provenance), ranks, job.stores_outputs, once_each)
             forward = Forward(model, shard.schema, job.outputs, job.postprocess, metrics.scorers, job.with_extras)
             forward.needs_outputs, forward.notes_top_score = metrics.needs_outputs, not job.stores_outputs
+            forward.copies = Copies(overlapped=bool(job.overlap))
             stack.enter_context(forward.guard.watching(ranks, model.callee.lockstep))
             resumed = find_resumption(to.folder, ranks, to.resume, forward) if to.folder and to.resume else None
             batches, skipped = shard.batches, 0
@@ -94,6 +96,8 @@ def run_evaluation(job: Evaluation, to: Destination) -> Run:
 
         if forward.extras:
             provenance[EXTRAS] = forward.extras
+        if forward.output_device:
+            provenance["output_device"] = forward.output_device
         provenance.update(probes.results(rows, provenance))
         if token_labels:
             provenance["labels_that_are_inputs"] = sorted(token_labels)
@@ -135,7 +139,7 @@ def _computed(
     context = partial(overlap.beside_the_model, callee)
     if reads_ahead and job.options.preprocess is not None:
         batches = threads.enter_context(closing(overlap.ahead(batches, context)))
-    uploaded: Iterator[Uploaded] = to_device(steps_of(batches), job.model)
+    uploaded: Iterator[Uploaded] = to_device(steps_of(batches), job.model, forward.copies)
     if job.overlap or (reads_ahead and job.options.preprocess is None):
         own = partial(overlap.own_copy, callee, job.postprocess is not None) if job.overlap else lambda batch: batch
         uploaded = threads.enter_context(closing(overlap.ahead(uploaded, context, own)))
@@ -143,7 +147,7 @@ def _computed(
         forward.meter.could_overlap = True
     uploaded = forward.meter.loading(uploaded)
     started = map(forward.start, uploaded if resumed is None else resumed.skip_done(uploaded))
-    return overlap.behind(started, overlap.BATCHES_BEHIND if forward.is_on_device and job.overlap is not False else 0)
+    return overlap.behind(started, overlap.BATCHES_BEHIND if forward.is_on_device and job.overlap else 0)
 
 
 def _store(

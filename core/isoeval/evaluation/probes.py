@@ -18,6 +18,7 @@ from isoeval.base.columns import Field
 from isoeval.base.differences import Differences
 from isoeval.base.host import Array, as_numbers, dtype_name, is_float
 from isoeval.base.masks import fitting_axes, real_part
+from isoeval.base.numerics import recorded_precision
 from isoeval.base.scales import Scale
 from isoeval.base.trees import flatten
 from isoeval.data.padding import as_mask
@@ -27,7 +28,7 @@ from isoeval.evaluation.job import Evaluation
 from isoeval.evaluation.rerunning import Rerun, most_noise, quietly, run_with_rounding
 from isoeval.evaluation.run import Run
 from isoeval.models.live import LiveCallee, as_module
-from isoeval.models.precision import in_float32, recorded_precision
+from isoeval.models.precision import in_float32
 from isoeval.store.sections import MASK_FIELD, OWN_SECTION, Sections
 from isoeval.tensors.fingerprint import fingerprint
 from isoeval.tensors.leaves import host_array

@@ -11,9 +11,9 @@ from isoeval.base.closeness import coarsest, default_tolerance
 from isoeval.base.columns import TEXT_DTYPES, Column, have_one_shape
 from isoeval.base.differences import scaled_error
 from isoeval.base.host import Array, is_inexact
+from isoeval.base.numerics import recorded_precision
 from isoeval.data import digests
 from isoeval.evaluation.forward import TOP_SCORE
-from isoeval.models.precision import recorded_precision
 from isoeval.store.manifest import Manifest
 from isoeval.store.sections import OWN_SECTION
 

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from isoeval.base.errors import UnsupportedError
 from isoeval.base.host import Array
 from isoeval.language.results import Cost
 from isoeval.plugin_api import Generated, LanguageModel, Server, Tokens
+from isoeval.tensors.convert import convert_leaf
+from isoeval.tensors.copies import beside
+from isoeval.tensors.leaves import host_array
+from isoeval.tensors.on_device import reducing_backend
 
 # The most that vLLM gives by default.
 TOP_K = 20
@@ -121,12 +126,37 @@ def teacher_forced(
     """Compare the two models' predictions of each token from the tokens before it."""
     totals, losses = _Totals(length), np.zeros(2)
     for tokens in windows:
-        logits = reference.logits(tokens)[:-1], candidate.logits(tokens)[:-1]
-        found = divergence(*logits)
-        totals.add(0, found.kl, found.agrees)
-        losses += (found.log_sums - [own[np.arange(len(own)), tokens[1:]] for own in logits]).sum(1)
+        logits = [getattr(model, "logits_as_computed", model.logits)(tokens)[:-1] for model in (reference, candidate)]
+        kl, agrees, own_losses = _on_device(logits, tokens[1:]) or _on_host(logits, tokens[1:])
+        totals.add(0, kl, agrees)
+        losses += own_losses
         del logits
     return totals.cost(losses)
+
+
+def _on_host(logits: Sequence[Any], labels: Tokens) -> tuple[Array, Array, Array]:
+    """Return each position's KL and whether the likeliest tokens agree, and each side's summed loss."""
+    sides = [np.asarray(host_array(own), np.float32) for own in logits]
+    found = divergence(*sides)
+    return found.kl, found.agrees, (found.log_sums - [own[np.arange(len(own)), labels] for own in sides]).sum(1)
+
+
+def _on_device(logits: Sequence[Any], labels: Tokens) -> tuple[Array, Array, Array] | None:
+    """Return the same from the accelerator that holds a side's logits, or None if there is none that can."""
+    backend, held = next(((found, own) for own in logits if (found := reducing_backend(own))), (None, None))
+    if backend is None:
+        return None
+    device, reductions, read = backend.device_of(held), backend.reductions, backend.tensors.to_host
+    sides = on_shared_tokens(*(convert_leaf(own, backend, device) for own in logits))
+    if max(labels) >= sides[0].shape[-1]:
+        return None
+    try:
+        kl = read(reductions.divergences(*sides))
+    except UnsupportedError:
+        return None
+    own, given = [read(reductions.best_classes(side, 1)) for side in sides], beside(backend, held, np.array(labels))
+    losses = [-read(reductions.log_likelihoods(side, 1, given)).sum(dtype=np.float64) for side in sides]
+    return np.maximum(kl, 0), own[0] == own[1], np.array(losses)
 
 
 def on_generated_tokens(

@@ -25,6 +25,7 @@ from isoeval.models.weights import dotted
 from isoeval.plugin_api import Format, Layer, OnInput, Pretrained, StoredWeight, Tokenizer, Tokens, Weight
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import host_array, shape_of
+from isoeval.tensors.on_device import reducing_backend
 
 CACHES = ("past_key_values", "cache", "cache_params", "kv_cache", "past")
 
@@ -69,15 +70,20 @@ class ModuleModel:
         return name in names or (name != "cache_position" and self.has_cache and self._cache not in names)
 
     def logits(self, tokens: Tokens) -> Array:
+        return np.asarray(host_array(self.logits_as_computed(tokens)), np.float32)
+
+    def logits_as_computed(self, tokens: Tokens) -> Any:
+        """Return ``logits`` in the module's dtype, and on its accelerator if they can be reduced there."""
         ids = np.array([tokens], np.int64)
         options = {"use_cache": False} if "use_cache" in self._parameters.names else {}
         with self._callee.session():
-            logits = self._call(ids, self._inputs(np.ones_like(ids), len(tokens)), options)[0]
+            logits = self._call(ids, self._inputs(np.ones_like(ids), len(tokens)), options, keep=True)[0]
         if logits.shape[1] != len(tokens):
             raise ModelError(
-                f"{self._name} gave logits of the shape {logits.shape} for {len(tokens)} tokens. Return each token's."
+                f"{self._name} gave logits of the shape {tuple(logits.shape)} for {len(tokens)} tokens. "
+                "Return each token's."
             )
-        return np.asarray(logits[0], np.float32)
+        return logits[0]
 
     def greedy(self, prompts: Sequence[Tokens], steps: int) -> Array:
         if len(prompts) > 1 and not self._takes("attention_mask"):
@@ -113,8 +119,8 @@ class ModuleModel:
         required = self._parameters.names[: self._parameters.required]
         return {name: own for name, own in inputs.items() if name in required or (len(mask) > 1 and self._takes(name))}
 
-    def _call(self, ids: Array, inputs: Kwargs, options: Kwargs) -> tuple[Array, Kwargs]:
-        """Return the logits, and the cache under its name if there is one."""
+    def _call(self, ids: Array, inputs: Kwargs, options: Kwargs, keep: bool = False) -> tuple[Any, Kwargs]:
+        """Return the logits, and any cache under its name. With ``keep``, a copy of them stays on an accelerator."""
         callee, required = self._callee, self._parameters.names[: self._parameters.required]
         args, kwargs = callee.prepare((ids,), inputs, True)
         kwargs.update({**{name: None for name in CACHES if name in required}, **options})
@@ -128,6 +134,8 @@ class ModuleModel:
                 "Give a causal language model, and a text in its vocabulary."
             ) from cause
         logits, cache = _logits_and_cache(result)
+        if keep and len(shape_of(logits) or ()) == 3 and (backend := reducing_backend(logits)):
+            return backend.tensors.clone(logits), cache
         if len(shape_of(logits) or ()) != 3 or (array := host_array(logits)) is None:
             raise ModelError(
                 f"{self._name} returns no logits of the shape [batch, tokens, vocabulary]. Give a causal language "

@@ -15,6 +15,7 @@ from isoeval.base.paths import PathLike
 from isoeval.base.trees import flatten
 from isoeval.comparison.batches import error_of
 from isoeval.comparison.criteria import Criteria
+from isoeval.comparison.on_device import statistics_beside
 from isoeval.comparison.pairing import FieldChoice
 from isoeval.comparison.sides import ROLES, Backends, backends_of, title_of
 from isoeval.data.classes import Classes
@@ -32,6 +33,7 @@ from isoeval.locating.results import Location
 from isoeval.locating.search import Search
 from isoeval.locating.verdict import SEARCHED_SAMPLES, Data, Verdict, judge_batches, judge_running
 from isoeval.models.loading import load_model
+from isoeval.models.precision import without_tf32
 from isoeval.models.spreading import noting_collectives
 from isoeval.plugins.registry import language_backend
 from isoeval.recording.batches import on_rows_that_fit
@@ -140,8 +142,9 @@ def locate(
     if any(side.module is None for side in sides) and backward:
         raise ModelError("A model file or a recording has no backward pass. Give two modules, or leave backward out.")
     fields = fields if fields is None or isinstance(fields, (str, Mapping)) else list(fields)
-    criteria = Criteria(stated, fields, check_inputs=False, mask=mask, one_loader=True)
     running = [side for side in sides if isinstance(side, Running)]
+    on_device = statistics_beside(side.callee for side in running)
+    criteria = Criteria(stated, fields, check_inputs=False, mask=mask, one_loader=True, on_device=on_device)
     if len(running) < 2:
         search, case, found = _search_with_recording(sides, criteria, data is not None)
     elif data is None:
@@ -167,7 +170,8 @@ def locate(
         search = Search(sides, sides[0], pairs or {}, verdict)
         case, found = _search_worst_rows(search, options)
     if backward:
-        found = with_gradients(found, search.modules, pairs or {}, case)
+        with without_tf32(search.modules):
+            found = with_gradients(found, search.modules, pairs or {}, case)
     result = _location(title_of(*named[0]), title_of(*named[1]), search.verdict, found)
     if folder is not None and not result.passed:
         write_reproducer(folder, search, case, found, str(result))

@@ -32,7 +32,7 @@ from isoeval.locating.updates import Stepper, update_faults
 from isoeval.models.live import LiveCallee
 from isoeval.models.loading import load_model
 from isoeval.models.model import loaded_of
-from isoeval.models.precision import stated_precision
+from isoeval.models.precision import stated_precision, without_tf32
 from isoeval.plugins.registry import owner_of
 from isoeval.recording.values import arrays_in
 from isoeval.recording.watching import arguments_for
@@ -92,9 +92,29 @@ def compare_training(
     callees, steppers = [callee for callee, _ in copies], [stepper for _, stepper in copies]
     size = _BATCH_SIZE if batch_size is None else whole_number(batch_size, "batch_size")
     options = DataOptions.of(callees[0], inputs=inputs, labels=labels, preprocess=preprocess, batch_size=size)
-    backward, losses = Backward(callees, pairs or {}, 0.0), list[tuple[float, float]]()
+    backward = Backward(callees, pairs or {}, 0.0)
+    with without_tf32(callees):
+        losses, findings = _train(callees, backward, loss, steppers, _steps(data, options, count, size, callees[0]))
+    return TrainingComparison(
+        reference=title_of(reference, "reference"),
+        candidate=title_of(candidate, "candidate"),
+        losses=tuple(losses),
+        findings=tuple(findings),
+        notes=tuple(backward.notes()),
+    )
+
+
+def _train(
+    callees: Sequence[LiveCallee],
+    backward: Backward,
+    loss: Sequence[Callable[..., Any]],
+    steppers: Sequence[Stepper],
+    steps: Iterator[Step],
+) -> tuple[list[tuple[float, float]], list[TrainingFinding]]:
+    """Take the steps. Return both losses at each, and the first findings of each stage."""
+    losses: list[tuple[float, float]] = []
     findings: dict[str, list[TrainingFinding]] = {}
-    for number, step in enumerate(_steps(data, options, count, size, callees[0]), 1):
+    for number, step in enumerate(steps, 1):
         mask = mask_of(step, DEFAULT_MASK, is_stated=False)
         mask = None if mask is None or mask.all() else mask
         results = backward.results(step)
@@ -121,13 +141,7 @@ def compare_training(
         for stage, own in found.items():
             if own and stage not in findings:
                 findings[stage] = [TrainingFinding(stage, number, p, error, tuple(causes)) for p, error, causes in own]
-    return TrainingComparison(
-        reference=title_of(reference, "reference"),
-        candidate=title_of(candidate, "candidate"),
-        losses=tuple(losses),
-        findings=tuple(itertools.chain(*findings.values())),
-        notes=tuple(backward.notes()),
-    )
+    return losses, list(itertools.chain(*findings.values()))
 
 
 def _compare_outputs(

@@ -1,7 +1,6 @@
 """One batch of a dense output, reduced on the host or on its device.
 
-Each reduction is asynchronous: it returns a function that waits for the result, so the device can start on the next
-batch in between.
+Each reduction returns a function that gives the result, so that with overlap the device can start on the next batch.
 """
 
 from __future__ import annotations
@@ -14,7 +13,7 @@ import numpy as np
 from isoeval.base.host import Array, dtype_name
 from isoeval.metrics import reductions
 from isoeval.plugins.backend import Backend
-from isoeval.tensors.on_device import beside
+from isoeval.tensors.copies import Copies
 
 Pending = Callable[[], Array]
 
@@ -58,9 +57,9 @@ class DeviceScores(Scores):
     copy, to be bitwise identical to those from scoring the stored run.
     """
 
-    def __init__(self, backend: Backend, tensor: Any, stored: Pending | None) -> None:
+    def __init__(self, backend: Backend, tensor: Any, stored: Pending | None, copies: Copies) -> None:
         self.dtype, self.shape = backend.tensors.describe(tensor)
-        self._backend = backend
+        self._backend, self._copies = backend, copies
         self._tensor = tensor
         self._stored = stored
         self._values = stored
@@ -68,7 +67,7 @@ class DeviceScores(Scores):
 
     def array(self) -> Pending:
         if self._values is None:
-            self._values = self._backend.transfers.download(self._tensor)
+            self._values = self._copies.download(self._backend, self._tensor)
         return self._values
 
     def first_position(self, axis: int) -> Array:
@@ -76,8 +75,8 @@ class DeviceScores(Scores):
 
     def best_classes(self, axis: int) -> Pending:
         if axis not in self._best:
-            self._best[axis] = self._backend.transfers.download(
-                self._backend.reductions.best_classes(self._tensor, axis)
+            self._best[axis] = self._copies.download(
+                self._backend, self._backend.reductions.best_classes(self._tensor, axis)
             )
         return self._best[axis]
 
@@ -90,5 +89,7 @@ class DeviceScores(Scores):
         return self._reduced(self._backend.reductions.log_likelihoods, axis, labels)
 
     def _reduced(self, reduce: Callable[[Any, int, Any], Any], axis: int, labels: Array) -> Pending:
-        own = beside(self._backend, self._tensor, np.ascontiguousarray(labels))
-        return self._backend.transfers.download(reduce(self._tensor, axis, own))
+        given = self._backend.tensors.from_host(np.ascontiguousarray(labels))
+        device = self._backend.device_of(self._tensor)
+        own = self._copies.upload(self._backend, given, device, dtype_name(labels.dtype))()
+        return self._copies.download(self._backend, reduce(self._tensor, axis, own))

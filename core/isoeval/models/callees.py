@@ -14,6 +14,7 @@ from isoeval.models.lockstep import Lockstep
 from isoeval.plugin_api import Compiled, Pretrained, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.axes import BatchAxes
+from isoeval.tensors.copies import Copies
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -59,7 +60,7 @@ class Callee(Protocol):
     def prepare(self, args: Args, kwargs: Kwargs, copy: bool) -> tuple[Args, Kwargs]:
         """Return the arguments checked, cast, and in the right framework on the right device."""
 
-    def upload(self, args: Args, kwargs: Kwargs) -> Callable[[], tuple[Args, Kwargs]]:
+    def upload(self, args: Args, kwargs: Kwargs, copies: Copies) -> Callable[[], tuple[Args, Kwargs]]:
         """Start preparing a batch's arguments, and return a function that gives them as ``run_batch`` takes them."""
 
     def run_batch(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, axes: BatchAxes) -> Any:

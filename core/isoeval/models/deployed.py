@@ -28,6 +28,7 @@ from isoeval.plugins.backend import Backend
 from isoeval.plugins.registry import get_backend
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.convert import convert_leaf
+from isoeval.tensors.copies import Copies
 from isoeval.tensors.leaves import tensor_backend
 
 _BATCH_AXIS = re.compile(r"(?i)(.*[_ ])?(batch|batch[_ ]?(size|dim|axis)|bs|bsz)")
@@ -141,7 +142,7 @@ class FileCallee:
             {spec.name: self._checked(spec, given[spec.name], copy) for spec in self.inputs if spec.name in given},
         ), {}
 
-    def upload(self, args: Args, kwargs: Kwargs) -> Callable[[], tuple[Args, Kwargs]]:
+    def upload(self, args: Args, kwargs: Kwargs, copies: Copies) -> Callable[[], tuple[Args, Kwargs]]:
         bound = self.bind(args, kwargs)  # The batch may yet be split, to fit the file's sizes.
         return lambda: ((), bound)
 

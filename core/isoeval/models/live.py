@@ -22,6 +22,7 @@ from isoeval.plugin_api import Compiled, Pretrained, TensorSpec
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.axes import BatchAxes
 from isoeval.tensors.convert import convert_leaf
+from isoeval.tensors.copies import Copies
 from isoeval.tensors.fingerprint import fingerprint
 from isoeval.tensors.leaves import tensor_backend
 from isoeval.tensors.on_device import is_accelerator
@@ -105,13 +106,13 @@ class LiveCallee:
             k: self._prepared(copy, v) for k, v in kwargs.items()
         }
 
-    def upload(self, args: Args, kwargs: Kwargs) -> Callable[[], tuple[Args, Kwargs]]:
+    def upload(self, args: Args, kwargs: Kwargs, copies: Copies) -> Callable[[], tuple[Args, Kwargs]]:
         """Start copying the arguments to the device, and return a function that gives the prepared copies."""
         if not is_accelerator(self.backend, self.device):
             prepared = self.prepare(args, kwargs, True)
             return lambda: prepared
         leaves, structure = flatten((args, kwargs))
-        started = [self._upload(leaf) for leaf in leaves]
+        started = [self._upload(leaf, copies) for leaf in leaves]
         return lambda: rebuild(structure, [arrived() for arrived in started])
 
     def run_batch(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, axes: BatchAxes) -> Any:
@@ -128,17 +129,18 @@ class LiveCallee:
             leaf = source.tensors.clone(leaf)
         return convert_leaf(leaf, self.backend, self.device)
 
-    def _upload(self, leaf: Any) -> Callable[[], Any]:
+    def _upload(self, leaf: Any, copies: Copies) -> Callable[[], Any]:
         source = tensor_backend(leaf)
         if source is None:
             return lambda: leaf
         dtype = source.tensors.describe(leaf).dtype
         wanted = _cast_for(dtype, self._floats)
-        if wanted != dtype and dtype == "float32" and wanted in ("bfloat16", "float16"):
+        can_cast = copies.overlapped or "precision" in self.backend.capabilities
+        if can_cast and dtype == "float32" and wanted in ("bfloat16", "float16"):
             self.casts.note(dtype, wanted, _WEIGHTS)
         elif wanted != dtype:  # A device may round other casts twice, where the host rounds once.
             leaf = self.casts.apply(source, leaf, dtype, wanted, _WEIGHTS)
-        return self.backend.transfers.upload(convert_leaf(leaf, self.backend, None), self.device, wanted)
+        return copies.upload(self.backend, convert_leaf(leaf, self.backend, None), self.device, wanted)
 
     def name_inputs(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         names = [*self._positional, *(f"input_{place}" for place in range(len(self._positional), len(args)))]
@@ -191,7 +193,9 @@ class LiveCallee:
 
     def numerics(self) -> dict[str, Any]:
         """Return the part of the provenance that tells the precision."""
-        state = self.backend.modules.numeric_state() if "modules" in self.backend.capabilities else {}
+        capabilities = self.backend.capabilities
+        state = self.backend.devices.numeric_state() if "devices" in capabilities else {}
+        state = self.backend.modules.numeric_state() if "modules" in capabilities else state
         if self.module is None:
             return {"numeric_state": state, "weight_dtypes": []}
         found = {"numeric_state": state, "weight_dtypes": sorted(float_dtypes(self.backend, self.module))}

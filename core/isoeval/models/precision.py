@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from isoeval.base.closeness import PRECISIONS, coarsest, is_low, is_rounding_of
 from isoeval.base.errors import IsoevalError, UnsupportedError
 from isoeval.base.host import is_float
+from isoeval.base.numerics import recorded_precision
 from isoeval.base.trees import flatten, map_leaves
 from isoeval.models.callees import Args, Callee, Casts, Kwargs
 from isoeval.models.intercepting import Forward, attributes_kept, distinct_layers, intercepting, run_around
@@ -21,32 +22,6 @@ from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.leaves import tensor_backend
 
 FULL = "float32"
-_SPELLINGS = {"bf16": "bfloat16", "high": "tf32", "medium": "tf32"}
-
-
-def recorded_precision(provenance: Mapping[str, Any]) -> str:
-    """Return the lowest precision in a run's recorded weights, casts, autocast and TF32, or else ``"float32"``."""
-
-    def part(source: Mapping[str, Any], key: str, kind: type) -> Any:
-        return source[key] if isinstance(source.get(key), kind) else kind()  # A writer's provenance is the user's own.
-
-    state, device = part(provenance, "numeric_state", dict), part(provenance, "device", str).partition(":")[0]
-    found = [*part(provenance, "weight_dtypes", list), *part(provenance, "compute_dtypes", list)]
-    found += [*part(provenance, "casts", dict).values(), part(provenance, "compressed_to", str)]
-    for key, dtype in part(state, "autocast", dict).items():
-        found += [dtype] if key == device or (key not in ("cpu", "cuda") and device != "cpu") else []
-    settings = part(state, "float32_precision", list)
-    if device == "cuda":
-        found += [*settings[:3], *("tf32" for is_on in part(state, "tf32", list) if is_on)]
-    elif device == "cpu":
-        found += settings[3:]
-    return coarsest(FULL, *(_SPELLINGS.get(name, name) for name in map(str, found)))
-
-
-def compressed_to(provenance: Mapping[str, Any]) -> str | None:
-    """Return the dtype of a model file's weights, if nothing else in its run has less precision than float32."""
-    dtype, rest = str(provenance.get("compressed_to")), recorded_precision({**provenance, "compressed_to": None})
-    return dtype if is_low(dtype) and not is_low(rest) else None
 
 
 def stated_precision(callee: Callee) -> str:
@@ -99,6 +74,16 @@ def in_float64(callee: LiveCallee) -> LiveCallee:
             return callee.function(*map_leaves(widened, args), **map_leaves(widened, kwargs))
 
     return (in_float32([callee])[0] if is_low(stated_precision(callee)) else callee).with_function(call)
+
+
+@contextmanager
+def without_tf32(callees: Sequence[LiveCallee]) -> Iterator[None]:
+    """Have the modules' frameworks compute float32 in float32, where they can be told to."""
+    with ExitStack() as stack:
+        for backend in dict.fromkeys(callee.backend for callee in callees):
+            if "precision" in backend.capabilities:
+                stack.enter_context(backend.precision.without_tf32())
+        yield
 
 
 def with_rounding(callees: Sequence[LiveCallee], precision: str) -> LiveCallee:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from isoeval.base.errors import UnsupportedError
-from isoeval.base.host import Array, is_float
-from isoeval.plugin_api import Weight
+from isoeval.base.host import is_float
+from isoeval.plugin_api import Layer, Weight
 from isoeval.plugins.backend import Backend
+from isoeval.tensors.device_hash import hash_together
 from isoeval.tensors.fingerprint import feed_leaf, fingerprint, new_hasher
-from isoeval.tensors.on_device import is_accelerator
+from isoeval.tensors.on_device import reducing_backend
 
-_READERS = 4
+# A stored fingerprint is a hash that no device can compute. So it is remembered, by one that a device can.
+_known: LRUCache[bytes, Fingerprints] = LRUCache(64)
+_lock = threading.Lock()
 
 
 def dotted(path: str, name: str) -> str:
@@ -64,34 +67,42 @@ def fingerprints_of(backend: Backend, module: Any) -> Fingerprints | None:
     """Return weight hashes that are equal for a faithful port, or None if a weight cannot be read."""
     layers = backend.modules.layers(module)
     found = {dotted(layer.alias or layer.path, role): w for layer in layers for role, w in layer.weights.items()}
-    names, whole, each = sorted(found), new_hasher("xxh3"), set()
     if any(layer.quantised for layer in layers):
         return None
     try:
         for weight in found.values():  # Fail before any is read, since they are then hashed in another way.
             backend.tensors.describe(weight.tensor)
-        for name, array in zip(names, _values_of(backend, [found[name] for name in names]), strict=True):
-            values = np.asarray(array.T if found[name].transposed else array, order="C")
-            feed_leaf(name, whole.update)
-            feed_leaf(values, whole.update)
-            each.add(fingerprint(values))
+        if any(own.is_sharded for own in found.values()) or not any(reducing_backend(w.tensor) for w in found.values()):
+            return _hashed_on_host(found)
+        key = _digest_on_device(backend, layers)
+        with _lock:
+            known = _known.get(key)
+        known = known or _hashed_on_host(found)
+        with _lock:
+            return _known.setdefault(key, known)
     except UnsupportedError:
         return None
+
+
+def _hashed_on_host(weights: Mapping[str, Weight]) -> Fingerprints:
+    names, whole, each = sorted(weights), new_hasher("xxh3"), set()
+    for name in names:
+        array = weights[name].read()
+        values = np.asarray(array.T if weights[name].transposed else array, order="C")
+        feed_leaf(name, whole.update)
+        feed_leaf(values, whole.update)
+        each.add(fingerprint(values))
     return Fingerprints(str(whole.hexdigest()), fingerprint(sorted(each)), fingerprint(names))
 
 
-def _values_of(backend: Backend, weights: list[Weight]) -> Iterator[Array]:
-    """Yield the weights' values, prefetching those on a device on a few threads."""
-    devices = {backend.device_of(weight.tensor) for weight in weights} - {"cpu"}
-    if not any(is_accelerator(backend, device) for device in devices) or any(own.is_sharded for own in weights):
-        yield from (weight.read() for weight in weights)
-        return
-    for device in devices:
-        backend.devices.synchronize(device)
-    with ThreadPoolExecutor(_READERS, "isoeval-weights") as pool:
-        reading: deque[Future[Array]] = deque()
-        for weight in weights:
-            reading.append(pool.submit(weight.read))
-            if len(reading) > _READERS:
-                yield reading.popleft().result()
-        yield from (read.result() for read in reading)
+def _digest_on_device(backend: Backend, layers: Sequence[Layer]) -> bytes:
+    """Return a hash of all that the fingerprints depend on: each tensor's bits, its name, and how it is laid out."""
+    weights = [(layer, role, weight) for layer in layers for role, weight in layer.weights.items()]
+    layouts = [
+        (layer.alias or layer.path, layer.kind, role, w.shape, w.part, w.transposed, backend.tensors.describe(w.tensor))
+        for layer, role, w in weights
+    ]
+    hasher = new_hasher("xxh3")
+    hasher.update(repr([backend.name, layouts]).encode())
+    hash_together(backend, [weight.tensor for _, _, weight in weights], hasher.update)
+    return bytes(hasher.digest())

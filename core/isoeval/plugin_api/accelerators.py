@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from isoeval.base.errors import UnsupportedError
 from isoeval.base.host import Array
+from isoeval.plugin_api.defaults import optional
 
 
 class Transfers(Protocol):
-    """The ``transfers`` capability (with ``devices``): asynchronous copies, timing events and memory statistics."""
+    """The ``transfers`` capability (with ``devices``): copies for ``overlap=True``, timing and memory statistics."""
 
     def upload(self, tensor: Any, device: str, dtype: str) -> Callable[[], Any]:
         """Start copying a tensor to a device, keeping its layout. Return a function that gives the copy as ``dtype``.
@@ -67,3 +69,28 @@ class Reductions(Protocol):
 
         They are max |d|, min a, max a, and the sums of a * a and d * d. A NaN on either side makes the last one NaN.
         """
+
+    @optional
+    def joined_words(self, tensors: Sequence[Any]) -> Any:
+        """Return the bits of tensors of 16 bits or more, each in C order, as one flat int16 tensor for ``hash_rows``.
+
+        By default this raises ``UnsupportedError``, and each tensor is hashed by itself.
+        """
+        raise UnsupportedError("This backend cannot join tensors on a device.")
+
+    @optional
+    def line_differences(self, reference: Any, candidate: Any) -> Any:
+        """Return six float64 statistics for each row of two matrices, with d computed in float32 or their dtype.
+
+        They are max |d|, min a, max a, and the sums of a * a, a * d and d * d, of which NaN makes the last one NaN. By
+        default this raises ``UnsupportedError``, and ``compare`` measures on the host.
+        """
+        raise UnsupportedError("This backend cannot compare lines on a device.")
+
+    @optional
+    def divergences(self, reference: Any, candidate: Any) -> Any:
+        """Return the KL divergence between the softmax of each row of two matrices of logits, in float64.
+
+        A logit counts as at most 10,000 below its row's highest. By default this raises ``UnsupportedError``.
+        """
+        raise UnsupportedError("This backend cannot compute a divergence on a device.")

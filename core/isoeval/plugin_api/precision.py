@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from isoeval.base.errors import UnsupportedError
@@ -26,6 +26,11 @@ class Precision(Protocol):
         The module uses ``stand_in(tensor)`` in place of each of ``tensors_of``. Call ``stand_in`` lazily, so that
         a large model needs no second copy. The module's own tensors, and their ``Weight``, stay as they are.
         """
+
+    @optional
+    def without_tf32(self) -> AbstractContextManager[None]:
+        """Have float32 operations compute in float32 until the block ends, backward too. By default they do anyway."""
+        return nullcontext()
 
     @optional
     def in_float64(self, module: Any) -> AbstractContextManager[None]:

@@ -86,3 +86,8 @@ class Devices(Protocol):
     def synchronize(self, device: str) -> None:
         """Wait for the work that is queued on a device. By default none is."""
         return
+
+    @optional
+    def numeric_state(self) -> dict[str, Any]:
+        """As in ``Modules``, for the functions of a backend that has no modules. Empty by default."""
+        return {}

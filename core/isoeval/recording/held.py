@@ -10,8 +10,9 @@ import numpy as np
 from isoeval.base.host import Array, host_dtype, is_float
 from isoeval.base.masks import real_places, without_padding
 from isoeval.plugins.backend import Backend
+from isoeval.tensors.copies import beside
 from isoeval.tensors.leaves import host_array
-from isoeval.tensors.on_device import beside, reducing_backend
+from isoeval.tensors.on_device import reducing_backend
 
 _SAMPLED = 4096
 

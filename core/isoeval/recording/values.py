@@ -19,6 +19,7 @@ from isoeval.base.trees import flatten, leaf_paths, map_leaves, rebuild
 from isoeval.recording.errors import FAR, layer_tolerance, relative_error
 from isoeval.recording.held import Held, OnDevice, held, some_of
 from isoeval.tensors.convert import in_place_of
+from isoeval.tensors.copies import copy_on
 from isoeval.tensors.leaves import copy_tensors, tensor_backend
 
 Axes = tuple[int, ...] | None
@@ -177,8 +178,9 @@ def _in_place_of(leaf: Any, value: Held) -> Any:
     backend = tensor_backend(leaf)
     assert backend is not None
     strides = backend.tensors.strides
-    if isinstance(value, OnDevice) and value.backend is backend and strides(value.tensor) == strides(leaf):
-        return backend.transfers.upload(value.tensor, backend.device_of(leaf), backend.tensors.describe(leaf).dtype)()
+    is_alike = isinstance(value, OnDevice) and value.backend is backend and strides(value.tensor) == strides(leaf)
+    if isinstance(value, OnDevice) and is_alike and "precision" in backend.capabilities:
+        return copy_on(backend, value.tensor, backend.device_of(leaf), backend.tensors.describe(leaf).dtype)
     return in_place_of(leaf, np.asarray(value))
 
 

@@ -39,6 +39,7 @@ class ResultsAccumulator:
         allow_gaps: Whether indices may be missing.
         max_bytes: The memory limit for this rank's rows. Beyond it they spill to a temporary file.
         timeout: The seconds to wait for another rank.
+        overlap: Whether ``update`` only starts the copy from an accelerator, and waits for it at the next call.
 
     >>> accumulator = ResultsAccumulator(size=3)
     >>> accumulator.update(index=[2, 0], preds=[0.9, 0.1], name=["c", "a"])
@@ -55,12 +56,14 @@ class ResultsAccumulator:
         allow_gaps: bool = False,
         max_bytes: Size | None = None,
         timeout: float = TIMEOUT,
+        overlap: bool = False,
     ) -> None:
         self._size = None if size is None else whole_number(size, "size", least=0)
         self._group = group
         self._allow_gaps = bool(allow_gaps)
         self._max_bytes = None if max_bytes is None else parse_size(max_bytes, "max_bytes")
         self._timeout = checked_timeout(timeout)
+        self._overlaps = bool(overlap) and max_bytes is None
         self._ranks = prepare_group(group)
         self.reset()
 
@@ -86,7 +89,7 @@ class ResultsAccumulator:
         if self._merge is not None:
             raise DataError("update() was called after accumulate(). Call reset() to start another evaluation.")
         indices = None if index is None else to_index(index, self._size)
-        downloads, stand_ins = _start_downloads(fields) if self._max_bytes is None else ({}, {})
+        downloads, stand_ins = _start_downloads(fields) if self._overlaps else ({}, {})
         columns = to_columns({**fields, **stand_ins}, None if indices is None else len(indices))
         if not columns and (indices is None or len(indices)):
             raise DataError("update() was given no field. Give one, such as preds=logits.")

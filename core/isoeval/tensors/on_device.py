@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from isoeval.base.host import Array
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.leaves import tensor_backend
 
@@ -30,9 +29,3 @@ def reducing_backend(value: Any) -> Backend | None:
     if backend is None or "reductions" not in backend.capabilities or 0 in backend.tensors.describe(value).shape:
         return None
     return backend if backend.reductions.can_reduce(value) else None
-
-
-def beside(backend: Backend, tensor: Any, array: Array) -> Any:
-    """Return a host array as a tensor on another tensor's device."""
-    own = backend.tensors.from_host(array)
-    return backend.transfers.upload(own, backend.device_of(tensor), backend.tensors.describe(own).dtype)()

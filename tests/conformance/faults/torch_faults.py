@@ -524,3 +524,22 @@ class ForgetsBounds(runners.TorchRunners):
 class LoadsInOrder(TorchLoaders):
     def load(self, loader, batches, collate):
         return super().load(loader, list(map(sorted, batches)), collate)
+
+
+class JoinsValues(TorchReductions):
+    def joined_words(self, tensors):
+        return torch.cat([tensor.flatten().to(torch.int16) for tensor in tensors])
+
+
+class SwapsTheSides(TorchReductions):
+    def line_differences(self, reference, candidate):
+        return super().line_differences(candidate, reference)
+
+    def divergences(self, reference, candidate):
+        return super().divergences(candidate, reference)
+
+
+class LeavesCudnnOff(TorchPrecision):
+    def without_tf32(self):
+        torch.backends.cudnn.enabled = False
+        return nullcontext()
