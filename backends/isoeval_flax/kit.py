@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import optax
 from flax import nnx
 
 from isoeval.plugin_api import Array
@@ -18,6 +19,9 @@ class FlaxKit:
 
     def model(self, weights: Mapping[str, Array]) -> Any:
         return _filled(_Model(nnx.Rngs(0)), weights)
+
+    def sgd(self, parameters: Any) -> Any:
+        return optax.sgd(0.5)
 
     def nested_model(self, weights: Mapping[str, Array]) -> Any:
         return _filled(_Nested(nnx.Rngs(0)), weights)

@@ -37,6 +37,9 @@ class KerasKit:
         ]
         return _filled(keras.Sequential(layers), weights)
 
+    def sgd(self, parameters: Any) -> Any:
+        return keras.optimizers.SGD(0.5)
+
     def nested_model(self, weights: Mapping[str, Array]) -> Any:
         pixels, x = keras.Input((2, 7, 8)), keras.Input((5, 4))
         stem = keras.Model(
@@ -87,7 +90,7 @@ class KerasKit:
             "embedding": (nn.Embedding(5, 3), (2, 4)),
             "leaky relu": (nn.LeakyReLU(0.25), (2, 4)),
             "dropout": (nn.Dropout(0.25), (2, 4)),
-            "channel dropout": (nn.Dropout(0.25, noise_shape=(None, 1, 1, None)), image),
+            "channel dropout": (nn.SpatialDropout2D(0.25), image),
         }
         for layer, shape in layers.values():
             layer.build(shape)

@@ -135,6 +135,9 @@ def _training(layer: Any, kind: str) -> dict[str, float]:
         return {"momentum": round(1 - layer.momentum, 9), "unbiased variance": False}
     if kind == "attention":
         return {"dropout": layer.dropout}
+    for axes, cls in enumerate((nn.SpatialDropout1D, nn.SpatialDropout2D, nn.SpatialDropout3D), 1):
+        if isinstance(layer, cls):
+            return dropout_settings(layer.rate, range(1, 1 + axes))
     if not isinstance(layer, nn.Dropout):
         return {}
     return dropout_settings(layer.rate, [axis for axis, length in enumerate(layer.noise_shape or ()) if length == 1])

@@ -14,6 +14,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 from isoeval.plugin_api import Array
 
+_JOINED = ("bool", "int8", "int16", "int32", "int64", "uint8", "float16")
+
 
 class LiteRtKit:
     def model_files(self, weights: Mapping[str, Array], folder: Path) -> dict[str, Path]:
@@ -48,6 +50,16 @@ class LiteRtKit:
         file.save(folder / "two.tflite", inputs, [difference, total], has_signature=True)
         return {"a file with a signature": folder / "two.tflite"}
 
+    def typed_files(self, weights: Mapping[str, Array], folder: Path) -> dict[str, Path]:
+        # Its CONCATENATION takes no others, and its Python interface has no bfloat16.
+        paths = {dtype: folder / f"{dtype}.tflite" for dtype in weights if dtype in _JOINED}
+        for dtype, path in paths.items():
+            file = _File(dtype)
+            x = file.value("x", [5, 3])
+            y = file.node("CONCATENATION", [weights[dtype], x], [7, 3], schema.ConcatenationOptionsT())
+            file.save(path, {"x": x}, [y], has_signature=True)
+        return paths
+
     def threads_used(self, run: Callable[[], Any]) -> int:
         with mock.patch.object(interpreter, "Interpreter", wraps=interpreter.Interpreter) as interpreters:
             run()
@@ -57,12 +69,15 @@ class LiteRtKit:
 class _File:
     """Builds a file with one graph. A tensor is its number."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: str = "float32") -> None:
+        self._type = getattr(schema.TensorType, dtype.upper())
         self._graph = schema.SubGraphT(tensors=[], operators=[])
         self._model = schema.ModelT(3, operatorCodes=[], subgraphs=[self._graph], buffers=[schema.BufferT()])
 
     def value(self, name: str, shape: Sequence[int]) -> int:
-        self._graph.tensors.append(schema.TensorT(np.abs(shape).tolist(), name=name, shapeSignature=list(shape)))
+        self._graph.tensors.append(
+            schema.TensorT(np.abs(shape).tolist(), self._type, name=name, shapeSignature=list(shape))
+        )
         return len(self._graph.tensors) - 1
 
     def node(self, name: str, inputs: Sequence[int | Array], shape: Sequence[int], options: Any = None) -> int:

@@ -34,6 +34,22 @@ class OpenVinoKit:
         )
         return {"an IR": folder / "two.xml"}
 
+    def typed_files(self, weights: Mapping[str, Array], folder: Path) -> dict[str, Path]:
+        # Its CPU plugin has no complex numbers, and computes float64 in float32.
+        paths = {dtype: folder / f"{dtype}.xml" for dtype in weights if dtype not in ("complex64", "float64")}
+        for dtype, path in paths.items():
+            kind = ov.Type.bf16 if dtype == "bfloat16" else ov.Type(weights[dtype].dtype)
+            values = weights[dtype].astype("float32" if dtype == "bfloat16" else dtype)
+            x = _ops.parameter([5, 3], kind, name="x")
+            model = ov.Model([_ops.concat([_ops.constant(values, kind), x], 0)], [x])
+            ov.save_model(model, path, compress_to_fp16=False)
+        return paths
+
+    def bounded_files(self, folder: Path) -> dict[str, Path]:
+        x = _ops.parameter(ov.PartialShape("[3..9,3]"), np.float32, name="x")
+        ov.save_model(ov.Model([x + x], [x]), folder / "bounded.xml")
+        return {"an IR": folder / "bounded.xml"}
+
     def threads_used(self, run: Callable[[], Any]) -> int:
         with mock.patch.object(core, "compile_model", wraps=core.compile_model) as compiling:
             run()

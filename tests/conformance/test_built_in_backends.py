@@ -1,7 +1,7 @@
 import pytest
 
 from isoeval_conformance import check_backend
-from tests.support import BACKENDS
+from tests.support import BACKENDS, assert_documented
 
 NO_MODULES = (
     "MODULE",
@@ -30,6 +30,9 @@ EXPECTED_GAPS = {
         "OPERATION-006",
         "PRECISION-006",
         "PRECISION-007",
+        "REDUCE-005",
+        "REDUCE-006",
+        "REDUCE-007",
         "RUN-014",
     ),
 }
@@ -39,7 +42,8 @@ EXPECTED_GAPS = {
     "name", ["numpy", *(pytest.param(name, marks=pytest.mark.slow) for name in ("torch", "paddle"))]
 )
 def test_every_rule_passes_or_is_for_something_that_the_backend_lacks(name):
-    results = check_backend(name, nproc=3).results
+    assert_documented(report := check_backend(name, nproc=3))
+    results = report.results
     gaps = (*EXPECTED_GAPS[name], "LANGUAGE")
     assert [result.id for result in results if result.status != "passed" and not result.id.startswith(gaps)] == []
     others = {*BACKENDS, "jax"} - {name}
@@ -47,13 +51,15 @@ def test_every_rule_passes_or_is_for_something_that_the_backend_lacks(name):
 
 
 def test_the_onnx_backend_passes_the_rules_of_its_capabilities():
-    results = check_backend("onnx").results
+    assert_documented(report := check_backend("onnx"))
+    results = report.results
     own = [result for result in results if result.id.startswith(("RUN", "PLUGIN", "OPERATION-004", "OPERATION-006"))]
     assert [result.id for result in own if result.status != "passed"] == ["RUN-014"]  # ONNX states no bounds.
 
 
 def test_the_jax_backend_passes_the_rules_of_its_capabilities():
-    results = check_backend("jax").results
+    assert_documented(report := check_backend("jax"))
+    results = report.results
     immutable = ("TENSOR-001[complex32]", "TENSOR-008", "HASH-006")
     own = [result for result in results if result.id.startswith(("TENSOR", "HASH", "DEVICE"))]
     assert tuple(result.id for result in own if result.status != "passed") == immutable

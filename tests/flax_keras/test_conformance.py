@@ -1,4 +1,5 @@
 from isoeval_conformance import check_backend
+from tests.support import assert_documented
 
 OWN = (
     "PLUGIN",
@@ -32,6 +33,7 @@ GAPS = {
 
 
 def test_every_rule_passes_beside_the_other_backends(ported):
-    results = check_backend(ported, timeout=120).results
+    assert_documented(report := check_backend(ported, timeout=120))
+    results = report.results
     skipped = [result.id for result in results if result.status != "passed" and result.id.startswith(OWN)]
     assert [id for id in skipped if not id.startswith(GAPS[ported])] == []

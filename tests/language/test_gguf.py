@@ -13,7 +13,7 @@ from isoeval_conformance import check_backend
 from tests.language.files import FAMILIES, FAULTS, SMOL, converted, swapped, tensor, write
 from tests.language.peer import kl_on_the_same_tokens, save_base
 from tests.language.ports import load
-from tests.support import cli
+from tests.support import assert_documented, cli
 
 pytestmark = pytest.mark.llama
 TEXT = SAMPLE.read_text("utf-8")[:400]
@@ -22,7 +22,7 @@ TEXT = SAMPLE.read_text("utf-8")[:400]
 @pytest.mark.parametrize("name", ["llama_cpp", "openai"])
 def test_the_backend_conforms(name):
     report = check_backend(name)
-    assert report, report
+    assert_documented(report)
     passed = {result.id for result in report.results if result.status == "passed"}
     assert passed >= {f"LANGUAGE-00{number}" for number in ((1, 6) if name == "openai" else range(1, 6))}
 

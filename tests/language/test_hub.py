@@ -14,7 +14,7 @@ import isoeval
 from isoeval import DataError, ModelError, evaluate
 from isoeval_conformance import check_backend
 from tests.language.ports import load
-from tests.support import ROOT, cli
+from tests.support import ROOT, assert_documented, cli
 
 TEXTS = ["the tide turns", "a long and a very slow tide", "turns"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "tide", "turn", "##s", "a", "long", "and", "very", "slow"]
@@ -35,7 +35,7 @@ def saved(folder, kind, config=None):
 
 def test_the_backend_conforms():
     report = check_backend("transformers")
-    assert report, report
+    assert_documented(report)
     assert sum(result.status == "passed" for result in report.results if result.id.startswith("LANGUAGE")) == 5
 
 

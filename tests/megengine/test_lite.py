@@ -12,7 +12,7 @@ from isoeval import ModelError, load_model
 from isoeval_conformance import check_backend
 from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
 from isoeval_conformance.kit import find_kit
-from tests.support import cli
+from tests.support import assert_documented, cli
 
 pytestmark = pytest.mark.megengine
 
@@ -33,9 +33,10 @@ def test_this_environment_has_numpy_1_and_no_other_framework():
 
 
 def test_the_backend_conforms():
-    results = check_backend("megengine").results
+    assert_documented(report := check_backend("megengine"))
+    results = report.results
     others = {r.id: r.status for r in results if r.id.startswith(("RUN", "PLUGIN")) and r.status != "passed"}
-    assert others == {"RUN-011": "unsupported", "RUN-012": "unsupported"}  # Its kit has no optional member.
+    assert others == {f"RUN-0{number}": "unsupported" for number in (11, 12, 13, 14)}  # Its kit has no optional member.
 
 
 @pytest.mark.parametrize(
