@@ -31,13 +31,15 @@ NAMES = (
 )
 
 
-def measure(name: str) -> tuple[str, list[Figure], float]:
-    """Return a benchmark's summary and figures, and the most MiB that its process held, with the peers'."""
+def measure(name: str) -> tuple[list[Figure], float]:
+    """Print and return a benchmark's figures, and the most MiB that its process held, with the peers'."""
     module, figures, peak = importlib.import_module(name), [], 0.0
+    print(f"{name}: {module.__doc__}", flush=True)
     for figure in module.figures():
+        print(f"  {figure}", flush=True)  # At once, since a later one may fail.
         figures.append(figure)
         peak = max(peak, peak_memory())
-    return str(module.__doc__), figures, peak
+    return figures, peak
 
 
 def main() -> None:
@@ -54,8 +56,8 @@ def main() -> None:
     for name in options.names or NAMES:
         # A process each, so that none inherits another's memory or threads.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            summary, figures, peak = pool.submit(measure, name).result()
-        print(f"{name}: {summary} Peak memory {peak:,.0f} MiB.", *figures, sep="\n  ", flush=True)
+            figures, peak = pool.submit(measure, name).result()
+        print(f"  Peak memory {peak:,.0f} MiB.", flush=True)
         rows = [{**figure._asdict(), "ratio": figure.ratio, "met": figure.met} for figure in figures]
         document[name] = {"peak_mib": peak, "figures": rows}
         options.json.parent.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from isoeval.plugin_api import Devices
 
-class NumpyDevices:
+
+class NumpyDevices(Devices):
     def available(self) -> list[str]:
         return ["cpu"]

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from isoeval.plugin_api import DTYPES, Array, TensorInfo, UnsupportedError, Update, dtype_name, feed_array
+from isoeval.plugin_api import DTYPES, Array, TensorInfo, Tensors, UnsupportedError, Update, dtype_name, feed_array
 
 
-class NumpyTensors:
+class NumpyTensors(Tensors):
     dtypes = frozenset(DTYPES)
 
     def is_tensor(self, value: object) -> bool:

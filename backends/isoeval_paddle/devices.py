@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from isoeval.plugin_api import Devices
 from isoeval_paddle.framework import paddle
 
 
@@ -11,7 +12,7 @@ def place_of(device: str) -> Any:
     return paddle.CPUPlace() if device == "cpu" else paddle.CUDAPlace(int(device.partition(":")[2]))
 
 
-class PaddleDevices:
+class PaddleDevices(Devices):
     def available(self) -> list[str]:
         count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
         return ["cpu", *(f"cuda:{number}" for number in range(count))]

@@ -11,6 +11,7 @@ from isoeval.plugin_api import (
     DTYPES,
     Array,
     TensorInfo,
+    Tensors,
     UnsupportedError,
     Update,
     chunks_of,
@@ -29,7 +30,7 @@ _CPU = paddle.CPUPlace()
 _MAX_AXES = 9
 
 
-class PaddleTensors:
+class PaddleTensors(Tensors):
     dtypes = frozenset(_NAMES.values())
 
     def is_tensor(self, value: object) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from isoeval.plugin_api import Devices
 from isoeval_torch.framework import torch
 
 
-class TorchDevices:
+class TorchDevices(Devices):
     def available(self) -> list[str]:
         found = ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
         return [*found, "mps:0"] if torch.backends.mps.is_available() else found

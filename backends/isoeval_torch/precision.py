@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -92,7 +93,7 @@ def _computing_in(dtype: torch.dtype, module: torch.nn.Module, widening: _Wideni
         if (default := torch.get_default_dtype()).itemsize < dtype.itemsize:
             stack.callback(torch.set_default_dtype, default)
             torch.set_default_dtype(dtype)
-        if hasattr(torch.compiler, "set_stance") and any(hasattr(m, "_orig_mod") for m in module.modules()):
+        if hasattr(torch.compiler, "set_stance") and "torch._dynamo" in sys.modules:  # Else nothing is compiled.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_without_autocast())
         for inner in module.modules():
@@ -141,7 +142,7 @@ class _Widening(torch.overrides.TorchFunctionMode):
         self._stand_in = stand_in
         # Buffers are small, and the module may write to them.
         self._buffers: dict[tuple[int, int], Tensor] = {}
-        self._addressed: list[Tensor] = []
+        self._addressed: deque[Tensor] = deque(maxlen=64)  # More than one kernel takes.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -162,8 +163,7 @@ class _Widening(torch.overrides.TorchFunctionMode):
         with _without_autocast() as stack:  # The module may have turned it on itself, and so with these others.
             if torch.backends.cudnn.enabled:
                 stack.enter_context(without_tf32())
-            if name == "scaled_dot_product_attention":
-                stack.enter_context(_with_plain_attention())
+            stack.enter_context(_with_plain_attention())
             return func(*args, **kwargs)
 
     def _widened(self, value: Any) -> Any:

@@ -12,6 +12,7 @@ from isoeval.plugin_api import (
     DTYPES,
     Array,
     TensorInfo,
+    Tensors,
     UnsupportedError,
     Update,
     chunks_of,
@@ -25,7 +26,7 @@ _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _export = getattr(torch._C, "_to_dlpack_versioned", None)
 
 
-class TorchTensors:
+class TorchTensors(Tensors):
     dtypes = frozenset(_NAMES.values())
 
     def is_tensor(self, value: object) -> bool:

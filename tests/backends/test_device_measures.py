@@ -59,10 +59,11 @@ def test_compare_gives_the_hosts_figures(torch_device, monkeypatch, kind, dtype)
     assert found.scaled_error > 0
 
 
-def test_compare_measures_on_the_host_when_the_device_is_full(torch_device, monkeypatch):
-    def full(*sides):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+def full(*arguments):
+    raise torch.OutOfMemoryError("CUDA out of memory")
 
+
+def test_compare_measures_on_the_host_when_the_device_is_full(torch_device, monkeypatch):
     monkeypatch.setattr(TORCH.reductions, "line_differences", full)
     x = np.random.default_rng(0).standard_normal((2, 256, 4096), "float32")
     result = isoeval.compare(lambda x: x, lambda x: x * 1.01, data=x, backend="torch", device=torch_device)
@@ -93,6 +94,8 @@ def test_the_kl_is_the_hosts(torch_device, monkeypatch):
     found = figures()
     assert calls
     assert found == pytest.approx(on_the_host(monkeypatch, figures), rel=1e-5)
+    monkeypatch.setattr(TORCH.reductions, "divergences", full)
+    assert found == pytest.approx(figures(), rel=1e-5)
     assert (0.01 < found[0] < 1, 0.5 < found[1] < 1) == (True, True)
 
 
@@ -141,6 +144,8 @@ def test_a_runs_weights_have_the_hosts_fingerprint_and_are_read_back_once(torch_
 
     expected, calls = on_the_host(monkeypatch, fingerprints), counted(monkeypatch, weights, "_hashed_on_host")
     assert (fingerprints(), len(set(expected)), len(calls)) == (expected, 3, 3)
+    monkeypatch.setattr(TORCH.reductions, "hash_rows", full)
+    assert fingerprints() == expected
 
 
 def test_a_value_is_stored_only_when_its_device_has_computed_it(torch_device, monkeypatch):
@@ -161,3 +166,10 @@ def test_hashing_works_with_deterministic_algorithms(torch_device):
     finally:
         torch.use_deterministic_algorithms(False)
     assert (results, doubled.stats.hits) == ([[0.0] * 3] * 3, 1)
+
+
+def test_data_on_a_device_is_read_on_the_callers_thread(monkeypatch):
+    x = torch.ones(4, 2)
+    assert not isoeval.evaluate(lambda x: x, x, backend="torch").provenance["speed"]["could_overlap"]
+    monkeypatch.setattr(TORCH.devices, "device_of", lambda tensor: "cuda:0" if tensor is x else "cpu")
+    assert isoeval.evaluate(lambda x: x, x, backend="torch").provenance["speed"]["could_overlap"]

@@ -52,6 +52,17 @@ def test_attention_that_allows_no_kernel_for_float32_still_gets_one():
     assert torch.allclose(result, attention(SDPBackend.MATH, 0.2)(x))
 
 
+def test_a_layer_of_attention_gets_one_too():
+    def attend(layers, x):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return layers[0](x, x, x, need_weights=False)[0]
+
+    net, x = Function(attend, nn.MultiheadAttention(8, 2)), torch.from_numpy(normal(5, 2, 8))
+    with PRECISION.in_float32(net, lambda tensor: tensor):
+        result = net(x)
+    assert torch.allclose(result, net.layers[0](x, x, x)[0], atol=1e-5)
+
+
 @pytest.mark.parametrize("scale", [0.2, 0.204])
 def test_flash_attention_is_checked_in_float32(torch_device, scale):
     sides = (attention(SDPBackend.FLASH_ATTENTION, own).to(torch_device, torch.bfloat16) for own in (0.2, scale))
@@ -192,7 +203,7 @@ def test_a_recurrent_layer_in_float16_keeps_its_weights_and_gets_the_check(torch
 def test_rows_are_cached_under_autocast_though_their_batch_changes_their_rounding(torch_device):
     class Rounding(nn.Module):
         def forward(self, x):
-            return x * (1 + 4e-3 * (len(x) % 2))  # As another kernel for another batch size would.
+            return x * (1 + 0.015 * (len(x) % 2))  # As another kernel for another batch size would.
 
     x = torch.from_numpy(normal(4, 8)).to(torch_device)
     with isoeval.cache_module(net := Rounding().eval(), per_sample=True) as handle:

@@ -78,7 +78,7 @@ class MemoryCache:
             return
         size = size_of(value)
         entry = (copy_tree(value), size) if size <= self._max_bytes else None
-        wait_for(value)  # A hit may read it on another stream.
+        wait_for(entry)  # A hit may read it on another stream.
         with LOCK:
             self._held.pop(key, None)
             if entry is not None:

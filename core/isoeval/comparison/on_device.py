@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from functools import partial
 
 from isoeval.base.differences import LineStatistics
-from isoeval.base.errors import UnsupportedError, is_system_failure
 from isoeval.base.host import Array
 from isoeval.models.callees import Callee
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.convert import convert_leaf
-from isoeval.tensors.on_device import is_accelerator, reducing_backend
+from isoeval.tensors.on_device import is_accelerator, reducing_backend, unless_it_cannot
 
 
 def statistics_beside(callees: Iterable[Callee]) -> LineStatistics | None:
@@ -23,12 +22,10 @@ def statistics_beside(callees: Iterable[Callee]) -> LineStatistics | None:
 
 
 def _statistics(backend: Backend, device: str, reference: Array, candidate: Array) -> Array | None:
-    try:
+    def compute() -> Array | None:
         one, other = (convert_leaf(side, backend, device) for side in (reference, candidate))
         if not (reducing_backend(one) and reducing_backend(other)):
             return None
         return backend.tensors.to_host(backend.reductions.line_differences(one, other))
-    except Exception as cause:  # The host gives the same result, also where the models have filled the device.
-        if isinstance(cause, UnsupportedError) or is_system_failure(cause):
-            return None
-        raise
+
+    return unless_it_cannot(compute)

@@ -82,6 +82,8 @@ def open_columns(data: Any, options: DataOptions, check_unchanged: Callable[[], 
     # A subclass may have a __getitem__ of its own.
     kinds = {type(column).__module__.partition(".")[0] for column in columns.values()}
     is_plain = kinds <= {"builtins", *(module for spec in registered_specs() for module in spec.owns)}
+    # Another thread must not use a device, where the model may be capturing a graph.
+    is_plain &= all(own.device_of(column) == "cpu" for column in columns.values() if (own := tensor_backend(column)))
     length = next(iter(lengths.values()), 0)
     return Indexed(length, load, options.roles, options.samples_per_batch, probes=1024, is_thread_safe=is_plain)
 

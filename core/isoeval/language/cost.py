@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from isoeval.base.errors import UnsupportedError
 from isoeval.base.host import Array
 from isoeval.language.results import Cost
 from isoeval.plugin_api import Generated, LanguageModel, Server, Tokens
 from isoeval.tensors.convert import convert_leaf
 from isoeval.tensors.copies import beside
 from isoeval.tensors.leaves import host_array
-from isoeval.tensors.on_device import reducing_backend
+from isoeval.tensors.on_device import reducing_backend, unless_it_cannot
 
 # The most that vLLM gives by default.
 TOP_K = 20
@@ -127,7 +127,8 @@ def teacher_forced(
     totals, losses = _Totals(length), np.zeros(2)
     for tokens in windows:
         logits = [getattr(model, "logits_as_computed", model.logits)(tokens)[:-1] for model in (reference, candidate)]
-        kl, agrees, own_losses = _on_device(logits, tokens[1:]) or _on_host(logits, tokens[1:])
+        found = unless_it_cannot(partial(_on_device, logits, tokens[1:]))
+        kl, agrees, own_losses = found or _on_host(logits, tokens[1:])
         totals.add(0, kl, agrees)
         losses += own_losses
         del logits
@@ -150,10 +151,7 @@ def _on_device(logits: Sequence[Any], labels: Tokens) -> tuple[Array, Array, Arr
     sides = on_shared_tokens(*(convert_leaf(own, backend, device) for own in logits))
     if max(labels) >= sides[0].shape[-1]:
         return None
-    try:
-        kl = read(reductions.divergences(*sides))
-    except UnsupportedError:
-        return None
+    kl = read(reductions.divergences(*sides))
     own, given = [read(reductions.best_classes(side, 1)) for side in sides], beside(backend, held, np.array(labels))
     losses = [-read(reductions.log_likelihoods(side, 1, given)).sum(dtype=np.float64) for side in sides]
     return np.maximum(kl, 0), own[0] == own[1], np.array(losses)

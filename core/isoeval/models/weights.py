@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from isoeval.plugin_api import Layer, Weight
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.device_hash import hash_together
 from isoeval.tensors.fingerprint import feed_leaf, fingerprint, new_hasher
-from isoeval.tensors.on_device import reducing_backend
+from isoeval.tensors.on_device import reducing_backend, unless_it_cannot
 
 # A stored fingerprint is a hash that no device can compute. So it is remembered, by one that a device can.
 _known: LRUCache[bytes, Fingerprints] = LRUCache(64)
@@ -72,9 +73,10 @@ def fingerprints_of(backend: Backend, module: Any) -> Fingerprints | None:
     try:
         for weight in found.values():  # Fail before any is read, since they are then hashed in another way.
             backend.tensors.describe(weight.tensor)
-        if any(own.is_sharded for own in found.values()) or not any(reducing_backend(w.tensor) for w in found.values()):
+        is_whole = not any(weight.is_sharded for weight in found.values())
+        is_there = is_whole and any(reducing_backend(weight.tensor) for weight in found.values())
+        if not is_there or (key := unless_it_cannot(partial(_digest_on_device, backend, layers))) is None:
             return _hashed_on_host(found)
-        key = _digest_on_device(backend, layers)
         with _lock:
             known = _known.get(key)
         known = known or _hashed_on_host(found)

@@ -18,7 +18,7 @@ from isoeval.tensors.on_device import reducing_backend
 # Words of 16 bits times a key of 22, added over 2**14 words, stay below 2**53. So float64 is exact, in any order.
 BLOCK_WORDS, KEY_BITS, LANES = 2**14, 22, 8
 _KEY = (np.frombuffer(secrets.token_bytes(4 * BLOCK_WORDS * LANES), "u4") % 2**KEY_BITS).astype("f8").reshape(-1, LANES)
-_JOINED_BYTES = 128 * 1024**2
+_JOINED_BYTES = 32 * 1024**2
 
 
 def row_digests(backend: Backend, tensor: Any, rows: int) -> Array:

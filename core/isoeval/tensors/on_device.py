@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from isoeval.base.errors import UnsupportedError, is_system_failure
 from isoeval.plugins.backend import Backend
 from isoeval.tensors.leaves import tensor_backend
 
 _HOST = "cpu"
+_T = TypeVar("_T")
 
 
 def is_accelerator(backend: Backend, device: str) -> bool:
@@ -21,6 +24,16 @@ def accelerator_backend(value: Any) -> Backend | None:
     if backend is None or "transfers" not in backend.capabilities:
         return None
     return backend if is_accelerator(backend, backend.device_of(value)) else None
+
+
+def unless_it_cannot(compute: Callable[[], _T]) -> _T | None:
+    """Return a result from a device, or None for the host to compute it if the device lacks the means or the memory."""
+    try:
+        return compute()
+    except Exception as cause:
+        if isinstance(cause, UnsupportedError) or is_system_failure(cause):
+            return None
+        raise
 
 
 def reducing_backend(value: Any) -> Backend | None:
