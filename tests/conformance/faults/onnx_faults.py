@@ -30,6 +30,9 @@ class IsItsOwnClone(OnnxRunner):
     def clone(self):
         return self
 
+    def close(self):
+        del self._session
+
 
 @runners_of
 class ForgetsExternalData(OnnxRunner):
