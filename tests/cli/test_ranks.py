@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import isoeval
+from isoeval.cli import ranks
 from tests.ranks.launch import ENGINES
 from tests.support import ROOT, classifier, cli, samples
 
@@ -165,3 +166,24 @@ def test_a_rank_that_never_starts_is_an_error_at_the_timeout(folder, monkeypatch
     done = cli(*RUN, "m.py:wobbly", "--timeout", 2, cwd=folder, timeout=60)
     assert done.returncode == 2
     assert "timeout of 2 s" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("files", "code", "said"),
+    [
+        ({"result": "done", "exit-2": "0"}, 0, ""),
+        ({"result": "done", "exit-2": "0", "exit-1": "139"}, 2, "Rank 1 was killed by SIGSEGV"),
+        ({"exit-2": "0"}, 2, "Rank 2 ended with exit code 0"),
+    ],
+)
+def test_the_ranks_decide_the_outcome_when_their_launcher_fails(monkeypatch, capsys, files, code, said):
+    """MPICH's mpiexec kills ranks that have finished in about one run in a hundred, on a busy machine."""
+
+    def run_ranks(engine, command, count, scratch):
+        for name, text in files.items():
+            (scratch / name).write_text(text)
+        return [9]
+
+    monkeypatch.setattr(ranks, "run_ranks", run_ranks)
+    assert ranks.launch(3, "numpy", None) == (code, "" if code else "done")
+    assert said in capsys.readouterr().err

@@ -37,7 +37,9 @@ def launch(nproc: int, engine: str | None, backend: str | None) -> tuple[int, st
     with tempfile.TemporaryDirectory(prefix="isoeval-") as folder:
         scratch = Path(folder)
         codes = run_ranks(chosen, [sys.executable, "-m", "isoeval", *sys.argv[1:]], nproc, scratch)
-        if all(code == 0 for code in codes) and (scratch / "result").exists():
+        # Where a launcher stands between, the ranks' own codes count: MPICH's may kill them as they finish.
+        own_codes = codes if len(codes) == nproc else [code for _, code in _noted_exits(scratch)]
+        if all(code == 0 for code in own_codes) and (scratch / "result").exists() and not any(scratch.glob("error-*")):
             return 0, (scratch / "result").read_text("utf-8", "surrogatepass")
         say(_cause(scratch, codes, nproc))
     return FAILED, ""
@@ -93,7 +95,8 @@ def _cause(scratch: Path, codes: list[int | None], nproc: int) -> str:
     if reports and reports[0][:2] == [False, False]:
         return str(reports[0][3])
     reported = {report[2] for report in reports}
-    for rank, code in dict(enumerate(codes)).items() if len(codes) == nproc else _noted_exits(scratch):
+    exits = list(enumerate(codes)) if len(codes) == nproc else _noted_exits(scratch)
+    for rank, code in sorted(exits, key=lambda own: not own[1]):  # An early 0 is the cause only if none failed.
         if code is not None and rank not in reported and (code or len(codes) < nproc):
             how = (
                 f"was killed by {signal.Signals(-code).name}"
