@@ -17,6 +17,7 @@ from isoeval_litert.files import (
     interface_of,
     is_quantised,
     operator_of,
+    packed,
     to_real,
     to_stored,
     unpacked,
@@ -42,11 +43,9 @@ class LiteRtRunner:
         self.outputs = [self._spec_of(*pair) for pair in self._outputs.items()]
         # The converter sorts the inputs by name. Those from torch are numbered.
         self.ordered = list(self._inputs) == [f"args_{place}" for place in range(len(self._inputs))]
-        halves = [
-            (dtype_of(own), model.buffers[own.buffer].data) for own in graph.tensors if "float16" in dtype_of(own)
-        ]
-        self.compute_dtype = min((dtype for dtype, data in halves if data is None), default=None)
-        stored = [data.view(host_dtype(dtype)) for dtype, data in halves if data is not None]
+        halves = _halves_of(model, graph)
+        self.compute_dtype = min((dtype for dtype, buffer in halves if buffer.data is None), default=None)
+        stored = [buffer.data.view(host_dtype(dtype)) for dtype, buffer in halves if buffer.data is not None]
         self.compressed = [] if any(map(is_quantised, graph.tensors)) else stored
         self._is_stateful = any(tensor.isVariable for tensor in graph.tensors) or any(
             operator_of(model, node) == "ASSIGN_VARIABLE" for node in graph.operators or ()
@@ -66,6 +65,13 @@ class LiteRtRunner:
         twin = copy.copy(self)
         twin._start(interpreter_for(self._content, self._options))
         return twin
+
+    def with_compressed(self, constants: Sequence[Array]) -> LiteRtRunner:
+        model = unpacked(self._content)
+        stored = [own for _, own in _halves_of(model, interface_of(model, self._key)[1]) if own.data is not None]
+        for buffer, values in zip(stored, constants, strict=True):
+            buffer.data = values.view(np.uint8)
+        return LiteRtRunner((packed(model),), self._options)
 
     def _start(self, interpreter: Any) -> None:
         self._interpreter = interpreter
@@ -87,6 +93,10 @@ class LiteRtRunner:
         if is_quantised(tensor):
             return TensorSpec(name, "float32", shape or None, quantised=dtype_of(tensor))
         return TensorSpec(name, dtype_of(tensor), shape or None)
+
+
+def _halves_of(model: Any, graph: Any) -> list[tuple[str, Any]]:
+    return [(dtype_of(own), model.buffers[own.buffer]) for own in graph.tensors if "float16" in dtype_of(own)]
 
 
 def interpreter_for(content: bytes, options: RunnerOptions) -> Any:

@@ -90,12 +90,12 @@ def infer(request: Any, arrays: Sequence[Array]) -> list[Array]:
     """Run a request, and return copies of its outputs, whose buffers it uses again."""
     held = [np.require(array, requirements=["C", "W", "A"]) for array in arrays]  # A request keeps no array alive.
     for place, array in enumerate(held):
-        request.set_input_tensor(place, _tensor_of(array))
+        request.set_input_tensor(place, tensor_of(array))
     request.infer()
     return [_array_of(tensor) for tensor in request.output_tensors]
 
 
-def _tensor_of(array: Array) -> Any:
+def tensor_of(array: Array) -> Any:
     if array.dtype.hasobject:
         return ov.Tensor(array.astype(str))
     if array.dtype.name not in CARRIERS:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from isoeval.plugin_api import Array, RunnerOptions, TensorSpec, checked_options, host_dtype
-from isoeval_openvino.framework import core, plain_errors
-from isoeval_openvino.models import DTYPES, EXACT, dtype_of, infer, is_quantised, names_of, read
+from isoeval_openvino.framework import core, ov, plain_errors
+from isoeval_openvino.models import DTYPES, EXACT, dtype_of, infer, is_quantised, names_of, read, tensor_of
 
 _HALVES = ("bfloat16", "float16")
 
@@ -30,13 +30,12 @@ class OpenVinoRunner:
         model, self.files = read(source)
         self.bounds: dict[str, range] = {}
         self.inputs, self.outputs = self._specs(model.inputs, "input"), self._specs(model.outputs, "output")
-        nodes = model.get_ops()
-        halves = [node for node in nodes if node.get_type_name() == "Constant" and dtype_of(node) in _HALVES]
-        self.compressed = [] if is_quantised(nodes) else [own.data.view(host_dtype(dtype_of(own))) for own in halves]
+        halves = [] if is_quantised(model.get_ops()) else _halves_of(model)
+        self.compressed = [node.data.view(host_dtype(dtype_of(node))) for node in halves]
         self._is_stateful = bool(model.get_sinks())
-        self._compiled = core.compile_model(
-            model, "CPU", {**(EXACT if EXACT.keys().isdisjoint(own) else {}), **own, **threads}
-        )
+        self._model = model if halves else None
+        self._settings = {**(EXACT if EXACT.keys().isdisjoint(own) else {}), **own, **threads}
+        self._compiled = core.compile_model(model, "CPU", self._settings)
         used = DTYPES.get(self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name())
         self.compute_dtype = used if used in _HALVES else None
         self._request = self._compiled.create_infer_request()
@@ -52,6 +51,15 @@ class OpenVinoRunner:
         twin._request = self._compiled.create_infer_request()
         return twin
 
+    def with_compressed(self, constants: Sequence[Array]) -> OpenVinoRunner:
+        twin, model = copy.copy(self), cast(Any, self._model).clone()
+        for node, values in zip(_halves_of(model), constants, strict=True):
+            owned = ov.Tensor(node.get_element_type(), node.shape)  # A constant does not keep an array alive.
+            tensor_of(values).copy_to(owned)
+            node.output(0).replace(ov.op.Constant(owned).output(0))
+        twin._compiled = core.compile_model(model, "CPU", self._settings)
+        return twin.clone()
+
     def _specs(self, ports: Sequence[Any], unnamed: str) -> list[TensorSpec]:
         shapes = (port.get_partial_shape() for port in ports)
         return [
@@ -64,3 +72,7 @@ class OpenVinoRunner:
             return axis.get_length() if axis.is_static else None
         self.bounds[str(axis)] = range(max(axis.min_length, 1), axis.max_length + 1)
         return str(axis)
+
+
+def _halves_of(model: Any) -> list[Any]:
+    return [own for own in model.get_ordered_ops() if own.get_type_name() == "Constant" and dtype_of(own) in _HALVES]

@@ -122,6 +122,7 @@ FAULTS = {
     "torch:caching:FindsNoGradients": ["GUARD-016"],
     "torch:caching:CopiesHooks": ["GUARD-017"],
     "torch:runners:StatesFloat32": ["RUN-013"],
+    "torch:runners:StatesAnotherConstant": ["RUN-013"],
     "torch:runners:ForgetsBounds": ["RUN-014"],
     "torch:loaders:LoadsInOrder": ["LOADER-008"],
     "torch:tensors:DropsTheNegativeBit": ["TENSOR-005"],

@@ -252,13 +252,47 @@ def test_detections_of_a_file_for_one_sample_are_ragged_rows():
     assert [row.tolist() for row in rows] == [row[row > 0].tolist() for row in X]
 
 
-def test_a_constant_whose_rounding_costs_much_is_blamed_on_the_compression():
-    class Waves(torch.nn.Linear):
-        def forward(self, x):
-            return super().forward(x) * (x[:, :3] * torch.tensor([123.456, 234.567, 345.678])).cos()
+class Waves(torch.nn.Linear):
+    def __init__(self, frequencies):
+        torch.manual_seed(0)
+        super().__init__(4, 3)
+        self.frequencies = frequencies
 
-    net = Waves(4, 3)
-    model = ov.convert_model(net, example_input=torch.from_numpy(X))
+    def forward(self, x):
+        return super().forward(x) * (x[:, :3] * torch.tensor(self.frequencies)).cos()
+
+
+def waves(*frequencies):
+    net = Waves(frequencies)
+    return net, ov.convert_model(net, example_input=torch.from_numpy(X))
+
+
+def test_what_a_rounded_constant_costs_is_measured_in_the_file():
+    net, model = waves(22.3515, 23.4451, 24.5703)
+    exact, compressed = saved(model), saved(model, compress=True)
+    for pair in ((net, compressed), (compressed, net), (exact, compressed), (compressed, exact)):
+        result = isoeval.compare(*pair, data=X)
+        assert (result.passed, [own.scaled_error > 3e-3 for own in result.fields.values()]) == (True, [True])
+        assert isoeval.locate(*pair, X).findings == ()
+    assert not isoeval.compare(waves(22.3515, 23.4451, 24.7)[0], compressed, data=X)
+
+
+def test_a_constant_whose_rounding_costs_too_much_fails_and_is_blamed_on_the_compression():
+    net, model = waves(123.456, 234.567, 345.678)
     result = isoeval.compare(net, saved(model, compress=True), data=X)
     assert (result.passed, "it may be all that differs" in str(result)) == (False, True)
     assert isoeval.compare(net, saved(model), data=X).passed
+
+
+def test_two_files_that_are_compressed_alike_must_agree_in_float32():
+    build, layer = next(case[2:] for case in CASES if case[1] == "tanh GELU")
+    _, right, data = sides("BERT", compress=True)
+    assert layers_of(isoeval.locate(right, build(compress=True)[1], data)) == [layer]
+
+
+def test_a_compressed_file_does_not_get_all_of_float16s_limit_against_a_file():
+    net, other = mlp(), mlp()
+    other[4].weight.data *= 1.005
+    files = [saved(ov.convert_model(own, example_input=torch.from_numpy(X)), own is other) for own in (net, other)]
+    result = isoeval.compare(*files, data=X)
+    assert (result.passed, [own.scaled_error < 1e-2 for own in result.fields.values()]) == (False, [True])

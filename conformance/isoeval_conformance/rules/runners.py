@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import isoeval
-from isoeval.plugin_api import Array, RunnerOptions, host_dtype, named_leaves
+from isoeval.plugin_api import Array, Runner, RunnerOptions, host_dtype, named_leaves
 from isoeval.plugins.registry import registered_specs
 from isoeval_conformance.expectations import expect, expect_bits, expect_close, expect_equal, expect_refusal
 from isoeval_conformance.inputs import model_inputs, model_outputs, model_weights
@@ -237,6 +237,17 @@ def rare_types_keep_their_bits(subject: Subject) -> None:
         runner = subject.backend.runners.load(path, RunnerOptions())
         expect_equal({spec.dtype or dtype for spec in (*runner.inputs, *runner.outputs)}, {dtype})
         expect_bits(isoeval.convert(_load(subject, path)(arrays[dtype][2:]), "numpy"), arrays[dtype])
+        _check_compressed(subject.backend.completed(runner, Runner, "runner"), arrays[dtype])
+
+
+def _check_compressed(runner: Runner, values: Array) -> None:
+    """Check that a runner which calls its weight compressed gives it, and replaces it only in a new runner."""
+    for constant in runner.compressed:
+        expect_bits(constant.reshape(2, 3), values[:2])
+        with suppress(isoeval.UnsupportedError):
+            for own, weight in ((runner.with_compressed([-constant]), -values[:2]), (runner, values[:2])):
+                (result,) = own.run({runner.inputs[0].name: values[2:]}, None).values()
+                expect_bits(result[:2], weight)
 
 
 @rule("RUN-014", "runners", call="runner.bounds, isoeval.evaluate(file, x)")

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from isoeval.base.closeness import PRECISIONS, coarsest, is_low, limit_for
+from isoeval.base.closeness import NOISE_FACTOR, PRECISIONS, coarsest, is_low, limit_for
 from isoeval.base.errors import UnsupportedError, is_system_failure
 from isoeval.base.numerics import compressed_to
 from isoeval.base.text import counted, first_line
@@ -20,7 +20,7 @@ from isoeval.comparison.stored import judge_stored
 from isoeval.comparison.verdict import judge
 from isoeval.evaluation.rerunning import Rerun, most_noise, run_together, run_with_rounding
 from isoeval.evaluation.run import Run
-from isoeval.models.compression import compressed_alike, with_rounded_weights
+from isoeval.models.compression import are_compressed_alike, compressed_alike, rounded_otherwise, with_rounded_weights
 from isoeval.models.deployed import FileCallee
 from isoeval.models.intercepting import intercepting
 from isoeval.models.live import LiveCallee
@@ -30,6 +30,8 @@ from isoeval.models.routing import Routes
 REFERENCE, CANDIDATE = ROLES
 # Rounding each layer's output shows about half the cost of a precision, in which layers also round within.
 _SIMULATED_FACTOR = 2
+# The root mean square of an error that is uniform within half a step.
+_ROUNDING_IN_STEPS = 12**-0.5
 
 # How far rounding moves each output, by field.
 Noise = dict[str, float]
@@ -47,10 +49,9 @@ def judge_models(live: LiveSides, criteria: Criteria, check_float32: bool) -> tu
     """Compare two sides of which some are models. Return the result, and the criteria with the measured limits."""
     modules, precisions = live.modules, {role: side.precision for role, side in live.sides.items()}
     are_checked = check_float32 and len(modules) == 2
-    if check_float32 and REFERENCE in modules and not is_low(precisions[REFERENCE]):
-        with suppress(UnsupportedError):  # Without the capability 'precision', the dtype's default limit holds.
-            if dtype := compressed_to(live.sides[CANDIDATE].run.provenance):
-                return _judge_compressed(live, criteria, dtype)
+    if check_float32 and (dtype := _compression_of(live)):
+        with suppress(UnsupportedError):  # A backend that cannot measure it has the dtype's default limit.
+            return _with_limit_noted(*_judge_compressed(live, criteria, dtype), dtype, "a side")
     if not (are_checked and any(map(is_low, precisions.values()))):
         result = (judge_stored if check_float32 else judge)(live.sides[REFERENCE], live.sides[CANDIDATE], criteria)
         if not _fails_by_degree(result) or REFERENCE not in modules:
@@ -65,6 +66,10 @@ def judge_models(live: LiveSides, criteria: Criteria, check_float32: bool) -> tu
         result = dataclasses.replace(_judge(live, criteria), float32=result.float32)
     if len(modules) == 2 and _fails_by_degree(result):
         result = _judge_on_same_routes(live, result, criteria, precision)
+    return _with_limit_noted(result, criteria, precision, "the reference")
+
+
+def _with_limit_noted(result: Comparison, criteria: Criteria, precision: str, side: str) -> tuple[Comparison, Criteria]:
     used = [
         limit
         for name, limit in criteria.measured.items()
@@ -72,9 +77,7 @@ def judge_models(live: LiveSides, criteria: Criteria, check_float32: bool) -> tu
     ]
     widest = max(used, default=0)
     if result.passed and widest > PRECISIONS[precision].tolerance:
-        result = _with_note(
-            result, f"the limit is {widest:.1e}, since rounding to {precision} moves the reference so much"
-        )
+        result = _with_note(result, f"the limit is {widest:.1e}, since rounding to {precision} moves {side} so much")
     return result, criteria
 
 
@@ -89,26 +92,64 @@ def most_different(live: LiveSides, criteria: Criteria, result: Comparison) -> l
     return worst_samples(_judge(live, dataclasses.replace(criteria, tolerance=None, measured=strict)))
 
 
-def _judge_compressed(live: LiveSides, criteria: Criteria, dtype: str) -> tuple[Comparison, Criteria]:
-    """Compare a module with a file whose weights have 16 bits, within what rounding the module's weights so does.
+def _compression_of(live: LiveSides) -> str | None:
+    """Return the dtype of files' weights, if that is all the sides have rounded, and its cost can be measured."""
+    dtypes = {role: compressed_to(side.run.provenance) for role, side in live.sides.items()}
+    if any(is_low(live.sides[role].precision) for role in ROLES if dtypes[role] is None):
+        return None
+    found = {role: dtype for role, dtype in dtypes.items() if dtype}
+    can_measure = REFERENCE in live.modules or found.keys() <= live.jobs.keys()
+    return coarsest(*found.values()) if found and can_measure else None
 
-    If the file's rounding can be repeated exactly, the two are also compared with it, at float32's limit.
+
+def _judge_compressed(live: LiveSides, criteria: Criteria, dtype: str) -> tuple[Comparison, Criteria]:
+    """Compare with a file whose weights have 16 bits, within what such rounding does to the reference or the file.
+
+    If the file's rounding can be repeated exactly on a module, the two are also compared with it, at float32's limit.
     """
-    module, own = live.modules[REFERENCE], dataclasses.replace(criteria, precision=dtype)
-    samples = {
-        *live.sides[REFERENCE].run.index[: live.few].tolist(),
-        *most_different(live, criteria, _judge(live, criteria)),
-    }
-    reruns = live.reruns(samples)
-    noise = _distance(reruns[REFERENCE], with_rounded_weights(module, dtype), module, None, own)
-    criteria = dataclasses.replace(criteria, measured={name: limit_for(error, dtype) for name, error in noise.items()})
-    file = reruns[CANDIDATE].job.model.callee if CANDIDATE in reruns else None
-    if not isinstance(file, FileCallee) or (alike := compressed_alike(module, file.compressed)) is None:
+    module, own = live.modules.get(REFERENCE), dataclasses.replace(criteria, precision=dtype)
+    result = _judge(live, criteria)
+    reruns = live.reruns(
+        {*live.sides[REFERENCE].run.index[: live.few].tolist(), *most_different(live, criteria, result)}
+    )
+    callees = {role: rerun.job.model.callee for role, rerun in reruns.items()}
+    files = {role: file for role, file in callees.items() if isinstance(file, FileCallee) and file.compressed}
+
+    def judged(noise: Noise) -> tuple[Comparison, Criteria]:
+        measured = dataclasses.replace(criteria, measured={name: limit_for(e, dtype) for name, e in noise.items()})
+        return _judge(live, measured), measured
+
+    if len(files) == 2 and are_compressed_alike(*files.values()):
+        criteria = dataclasses.replace(criteria, precision=FULL, is_checked_in_float32=True)
         return _judge(live, criteria), criteria
-    sides = live.side(REFERENCE, reruns[REFERENCE].of(alike).run()), live.side(CANDIDATE, reruns[CANDIDATE].run())
-    exact = _judge_in_float32(sides, reruns[REFERENCE], module, criteria)
-    criteria = dataclasses.replace(criteria, is_checked_in_float32=True)
-    return dataclasses.replace(_judge(live, criteria), float32=exact), criteria
+    noise = dict.fromkeys(result.fields, 0.0)
+    if module is not None:
+        noise = _distance(reruns[REFERENCE], with_rounded_weights(module, dtype), module, None, own)
+        if files and (alike := compressed_alike(module, files[CANDIDATE].compressed)) is not None:
+            runs = reruns[REFERENCE].of(alike).run(), reruns[CANDIDATE].run()
+            exact = _judge_in_float32(list(map(live.side, ROLES, runs)), reruns[REFERENCE], module, criteria)
+            criteria = dataclasses.replace(criteria, is_checked_in_float32=True)
+            result, criteria = judged(noise)
+            return dataclasses.replace(result, float32=exact), criteria
+    result, measured = judged(noise)
+    if not _fails_by_degree(result) or max(largest_errors(result).values()) > _most_for_a_file(dtype):
+        return result, measured
+    for role, file in files.items():
+        names = {field.candidate_name: name for name, field in result.fields.items()} if role == CANDIDATE else {}
+        noise = _largest(noise, {names.get(name, name): e for name, e in _file_noise(reruns[role], file, own).items()})
+    return judged(noise)
+
+
+def _file_noise(rerun: Rerun, file: FileCallee, criteria: Criteria) -> Noise:
+    """Return what the rounding of its own constants does to a file, some of which no module has."""
+    run, most = rerun.run(), _most_for_a_file(str(criteria.precision)) / NOISE_FACTOR
+    errors = _largest(*(_errors_between(run, rerun.of(other).run(), criteria) for other in rounded_otherwise(file)))
+    return {name: min(_ROUNDING_IN_STEPS * error, most) for name, error in errors.items()}
+
+
+def _most_for_a_file(dtype: str) -> float:
+    """Return the widest limit that a file may earn by its own sensitivity, which a fault can raise too."""
+    return limit_for(PRECISIONS[dtype].tolerance, dtype)
 
 
 def _judge_with_float32(
@@ -233,10 +274,14 @@ def _simulated_noise(
 def _distance(rerun: Rerun, coarse: LiveCallee, fine: LiveCallee, known: Run | None, criteria: Criteria) -> Noise:
     """Return the error of each floating-point output between two forms of one model."""
     one, other = run_with_rounding(rerun, coarse, fine, known, str(criteria.precision))
+    most = most_noise(coarse, str(criteria.precision))
+    return {name: min(error, most) for name, error in _errors_between(one, other, criteria).items()}
+
+
+def _errors_between(one: Run, other: Run, criteria: Criteria) -> Noise:
     own = criteria.against_itself(criteria.precision, is_checked_in_float32=True)
     result = judge(Side("", one), Side("", other), own)
-    errors, most = largest_errors(result), most_noise(coarse, str(criteria.precision))
-    return {name: min(e, most) for name, e in errors.items() if result.fields[name].tolerance and math.isfinite(e)}
+    return {name: e for name, e in largest_errors(result).items() if result.fields[name].tolerance and math.isfinite(e)}
 
 
 def _judge_on_same_routes(live: LiveSides, result: Comparison, criteria: Criteria, precision: str) -> Comparison:

@@ -1,19 +1,21 @@
-"""A module with its weights rounded as a model file has compressed them."""
+"""What compressing a model file's weights to 16 bits does: repeating it on a module, and varying it in the file."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from isoeval.base.closeness import MASK_CEILING
 from isoeval.base.host import Array, dtype_name, host_dtype, is_float
+from isoeval.models.deployed import FileCallee
 from isoeval.models.live import LiveCallee
 from isoeval.models.precision import FULL, with_replaced_weights
 
 # A constant such as 0.125 or 3 needs no more, while the rounding of any other number seldom does.
 _EXACT_DIGITS = 5
+_DRAWS = 3
 
 
 def with_rounded_weights(module: LiveCallee, dtype: str, only: set[int] | None = None) -> LiveCallee:
@@ -40,9 +42,29 @@ def compressed_alike(module: LiveCallee, compressed: Sequence[Array]) -> LiveCal
     ]
     with np.errstate(over="ignore"):
         ours = {id(own): _values_in(backend.tensors.to_host(own).astype(host_dtype(dtype))) for own in tensors}
-    if not all(_is_exact(theirs[values]) for values in theirs.keys() - ours.values()):
+    if not all(_is_exact(theirs[values]).all() for values in theirs.keys() - ours.values()):
         return None
     return with_rounded_weights(module, dtype, {key for key, values in ours.items() if values in theirs})
+
+
+def are_compressed_alike(one: FileCallee, other: FileCallee) -> bool:
+    """Return whether two files have the same constants of 16 bits, so that they must agree in float32."""
+    return set(map(_values_in, one.compressed)) == set(map(_values_in, other.compressed))
+
+
+def rounded_otherwise(file: FileCallee) -> Iterator[FileCallee]:
+    """Yield a file several times, with each value that it has rounded moved up or down by one step, at random.
+
+    Equal values move alike, since a constant that many nodes use was rounded alike for all.
+    """
+    random, bits = np.random.default_rng(0), np.arange(2**16, dtype=np.uint16)
+    for _ in range(_DRAWS):
+        moved = np.where(random.random(bits.size) < 0.5, bits + 1, bits - 1)
+        tables = {
+            dtype: np.where(_is_exact(bits.view(dtype)) | ~np.isfinite(moved.view(dtype)), bits, moved).view(dtype)
+            for dtype in {own.dtype for own in file.compressed}
+        }
+        yield file.with_compressed([np.asarray(tables[own.dtype][own.view(np.uint16)]) for own in file.compressed])
 
 
 def _values_in(array: Array) -> int:
@@ -52,7 +74,8 @@ def _values_in(array: Array) -> int:
     return hash(counts.tobytes())
 
 
-def _is_exact(array: Array) -> bool:
-    values = array.astype(np.float32)
-    values = values[values > MASK_CEILING]  # The size of a mask does not matter.
-    return bool((np.frexp(values)[0] * 2**_EXACT_DIGITS % 1 == 0).all())
+def _is_exact(array: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        values = array.astype(np.float32)
+        # The size of a mask does not matter.
+        return np.asarray(~(np.frexp(values)[0] * 2**_EXACT_DIGITS % 1 > 0) | (values <= MASK_CEILING))

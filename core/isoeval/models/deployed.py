@@ -7,7 +7,7 @@ import inspect
 import keyword
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from isoeval.base.errors import DataError, IsoevalError, ModelError, UnsupportedError
-from isoeval.base.host import DTYPES, host_dtype, is_float
+from isoeval.base.host import DTYPES, Array, host_dtype, is_float
 from isoeval.base.text import quoted
 from isoeval.base.trees import map_leaves
 from isoeval.models.callees import Args, Casts, Kwargs
@@ -203,9 +203,16 @@ class FileCallee:
         return {**self.numerics(), "weights": None, **self._origin}
 
     def clone(self) -> FileCallee:
+        return self._with_runner(self._runner.clone)
+
+    def with_compressed(self, constants: Sequence[Array]) -> FileCallee:
+        """Return the file with other values for its constants of 16 bits."""
+        return self._with_runner(lambda: self._runner.with_compressed(constants))
+
+    def _with_runner(self, make: Callable[[], Runner]) -> FileCallee:
         twin = copy.copy(self)
         with self._lock, self._blaming("could not clone"):
-            twin._runner = self.backend.completed(self._runner.clone(), Runner, "runner")
+            twin._runner = self.backend.completed(make(), Runner, "runner")
         twin._lock, twin.casts = threading.Lock(), Casts()
         return twin
 

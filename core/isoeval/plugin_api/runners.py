@@ -119,6 +119,11 @@ class Runner(Protocol):
         """The constants that the file stores as floats of 16 bits, unless it is quantised. By default none."""
         return ()
 
+    @optional
+    def with_compressed(self, constants: Sequence[Array]) -> Runner:
+        """Return a runner with other values for each of ``compressed``. By default this raises ``UnsupportedError``."""
+        raise UnsupportedError("This engine cannot replace a file's constants.")
+
     @property
     @optional
     def compute_dtype(self) -> str | None:

@@ -514,6 +514,13 @@ class StatesFloat32(runners.TorchRunners):
         return runner
 
 
+class StatesAnotherConstant(runners.TorchRunners):
+    def load(self, source, options):
+        runner = super().load(source, options)
+        runner.compressed = [torch.ones(2, 3).half().numpy()]
+        return runner
+
+
 class ForgetsBounds(runners.TorchRunners):
     def load(self, source, options):
         runner = super().load(source, options)
