@@ -7,6 +7,7 @@ a signature of its own. The values between them are real numbers, also where the
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,8 @@ from isoeval_litert import files
 from isoeval_litert.runners import interpreter_for
 
 _MOST_BYTES = 2000 * 1024**2  # A flatbuffer ends at 2 GiB.
+# These round nothing, so a layer's loss is not theirs.
+_MOVES = re.compile(r"(RE)?SHAPE|EXPAND_DIMS|SQUEEZE|TRANSPOSE|PAD|(STRIDED_)?SLICE|UNPACK|SPLIT(_V)?|REVERSE_V2")
 
 
 class LiteRtOperations:
@@ -53,8 +56,8 @@ class _Stepper:
                 list(map(int, node.outputs)),
             )
             varying.update(makes)
-            is_quantised = any(files.is_quantised(graph.tensors[n]) for n in (*node.inputs, *makes) if n >= 0)
-            name = files.operator_of(model, node)
+            name, used = files.operator_of(model, node), (graph.tensors[n] for n in (*node.inputs, *makes) if n >= 0)
+            is_quantised = not _MOVES.fullmatch(name) and any(map(files.is_quantised, used))
             operation = Operation(name, node=files.name_of(graph, makes[0]), quantised=is_quantised)
             states = [int(n) for n in node.inputs if n >= 0 and graph.tensors[n].isVariable]
             key = _add_alone(model, graph, node, [*reads, *states])

@@ -58,6 +58,13 @@ def two_inputs():
     return keras.Model([z, a], [z - number * a for number in range(1, 13)])
 
 
+def heads():
+    image = keras.Input((16, 16, 3), name="image")
+    x = layers.Conv1D(8, 3, padding="causal", name="causal")(layers.Reshape((64, 12))(image))
+    ends = (layers.Dense(4, activation="tanh", name=name) for name in "abc")
+    return keras.Model(image, [end(x) for end in ends])
+
+
 def with_seeded_weights(build):
     model, random = build(), np.random.default_rng(0)
     for weight in model.weights:
@@ -71,6 +78,7 @@ def with_seeded_weights(build):
 def originals():
     """Return the models by name, after converting them all in one process of TensorFlow."""
     builders = {"CNN": cnn, "transformer": transformer, "LSTM": lstm, "two inputs": two_inputs}
+    builders["CNN with heads"] = heads
     models = {name: with_seeded_weights(build) for name, build in builders.items()}
     models["CNN with an outlier"] = cnn_with_an_outlier()
     for name, model in models.items():

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -25,6 +26,18 @@ def test_float16_weights_are_recognised():
 @pytest.mark.parametrize(("name", "fault", "build", "layer"), CASES, ids=[case[1] for case in CASES])
 def test_a_fault_is_named_at_its_layer(name, fault, build, layer):
     assert [finding.layer for finding in isoeval.locate(*build()).findings] == [layer]
+
+
+@pytest.mark.parametrize("head", "abc")
+def test_a_wrong_activation_is_named_at_its_own_head(head, monkeypatch):
+    model = originals()["CNN with heads"]
+    monkeypatch.setitem(vars(model.get_layer(head)), "activation", keras.activations.softsign)
+    assert [own.layer for own in isoeval.locate(model, file_of("CNN with heads"), IMAGES).findings] == [head]
+
+
+def test_a_layers_loss_is_not_put_on_a_node_that_only_moves_values():
+    found = isoeval.locate(originals()["CNN with heads"], file_of("CNN with heads", "int8"), IMAGES)
+    assert [own.candidate_operation.name for own in found.findings if own.layer == "causal"] == ["CONV_2D"]
 
 
 def by_hand(file, images):

@@ -70,7 +70,7 @@ class Inspector:
             attributes = vars(other.module)
             for name, value in vars(one.module).items():
                 plain = type(value) in (bool, int, float, str) and type(attributes.get(name)) is type(value)
-                if plain and name[0] != "_" and name != "training" and value != attributes[name]:
+                if plain and name[0] != "_" and name not in ("training", "name") and value != attributes[name]:
                     clues.append(f"{name} {value} vs {attributes[name]}")
         return clues
 

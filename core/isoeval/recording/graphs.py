@@ -20,7 +20,7 @@ from isoeval.tensors.convert import in_place_of
 from isoeval.tensors.leaves import host_array, tensor_backend
 
 GIVEN = Operation("input")
-UNSEEN = "code that was not seen"
+UNSEEN, AFTER = "code that was not seen", "the code after "
 # A larger value that does not depend on the inputs is a weight in another form.
 _LARGEST_TABLE = 1024**2
 
@@ -111,8 +111,8 @@ class Tracer:
         # It is taken to come from all that nothing has read yet.
         sources, self._unused = tuple(sorted(self._unused)), set()
         operation, last = dataclasses.replace(reader, name=UNSEEN), self.graph.nodes[sources[-1]].operation
-        if self.sees_only_layers and last is not GIVEN:  # Such as the activation that a Keras layer applies.
-            operation = dataclasses.replace(last, name=f"the code after {last.name}")
+        if self.sees_only_layers and last is not GIVEN:
+            operation = dataclasses.replace(last, name=AFTER + last.name.removeprefix(AFTER))
         return self._remember(tensor, self._add(operation, sources, _floats_of(tensor, math.inf), True))
 
     def _add(

@@ -14,10 +14,10 @@ from isoeval.base.host import Array
 from isoeval.base.trees import flatten, named_leaves, rebuild
 from isoeval.models.callees import Args, Kwargs
 from isoeval.models.deployed import FileCallee
-from isoeval.models.intercepting import Forward, distinct_layers, run_around
+from isoeval.models.intercepting import Forward, distinct_layers, intercepting, run_around
 from isoeval.models.live import LiveCallee
 from isoeval.plugin_api import Layer, Operation
-from isoeval.recording.graphs import Graph, Key, Tracer
+from isoeval.recording.graphs import AFTER, Graph, Key, Tracer
 from isoeval.tensors.leaves import tensor_backend
 
 # Given a module's path, the number of its call and its arguments, returns the arguments to go on with.
@@ -69,7 +69,7 @@ class _Following:
         within: Mapping[str, str],
         entering: Entering,
     ) -> None:
-        self._backend, self._layers, self._tracer = callee.backend, layers, tracer
+        self._callee, self._layers, self._tracer = callee, layers, tracer
         self._within, self._entering, self._counts = within, entering, dict.fromkeys(within, 0)
         self._has_operations = shows_operations(callee)
         tracer.sees_only_layers = not self._has_operations
@@ -77,6 +77,7 @@ class _Following:
         required = *callee.backend.versions, *callee.backend.tensor_owner.versions
         self._libraries = {name.partition(".")[0] for name in required}
         self._paths: list[str] = []
+        self._last_made: list[Any] = []
         self._is_tracing = False
         self._entry: FrameType | None = None
 
@@ -101,17 +102,34 @@ class _Following:
     def _tracing(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self._has_operations:
-                stack.enter_context(self._backend.operations.watch(self._note))
+                stack.enter_context(self._callee.backend.operations.watch(self._note))
+            else:
+                leaves = [layer for path, layer in self._layers.items() if path not in self._parents]
+                stack.enter_context(intercepting(self._callee, leaves, self._with_what_follows))
             self._is_tracing = True
             stack.callback(setattr, self, "_is_tracing", False)
             yield
 
     def _call(self, path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         result = forward(*args, **kwargs)
-        if self._has_operations or not self._is_tracing or path in self._parents or not (made := _tensors_in(result)):
+        if self._has_operations or not self._is_tracing or path in self._parents or not _tensors_in(result):
             return result
-        noted = self._note(Operation(self._layers[path].operation), _tensors_in((args, kwargs)), made)
-        replacements, (leaves, structure) = dict(zip(map(id, made), noted, strict=True)), flatten(result)
+        return self._noted(self._layers[path].operation, _tensors_in((args, kwargs)), result)
+
+    def _with_what_follows(self, path: str, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        """A second hook, around the first. A backend may keep a step out of that one, such as a fused activation."""
+        result = forward(*args, **kwargs)
+        if set(map(id, _tensors_in(result))) <= set(map(id, self._last_made)):
+            return result
+        self._paths.append(path)
+        result = self._noted(AFTER + self._layers[path].operation, self._last_made, result)
+        self._paths.pop()
+        return result
+
+    def _noted(self, name: str, inputs: Sequence[Any], result: Any) -> Any:
+        made = _tensors_in(result)
+        self._last_made = list(self._note(Operation(name), inputs, made))
+        replacements, (leaves, structure) = dict(zip(map(id, made), self._last_made, strict=True)), flatten(result)
         return rebuild(structure, [replacements.get(id(leaf), leaf) for leaf in leaves])
 
     def _note(self, operation: Operation, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
