@@ -67,6 +67,31 @@ def mlp():
     return nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 3)).eval()
 
 
+def findings_beside_a_norm(faulty, mean, bias=True, compress=False):
+    """Return the findings for a fault in a network with a norm that takes off a large mean."""
+    torch.manual_seed(0)
+    nn = torch.nn
+    layers = [nn.Linear(64, 64), nn.Linear(64, 16, bias), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 3)]
+    net, x = nn.Sequential(*layers), torch.randn(256, 64) + mean
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(100):
+            net(x)
+        file = saved(ov.convert_model(net.eval(), example_input=x), compress)
+        assert isoeval.locate(net, file, x).findings == ()
+        net[faulty].weight *= 1.02
+    return layers_of(isoeval.locate(net, file, x))
+
+
+@pytest.mark.parametrize("faulty", [0, 4])
+def test_a_bias_that_was_moved_into_a_norm_is_not_named_beside_a_fault(faulty):
+    assert findings_beside_a_norm(faulty, mean=8) == [str(faulty)]
+
+
+def test_a_layer_that_only_rounds_is_not_named_beside_a_fault():
+    assert findings_beside_a_norm(4, mean=20, bias=False, compress=True) == ["4"]
+
+
 def in_onnx(path, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

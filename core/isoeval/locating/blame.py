@@ -106,6 +106,7 @@ def blame(graphs: tuple[Graph, Graph], reruns: tuple[Rerun | None, Rerun | None]
         sure = [pair for pair in state.distinct() if pair.error <= verdict.tolerance or state.is_wrong_layer(pair)]
         if not is_lossy and len(sure) < len(state.distinct()):
             state = state.replayed(sure, live, rerun, mask)
+        state = state if is_lossy else state.without_moved_steps(live, rerun, mask)
     if is_lossy and rerun is not None:
         verdict.pairs = state.losses(live)
         verdict.faults = state.faults(live, beyond=_FAR_IF_LOSSY)
@@ -163,6 +164,30 @@ class _State:
             if node.key in kept and node.values is not None and node.values.shape == forced[node.key].shape
         ]
         return _State(sides, again, self._verdict)
+
+    def without_moved_steps(self, live: int, rerun: Rerun, mask: Array | None) -> _State:
+        """Leave alone each mismatch that the next steps make up for, as when a bias was moved into the following norm.
+
+        Repairing such a pair makes the next ones mismatch, and without the repair they match.
+        """
+        fixed, ends = 1 - live, self.ends()
+        cuts, nodes = {_node(pair, fixed) for pair in self._forced}, self._sides[fixed].nodes
+        later: dict[int, set[int]] = {}
+        for end in {_node(pair, fixed) for pair in ends}:
+            inputs = {n for own in _ancestors(self._sides[fixed], [end], cuts) for n in nodes[own].inputs}
+            for number in inputs & cuts & {_node(pair, fixed) for pair in ends}:
+                later.setdefault(number, set()).add(end)
+
+        def without(numbers: Collection[int]) -> _State:
+            return self.replayed([p for p in self._forced if _node(p, fixed) not in numbers], live, rerun, mask)
+
+        moved = []
+        # Neighbours are tried apart, since one may be a fault.
+        for tried in filter(None, (sorted(later)[::2], sorted(later)[1::2])):
+            state = without(tried)
+            right = {_node(p, fixed) for p in (*state._forced, *state._outputs) if p.error <= self._verdict.tolerance}
+            moved += [number for number in tried if later[number] <= right]
+        return without(moved) if moved else self
 
     def ends(self, beyond: float = 0.0) -> list[Pair]:
         """Return the mismatching pairs that the outputs depend on, and beyond which no error has propagated."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from isoeval.base.closeness import is_low
+from isoeval.base.closeness import default_tolerance, is_low
 from isoeval.base.errors import ModelError, UnsupportedError
 from isoeval.comparison.batches import error_of
 from isoeval.comparison.results import Comparison
@@ -79,12 +79,7 @@ class Search(NamedTuple):
         if self.sides[1].module is not None and (lockstep := self.sides[1].module.lockstep) is not None:
             return search_sharded(self.sides, self.names, case, result, lockstep)
         if len(self.modules) < 2:
-            if result.float32 is not None and (alike := self._compressed_alike()) is not None:
-                found = search_graphs((alike, self.sides[1]), alike, _in_float32(case, result.float32))
-                if not found.passed or result.passed:
-                    return found
-            least = layer_tolerance(precision) if is_low(precision) else 0.0
-            return search_graphs(self.sides, self.source, case.allowing(least))
+            return self._look_in_graphs(case, precision)
         note = blind_spot(precision)
         if result.float32 is not None:
             exact = _in_float32(case, result.float32)
@@ -104,6 +99,21 @@ class Search(NamedTuple):
         least = layer_tolerance(precision) * (1 if result.float32 is None else 2)
         found = self._look_as_run(case.allowing(least))
         return found if found.is_compiled else found.with_note(note)
+
+    def _look_in_graphs(self, case: Case, precision: str) -> Findings:
+        result = self.verdict.comparison
+        if result.float32 is not None and (alike := self._compressed_alike()) is not None:
+            found = search_graphs((alike, self.sides[1]), alike, _in_float32(case, result.float32))
+            if not found.passed or result.passed:
+                return found
+        callees = [side.callee for side in self.sides if isinstance(side, Running)]
+        if not result.passed and any(isinstance(own, FileCallee) and own.compressed for own in callees):
+            # Where terms cancel, rounded weights alone take a layer beyond its tolerance. So larger faults come first.
+            found = search_graphs(self.sides, self.source, case.allowing(default_tolerance(precision)))
+            if not (found.passed or found.ranked):
+                return found
+        least = layer_tolerance(precision) if is_low(precision) else 0.0
+        return search_graphs(self.sides, self.source, case.allowing(least))
 
     def _compressed_alike(self) -> Running | None:
         """Return the reference with its weights rounded as the candidate's file has them, if that can be done."""
