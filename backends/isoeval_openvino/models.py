@@ -78,11 +78,13 @@ def dtype_of(value: Any) -> str:
 
 
 def is_quantised(nodes: Sequence[Any]) -> bool:
-    """Return whether some nodes round values to a few bits, or scale weights that are stored in a few."""
-    kinds = {node.get_type_name() for node in nodes}
-    stored = (node.get_element_type() for node in nodes if node.get_type_name() == "Constant")
-    is_scaled = "Multiply" in kinds and any(own.bitwidth <= 8 and own != ov.Type.boolean for own in stored)
-    return is_scaled or not kinds.isdisjoint(("FakeQuantize", "FakeConvert"))
+    """Return whether some nodes round values to a few bits, or hold weights that are stored in a few."""
+    return any(node.get_type_name() in ("FakeQuantize", "FakeConvert") or _has_few_bits(node) for node in nodes)
+
+
+def _has_few_bits(node: Any) -> bool:
+    is_small = node.get_type_name() == "Constant" and len(node.shape) > 1 and node.get_element_type().bitwidth <= 8
+    return bool(is_small and node.data.view(np.uint8).max(initial=0) > 1)  # A mask has only 0 and 1.
 
 
 @plain_errors()

@@ -10,6 +10,7 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 import torch
+from onnxruntime import quantization
 
 import isoeval
 from tests.engines.openvino_files import CASES, converted, original, saved, sides
@@ -178,6 +179,28 @@ def test_a_quantised_file_has_the_layer_with_an_outlier_first(way):
         model = nncf.quantize(model, nncf.Dataset([X]), subset_size=1, fast_bias_correction=True)
     found = isoeval.locate(net, saved(model, compress=True), X)
     assert (found.ranked, found.first, found.passed) == (True, "2", False)
+
+
+def test_an_onnx_file_with_integer_products_is_ranked_as_on_its_own_engine(onnx_file, tmp_path):
+    quantization.quantize_dynamic(onnx_file, path := tmp_path / "int8.onnx", reduce_range=True)
+    ours, theirs = (isoeval.locate(mlp(), path, X, backend=engine) for engine in ("openvino", "onnx"))
+    assert (ours.ranked, ours.first) == (True, theirs.first)
+    assert ours.layers[0].error == pytest.approx(theirs.layers[0].error, rel=0.1)
+
+
+def test_a_mask_of_bytes_is_no_quantised_weight():
+    class Masked(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) @ self.mask.float() * 2
+
+    net = Masked(4, 8)
+    net.register_buffer("mask", torch.ones(8, 8, dtype=torch.uint8).tril())
+    x = ops.parameter([-1, 4], np.float32, name="x")
+    y = ops.matmul(x, net.weight.detach().numpy(), False, True) + net.bias.detach().numpy()
+    y = ops.matmul(y, ops.convert(ops.constant(net.mask.numpy()), "f32"), False, False)
+    y = ops.multiply(y, np.full(1, 2, "float32"))
+    found = isoeval.locate(net, saved(ov.Model([y], [x]), compress=True), X)
+    assert (found.passed, found.ranked, "compressed to float16" in str(found)) == (True, False, True)
 
 
 def test_the_engine_computes_in_float32_unless_told_otherwise():

@@ -1,6 +1,7 @@
 """Quantised modules and files are ranked by the error that each part adds."""
 
 import copy
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -54,6 +55,13 @@ def test_a_fault_beside_the_quantised_layers_comes_before_them(quantised):
     quantised[1] = nn.Softsign()
     found = isoeval.locate(net(), quantised, X)
     assert ([layer.layer for layer in found.layers[:2]], "tanh vs softsign" in str(found)) == (["1", "2"], True)
+
+
+def test_a_long_ranking_does_not_hide_what_is_wrong_with_the_whole_model(quantised):
+    found = isoeval.locate(net(), quantised, X)
+    whole = isoeval.LayerComparison("", "", None, 0.0, ("its output differs", "the errors add up"))
+    lines = str(dataclasses.replace(found, layers=(*found.layers * 3, whole))).splitlines()
+    assert lines[12:14] == ["(the model)  its output differs", "(the model)  the errors add up"]
 
 
 class Reader(quantization.CalibrationDataReader):

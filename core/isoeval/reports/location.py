@@ -81,12 +81,14 @@ def _findings(result: Location) -> list[str]:
 
 def _ranking(result: Location) -> list[str]:
     rows = []
-    for layer in result.layers[:_FINDINGS_SHOWN]:
+    whole = [own for own in result.layers if own.error is None and not (own.layer or own.candidate_operation)]
+    for layer in [own for own in result.layers if own not in whole][:_FINDINGS_SHOWN]:
         place = [place_of(layer.candidate_operation)] if layer.candidate_operation else []
         causes = [cause for cause in layer.causes if not cause.startswith(RANK)]
         error = "no pair" if layer.error is None else f"{layer.error:.1e}"
         rows.append((error, layer.layer or "(the model)", ": ".join([*place, *causes[:1]])))
-    return ["These lose most, each on the reference's input:", *aligned(rows)]
+    ending = [f"(the model)  {cause}" for own in whole for cause in own.causes]
+    return ["These lose most, each on the reference's input:", *aligned(rows), *ending]
 
 
 def measure_of(layer: LayerComparison) -> str:
