@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ Key = tuple[int, int]
 
 # Each of the many models would else start threads of its own.
 _SETTINGS = {**EXACT, "EXCLUSIVE_ASYNC_REQUESTS": True}
+_SCALING = ("Convert", "Subtract", "Multiply")
 
 
 class OpenVinoOperations:
@@ -26,12 +28,19 @@ class OpenVinoOperations:
         ends = (_key_of(result.input_value(0)) for result in model.get_results())
         outputs = dict(zip(names_of(model.outputs, "output"), ends, strict=True))
         varying, steps = set(inputs.values()), []
+        rounded: dict[Key, list[Any]] = {}
         for node in model.get_ordered_ops():
             ports = [port for port in node.inputs() if _key_of(port.get_source_output()) in varying]
             made = [port for port in node.outputs() if port.get_target_inputs() and node.get_type_name() != "Result"]
             if made and (ports or any(_key_of(port) in set(outputs.values()) - varying for port in made)):
+                operation = _operation_of(node, varying)
+                if ports and (first := rounded.get(_key_of(ports[0].get_source_output()))):
+                    operation, ports = replace(operation, name="FakeQuantize", quantised=True), [*first, *ports[1:]]
                 reads, makes = [_key_of(port.get_source_output()) for port in ports], list(map(_key_of, made))
-                steps.append(Step(_operation_of(node, varying), reads, makes, _Alone(node, ports, made)))
+                if operation.name == "FakeQuantize" and _gives_levels(node):
+                    rounded[makes[0]] = ports
+                else:
+                    steps.append(Step(operation, reads, makes, _Alone(node, ports, made)))
                 varying.update(makes)
 
         def run(given: Mapping[str, Any], on_operation: OnOperation) -> dict[str, Any]:
@@ -65,6 +74,16 @@ class _Alone:
                 wanted,
             )
         return infer(self._request, [array for array in arrays if not _is_setting(array)])
+
+
+def _gives_levels(node: Any) -> bool:
+    """Return whether a node is within ONNX's quantising and dequantising, which become five nodes and are one step."""
+    readers = node.output(0).get_target_inputs()
+    nodes = [port.get_node() for port in readers]
+    if node.get_type_name() == "FakeQuantize":
+        return all(own.get_type_name() == "Convert" and own.get_element_type().is_integral() for own in nodes)
+    is_first_operand = not any(port.get_index() for port in readers)
+    return node.get_type_name() != "Multiply" and is_first_operand and all(n.get_type_name() in _SCALING for n in nodes)
 
 
 def _is_setting(array: Array) -> bool:

@@ -181,11 +181,24 @@ def test_a_quantised_file_has_the_layer_with_an_outlier_first(way):
     assert (found.ranked, found.first, found.passed) == (True, "2", False)
 
 
-def test_an_onnx_file_with_integer_products_is_ranked_as_on_its_own_engine(onnx_file, tmp_path):
-    quantization.quantize_dynamic(onnx_file, path := tmp_path / "int8.onnx", reduce_range=True)
-    ours, theirs = (isoeval.locate(mlp(), path, X, backend=engine) for engine in ("openvino", "onnx"))
-    assert (ours.ranked, ours.first) == (True, theirs.first)
-    assert ours.layers[0].error == pytest.approx(theirs.layers[0].error, rel=0.1)
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.batches = iter([{"x": X}])
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+@pytest.mark.parametrize("way", ["dynamic", "static"])
+def test_a_quantised_onnx_file_is_ranked_as_on_its_own_engine(onnx_file, tmp_path, way):
+    path = tmp_path / "int8.onnx"
+    if way == "static":
+        quantization.quantize_static(onnx_file, path, Calibration(), reduce_range=True)
+    else:
+        quantization.quantize_dynamic(onnx_file, path, reduce_range=True)
+    found = [isoeval.locate(mlp(), path, X, backend=engine) for engine in ("openvino", "onnx")]
+    ours, theirs = ([layer.error for layer in own.layers[:3]] for own in found)
+    assert (found[0].ranked, max(ours) < 0.05, ours) == (True, True, pytest.approx(theirs, rel=0.1))
 
 
 def test_a_mask_of_bytes_is_no_quantised_weight():

@@ -84,6 +84,16 @@ def test_a_node_that_joins_two_units_in_one_range_is_first(tmp_path):
     assert (first.candidate_operation.name, "values of different scales" in first.causes[1]) == ("Concat", True)
 
 
+def test_a_relu_that_was_left_to_a_range_is_no_fault(tmp_path):
+    layers = [nn.Unflatten(1, (2, 4, 4)), nn.Conv2d(2, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 3)).eval()
+    torch.onnx.export(model, (torch.tensor(X),), tmp_path / "a.onnx", input_names=["x"], dynamo=False)
+    quantization.quantize_static(tmp_path / "a.onnx", tmp_path / "b.onnx", Reader(), reduce_range=True)
+    found = isoeval.locate(model, tmp_path / "b.onnx", X)
+    assert max(layer.error for layer in found.layers) < 0.05
+    assert {layer.layer for layer in found.layers if layer.candidate_operation.name == "Conv"} == {"1", "3"}
+
+
 def test_saturation_is_told_just_where_the_cpu_has_it(tmp_path):
     model = nn.Linear(32, 4, bias=False)
     model.weight.data.fill_(1)

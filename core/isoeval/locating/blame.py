@@ -131,10 +131,15 @@ class _State:
     def distinct(self) -> list[Pair]:
         """Return one pair for each node. A result that is quantised at once is taken as the later nodes get it."""
         later = _after_quantising(self._sides[1].nodes)
-        return [
-            self._measured(pair.reference, later[pair.candidate], [pair.layout]) if pair.candidate in later else pair
-            for pair in mutual(self._pairs)
-        ]
+        moved = (self._moved(p, later[p.candidate]) if p.candidate in later else p for p in mutual(self._pairs))
+        return list({pair[:2]: pair for pair in moved}.values())
+
+    def _moved(self, pair: Pair, candidate: int) -> Pair:
+        """Return the pair of a quantised result. Its range may do the work of the reference's next step, a ReLU."""
+        side, start = self._sides[0], pair.reference
+        shape = side.arrays[start].shape
+        readers = [n for n, array in side.arrays.items() if start in side.nodes[n].inputs and array.shape == shape]
+        return min((self._measured(n, candidate, [pair.layout]) for n in (start, *readers)), key=lambda own: own.error)
 
     def is_wrong_layer(self, pair: Pair) -> bool:
         """Return whether a pair mismatches at a leaf layer's output, which counts even if later layers correct it."""
@@ -230,7 +235,9 @@ class _State:
                 if quantised := next((own for own in steps if own.quantised), None):
                     loss = Fault(first, quantised, pair.error)
                 elif makers := [n for n in theirs if n in self._sides[1].arrays and self._operation(1, n) in steps]:
-                    loss = loss._replace(candidate=self._operation(1, makers[-1]))  # It is quantised afterwards.
+                    is_quantised_afterwards = any(self._operation(1, n).quantised for n in theirs)
+                    named = first if is_quantised_afterwards else loss.reference
+                    loss = Fault(named, self._operation(1, makers[-1]), pair.error)
                 found.append(self._with_small_channels(loss._replace(values=self._end(pair, live)), pair))
         return found
 
