@@ -93,6 +93,21 @@ def test_a_layer_that_only_rounds_is_not_named_beside_a_fault():
     assert findings_beside_a_norm(4, mean=20, bias=False, compress=True) == ["4"]
 
 
+def test_a_gate_that_hardly_varies_does_not_vouch_for_the_layers_before_it():
+    class Gated(torch.nn.Linear):
+        def forward(self, x):
+            return x * (0.003 * super().forward(x)).sigmoid()
+
+    torch.manual_seed(0)
+    nn = torch.nn
+    net = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), Gated(32, 32), nn.Linear(32, 3))
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        file = saved(ov.convert_model(net.eval(), example_input=torch.from_numpy(X)), compress=True)
+        net[2].weight *= 1.2
+    assert layers_of(isoeval.locate(net, file, X)) == ["2"]
+
+
 def in_onnx(path, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isoeval.base.closeness import MASK_CEILING, coarsest, is_low
+from isoeval.base.closeness import MASK_CEILING, NOISE_FACTOR, coarsest, is_low
 from isoeval.base.host import Array, dtype_name
 from isoeval.locating.matching import Layout, Pair, Values, error_between, layouts_of, mutual, pair_by_value
 from isoeval.locating.patterns import are_related, patterns_in
@@ -32,6 +32,7 @@ _ROUNDS = 4
 # Rounding to a few bits adds up to more than any fault that is worth pairing.
 _FAR_IF_LOSSY = 0.3
 _LOOKED_AT = 12
+_SAMPLED = 251
 _CHOICE = re.compile(r"(?i)top_?k|arg|sort")
 # How many times the plain error the error by groups of channels must be, to tell of a range that is too wide for some.
 _SQUEEZED = 30
@@ -208,7 +209,8 @@ class _State:
         used = _ancestors(self._sides[1], self._sides[1].graph.outputs.values(), ())
         right = [p for p in (*self._pairs, *self._forced, *self._outputs) if p.error <= limit and p.candidate in used]
         cuts = [{_node(pair, side) for pair in self._forced} for side in range(2)]
-        sound = [_ancestors(self._sides[s], [_node(pair, s) for pair in right], cuts[s], False) for s in range(2)]
+        telling = [pair for pair in right if not self._hides(pair, limit)]
+        sound = [_ancestors(self._sides[s], [_node(pair, s) for pair in telling], cuts[s], False) for s in range(2)]
         for end in self.ends(beyond):
             stretches = [
                 sorted(_ancestors(self._sides[side], [_node(end, side)], sound[side] | cuts[side])) for side in range(2)
@@ -222,6 +224,13 @@ class _State:
                 found.append(fault._replace(values=fault.values or self._end(end, live)))
             taken |= own or set(stretches[1])
         return found
+
+    def _hides(self, pair: Pair, limit: float) -> bool:
+        """Return whether a pair matches only because it hardly varies, as a gate that stays near one half does."""
+        if (array := self._sides[0].arrays.get(pair.reference)) is None:
+            return False
+        some = array.flat[:: max(array.size // _SAMPLED, 1)]
+        return bool(pair.error * abs(some.mean()) > NOISE_FACTOR * limit * some.std())
 
     def losses(self, live: int) -> list[Fault]:
         """Return each pair, or the quantised operation since the previous pairs, with the error added since those."""
