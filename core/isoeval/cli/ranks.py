@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,10 +39,11 @@ def launch(nproc: int, engine: str | None, backend: str | None) -> tuple[int, st
         scratch = Path(folder)
         codes = run_ranks(chosen, [sys.executable, "-m", "isoeval", *sys.argv[1:]], nproc, scratch)
         # Where a launcher stands between, the ranks' own codes count: MPICH's may kill them as they finish.
-        own_codes = codes if len(codes) == nproc else [code for _, code in _noted_exits(scratch)]
-        if all(code == 0 for code in own_codes) and (scratch / "result").exists() and not any(scratch.glob("error-*")):
+        has_launcher = len(codes) != nproc
+        exits = _noted_exits(scratch) if has_launcher else list(enumerate(codes))
+        if all(code == 0 for _, code in exits) and (scratch / "result").exists() and not any(scratch.glob("error-*")):
             return 0, (scratch / "result").read_text("utf-8", "surrogatepass")
-        say(_cause(scratch, codes, nproc))
+        say(_cause(scratch, exits, has_launcher))
     return FAILED, ""
 
 
@@ -86,7 +88,7 @@ def _report(rank: int, text: str, secondhand: bool, code: int) -> None:
     os._exit(code)
 
 
-def _cause(scratch: Path, codes: list[int | None], nproc: int) -> str:
+def _cause(scratch: Path, exits: Sequence[tuple[int, int | None]], has_launcher: bool) -> str:
     reports = []
     for path in scratch.glob("error-*"):
         with suppress(ValueError):  # The rank was killed as it wrote.
@@ -95,9 +97,8 @@ def _cause(scratch: Path, codes: list[int | None], nproc: int) -> str:
     if reports and reports[0][:2] == [False, False]:
         return str(reports[0][3])
     reported = {report[2] for report in reports}
-    exits = list(enumerate(codes)) if len(codes) == nproc else _noted_exits(scratch)
     for rank, code in sorted(exits, key=lambda own: not own[1]):  # An early 0 is the cause only if none failed.
-        if code is not None and rank not in reported and (code or len(codes) < nproc):
+        if code is not None and rank not in reported and (code or has_launcher):
             how = (
                 f"was killed by {signal.Signals(-code).name}"
                 if -code in set(signal.Signals)

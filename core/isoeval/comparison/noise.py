@@ -61,9 +61,8 @@ def judge_models(live: LiveSides, criteria: Criteria, check_float32: bool) -> tu
     if are_checked and is_low(precision):
         result, criteria = _judge_with_float32(live, criteria, precisions)
     elif noise := _noise_of_worst(live, result, precisions, criteria):
-        limits = {name: limit_for(error, precision) for name, error in noise.items()}
-        criteria = dataclasses.replace(criteria, precision=precision, measured=limits)
-        result = dataclasses.replace(_judge(live, criteria), float32=result.float32)
+        wider, criteria = _judge_within(live, dataclasses.replace(criteria, precision=precision), noise, precision)
+        result = dataclasses.replace(wider, float32=result.float32)
     if len(modules) == 2 and _fails_by_degree(result):
         result = _judge_on_same_routes(live, result, criteria, precision)
     return _with_limit_noted(result, criteria, precision, "the reference")
@@ -114,11 +113,6 @@ def _judge_compressed(live: LiveSides, criteria: Criteria, dtype: str) -> tuple[
     )
     callees = {role: rerun.job.model.callee for role, rerun in reruns.items()}
     files = {role: file for role, file in callees.items() if isinstance(file, FileCallee) and file.compressed}
-
-    def judged(noise: Noise) -> tuple[Comparison, Criteria]:
-        measured = dataclasses.replace(criteria, measured={name: limit_for(e, dtype) for name, e in noise.items()})
-        return _judge(live, measured), measured
-
     if len(files) == 2 and are_compressed_alike(*files.values()):
         criteria = dataclasses.replace(criteria, precision=FULL, is_checked_in_float32=True)
         return _judge(live, criteria), criteria
@@ -128,16 +122,16 @@ def _judge_compressed(live: LiveSides, criteria: Criteria, dtype: str) -> tuple[
         if files and (alike := compressed_alike(module, files[CANDIDATE].compressed)) is not None:
             runs = reruns[REFERENCE].of(alike).run(), reruns[CANDIDATE].run()
             exact = _judge_in_float32(list(map(live.side, ROLES, runs)), reruns[REFERENCE], module, criteria)
-            criteria = dataclasses.replace(criteria, is_checked_in_float32=True)
-            result, criteria = judged(noise)
+            checked = dataclasses.replace(criteria, is_checked_in_float32=True)
+            result, criteria = _judge_within(live, checked, noise, dtype)
             return dataclasses.replace(result, float32=exact), criteria
-    result, measured = judged(noise)
+    result, measured = _judge_within(live, criteria, noise, dtype)
     if not _fails_by_degree(result) or max(largest_errors(result).values()) > _most_for_a_file(dtype):
         return result, measured
     for role, file in files.items():
         names = {field.candidate_name: name for name, field in result.fields.items()} if role == CANDIDATE else {}
         noise = _largest(noise, {names.get(name, name): e for name, e in _file_noise(reruns[role], file, own).items()})
-    return judged(noise)
+    return _judge_within(live, criteria, noise, dtype)
 
 
 def _file_noise(rerun: Rerun, file: FileCallee, criteria: Criteria) -> Noise:
@@ -328,6 +322,12 @@ def _fails_by_degree(result: Comparison) -> bool:
 
 def _judge(live: LiveSides, criteria: Criteria) -> Comparison:
     return judge(live.sides[REFERENCE], live.sides[CANDIDATE], criteria)
+
+
+def _judge_within(live: LiveSides, criteria: Criteria, noise: Noise, precision: str) -> tuple[Comparison, Criteria]:
+    """Compare within the limits for some measured noise. Return the criteria with those limits too."""
+    measured = dataclasses.replace(criteria, measured={name: limit_for(e, precision) for name, e in noise.items()})
+    return _judge(live, measured), measured
 
 
 def _largest(*errors: Mapping[str, float]) -> dict[str, float]:

@@ -25,6 +25,7 @@ from isoeval.locating.patterns import are_related, patterns_in
 from isoeval.plugin_api import Operation
 from isoeval.recording.errors import FAR, layer_tolerance, paired_outputs, relative_error
 from isoeval.recording.graphs import GIVEN, Graph, Key, Node
+from isoeval.recording.held import some_of
 from isoeval.recording.values import Rule
 from isoeval.weights.names import outer_paths
 
@@ -32,7 +33,6 @@ _ROUNDS = 4
 # Rounding to a few bits adds up to more than any fault that is worth pairing.
 _FAR_IF_LOSSY = 0.3
 _LOOKED_AT = 12
-_SAMPLED = 251
 _CHOICE = re.compile(r"(?i)top_?k|arg|sort")
 # How many times the plain error the error by groups of channels must be, to tell of a range that is too wide for some.
 _SQUEEZED = 30
@@ -107,7 +107,8 @@ def blame(graphs: tuple[Graph, Graph], reruns: tuple[Rerun | None, Rerun | None]
         sure = [pair for pair in state.distinct() if pair.error <= verdict.tolerance or state.is_wrong_layer(pair)]
         if not is_lossy and len(sure) < len(state.distinct()):
             state = state.replayed(sure, live, rerun, mask)
-        state = state if is_lossy else state.without_moved_steps(live, rerun, mask)
+        if not is_lossy:
+            state = state.without_moved_steps(live, rerun, mask)
     if is_lossy and rerun is not None:
         verdict.pairs = state.losses(live)
         verdict.faults = state.faults(live, beyond=_FAR_IF_LOSSY)
@@ -176,12 +177,12 @@ class _State:
 
         Repairing such a pair makes the next ones mismatch, and without the repair they match.
         """
-        fixed, ends = 1 - live, self.ends()
-        cuts, nodes = {_node(pair, fixed) for pair in self._forced}, self._sides[fixed].nodes
+        fixed, side = 1 - live, self._sides[1 - live]
+        cuts, ends = ({_node(pair, fixed) for pair in pairs} for pairs in (self._forced, self.ends()))
         later: dict[int, set[int]] = {}
-        for end in {_node(pair, fixed) for pair in ends}:
-            inputs = {n for own in _ancestors(self._sides[fixed], [end], cuts) for n in nodes[own].inputs}
-            for number in inputs & cuts & {_node(pair, fixed) for pair in ends}:
+        for end in ends:
+            inputs = {n for own in _ancestors(side, [end], cuts) for n in side.nodes[own].inputs}
+            for number in inputs & cuts & ends:
                 later.setdefault(number, set()).add(end)
 
         def without(numbers: Collection[int]) -> _State:
@@ -204,6 +205,8 @@ class _State:
 
     def faults(self, live: int, beyond: float = 0.0) -> list[Fault]:
         """Return a fault for each region of unsound nodes."""
+        if not (ends := self.ends(beyond)):
+            return []
         limit, found, taken = max(self._verdict.tolerance, beyond), [], set[int]()
         # A result that nothing uses, such as the statistics that a norm's kernel returns, vouches for nothing.
         used = _ancestors(self._sides[1], self._sides[1].graph.outputs.values(), ())
@@ -211,7 +214,7 @@ class _State:
         cuts = [{_node(pair, side) for pair in self._forced} for side in range(2)]
         telling = [pair for pair in right if not self._hides(pair, limit)]
         sound = [_ancestors(self._sides[s], [_node(pair, s) for pair in telling], cuts[s], False) for s in range(2)]
-        for end in self.ends(beyond):
+        for end in ends:
             stretches = [
                 sorted(_ancestors(self._sides[side], [_node(end, side)], sound[side] | cuts[side])) for side in range(2)
             ]
@@ -229,7 +232,7 @@ class _State:
         """Return whether a pair matches only because it hardly varies, as a gate that stays near one half does."""
         if (array := self._sides[0].arrays.get(pair.reference)) is None:
             return False
-        some = array.flat[:: max(array.size // _SAMPLED, 1)]
+        some = some_of(array)
         return bool(pair.error * abs(some.mean()) > NOISE_FACTOR * limit * some.std())
 
     def losses(self, live: int) -> list[Fault]:
